@@ -1,0 +1,1 @@
+"""The JSON schemas. Poetry puts a directory into the wheel only if it holds a module."""

@@ -1,0 +1,1 @@
+"""Profiles, bindings, routing, checks, links and sync."""

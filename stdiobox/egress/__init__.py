@@ -1,0 +1,1 @@
+"""What leaves the box: the address policy, the proxy, the swap and the scrubber."""

@@ -1,0 +1,1 @@
+"""Held CLIs: command-line tools that keep a login."""

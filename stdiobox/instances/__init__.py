@@ -1,0 +1,1 @@
+"""The supervisor, its instances and the link to a child."""

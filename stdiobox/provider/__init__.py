@@ -1,0 +1,1 @@
+"""What a provider directory says: descriptor, command, locks, snapshot and catalog."""

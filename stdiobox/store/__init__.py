@@ -1,0 +1,1 @@
+"""SQL, sealing and migrations."""

@@ -1,0 +1,1 @@
+"""Launch, spawner, slots, confinement and the installer."""

@@ -1,0 +1,1 @@
+"""Lines, JSON-RPC, eras, SSE and HTTP. Knows nothing of accounts."""

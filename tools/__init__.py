@@ -1,0 +1,1 @@
+"""Benchmark, test-bed and release helpers. Not part of the wheel."""
