@@ -1,0 +1,208 @@
+"""What a provider directory declares, as frozen values. `loading` builds them from the files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote as percent_encode
+from urllib.parse import urlsplit
+
+if TYPE_CHECKING:
+    from stdiobox.provider.held import CliServer
+
+DEFAULT_FIELD_CHARACTERS = 4096
+DEFAULT_CHECK_SECONDS = 15
+
+# "{FIELD}" or "{FIELD.host}"; the groups are the name and the suffix.
+REFERENCE = re.compile(r"\{([A-Z][A-Z0-9_]*)(\.host)?\}")
+
+
+class FieldType(StrEnum):
+    URL = "url"
+    STRING = "string"
+
+
+@dataclass(frozen=True)
+class Field:
+    """One value of an account. It reaches the child as a variable, or after the flag `arg`."""
+
+    name: str
+    type: FieldType = FieldType.STRING
+    secret: bool = False
+    hint: str = ""
+    arg: str | None = None
+    max_length: int = DEFAULT_FIELD_CHARACTERS
+
+
+@dataclass(frozen=True)
+class BasicAuth:
+    user_field: str
+    field: str
+
+
+@dataclass(frozen=True)
+class HeaderAuth:
+    """`header: scheme <field>`. A descriptor's `bearer: F` is `HeaderAuth("Authorization", "Bearer", "F")`."""
+
+    header: str
+    scheme: str | None
+    field: str
+
+
+Auth = BasicAuth | HeaderAuth
+
+
+@dataclass(frozen=True)
+class HttpCheck:
+    method: str
+    url: str
+    auth: Auth | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    expect_status: tuple[int, ...] = (200,)
+    identity: str | None = None
+    timeout_seconds: int = DEFAULT_CHECK_SECONDS
+
+
+@dataclass(frozen=True)
+class ToolCheck:
+    """`name` is the child's own name for the tool."""
+
+    name: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    timeout_seconds: int = DEFAULT_CHECK_SECONDS
+
+
+Check = HttpCheck | ToolCheck
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One way to hold an account. `fields` is in the descriptor's order; no `tools` means every tool."""
+
+    name: str
+    title: str
+    fields: tuple[Field, ...] = ()
+    tools: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
+    checks: tuple[Check, ...] = ()
+
+    def allows(self, child_name: str) -> bool:
+        return not self.tools or any(fnmatchcase(child_name, pattern) for pattern in self.tools)
+
+    @property
+    def secret_fields(self) -> tuple[Field, ...]:
+        return tuple(each for each in self.fields if each.secret)
+
+    @property
+    def public_fields(self) -> tuple[Field, ...]:
+        return tuple(each for each in self.fields if not each.secret)
+
+
+@dataclass(frozen=True)
+class StdioServer:
+    """`lock` is a file name in the provider's directory."""
+
+    command: str
+    bin: str
+    lock: str
+    static_env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RemoteServer:
+    url: str
+    auth: Auth
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How the child's tool names become published ones, in the order of the attributes."""
+
+    strip_prefix: str = ""
+    snake: bool = False
+    rename: Mapping[str, str] = field(default_factory=dict)
+    hide: tuple[str, ...] = ()
+
+
+class DiscoveryMode(StrEnum):
+    PLACEHOLDER = "placeholder"
+    MANUAL = "manual"
+
+
+@dataclass(frozen=True)
+class Discovery:
+    """The made-up values under which the server lists its tools; in manual mode it needs real ones."""
+
+    mode: DiscoveryMode = DiscoveryMode.MANUAL
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class SwapRule:
+    """Where a secret may go. `to` is a template; no `methods` means every method."""
+
+    field: str
+    to: str
+    header: str = "Authorization"
+    methods: tuple[str, ...] = ()
+    keep_prefixes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Egress:
+    hosts: tuple[str, ...] = ()
+    swap: tuple[SwapRule, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    title: str
+    directory: Path
+    server: StdioServer | RemoteServer | CliServer
+    fields: tuple[Field, ...]
+    variants: tuple[Variant, ...]
+    naming: Naming = field(default_factory=Naming)
+    discovery: Discovery = field(default_factory=Discovery)
+    identity_to_child: bool = False
+    egress: Egress | None = None
+
+    def variant(self, name: str) -> Variant | None:
+        return next((each for each in self.variants if each.name == name), None)
+
+
+def references(template: str) -> list[str]:
+    """The names of the fields that a template uses."""
+    return [match[1] for match in REFERENCE.finditer(template)]
+
+
+def fill(template: str, values: Mapping[str, str], quote: bool = False) -> str:
+    """Put values in place of `{FIELD}` and `{FIELD.host}`. A field without a value is a KeyError.
+
+    `quote` is for a template that is a URL: values are percent-encoded except `:` and `/`.
+    """
+
+    def value_for(match: re.Match[str]) -> str:
+        value = values[match[1]]
+        if match[2]:
+            return urlsplit(value).hostname or ""
+        if not quote:
+            return value
+        # People copy addresses with a closing slash, and many vendors answer "//" with 404.
+        if match.start() == 0 and template.startswith("/", match.end()):
+            value = value.rstrip("/")
+        origin = _ORIGIN.match(value) if match.start() == 0 else None
+        kept = origin[0] if origin else ""
+        return kept + percent_encode(value[len(kept) :], safe=":/")
+
+    return REFERENCE.sub(value_for, template)
+
+
+# The brackets of an IPv6 address are syntax, not data.
+_ORIGIN = re.compile(r"https?://\[[0-9A-Fa-f:.]+\]")
