@@ -1,0 +1,81 @@
+PYTHON ?= python3
+ENGINE ?= $(shell command -v podman || echo docker)
+TAG ?= stdio-box:dev
+POETRY_VERSION := 2.5.3
+
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
+QUICK := test --ignore test/real --ignore test/image
+INSTALL := env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/.venv" .poetry/bin/poetry install --no-interaction
+
+.PHONY: help demo demo-jobs test lint test-real test-replicas test-image test-kill property fuzz soak \
+	bench check-providers image bridges clean
+
+help: ## List the targets
+	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
+
+demo: .venv/.main ## Make one real call through the box
+	@$(BIN)/stdio-box dev time --call get_current_time --arguments '{"timezone": "Europe/London"}'
+
+demo-jobs: .venv/.main ## Let a job use a CLI whose login it never sees
+	@$(BIN)/python -m tools.demo_jobs
+
+test: .venv/.dev ## The tests that need nothing but Python
+	$(PYTEST) $(QUICK)
+
+lint: .venv/.dev ## ruff, mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-real: .venv/.dev ## Against the real door, clients, servers and databases (root, Debian)
+	$(PYTEST) --timeout 900 test/real
+
+test-replicas: .venv/.dev ## The PostgreSQL and haproxy part of test-real
+	$(PYTEST) --timeout 900 test/real/replicas
+
+test-image: .venv/.dev ## Build the image with podman and test it (root, Debian)
+	$(BIN)/pytest -q --timeout 1200 test/image
+
+test-kill: .venv/.dev ## Kill store changes at 200 random points
+	KILL_RUNS=200 $(BIN)/pytest -q --timeout 1800 test/accounts/test_kill.py
+
+property: .venv/.dev ## Every property test, with many fresh examples
+	HYPOTHESIS_PROFILE=long $(PYTEST) --timeout 1800 -m hypothesis $(QUICK)
+
+fuzz: .venv/.dev ## Our parsers on generated input
+	HYPOTHESIS_PROFILE=long $(PYTEST) --timeout 1800 $$(find test -name 'test_fuzz_*.py')
+
+soak: .venv/.dev ## Mixed load and faults for SOAK_SECONDS (600)
+	SOAK_SECONDS=$${SOAK_SECONDS:-600} $(BIN)/pytest -q -s --timeout 1800 test/real/test_soak.py
+
+bench: .venv/.dev ## Measure the box beside its peers (root, Debian)
+	$(BIN)/python -m tools.bench $(BENCH)
+
+check-providers: .venv/.dev ## Install every provider from its lock and look for drift
+	$(BIN)/python -m tools.check_providers
+
+image: ## Build the container image
+	$(ENGINE) build $(if $(findstring podman,$(ENGINE)),--format docker) -f Containerfile -t $(TAG) .
+
+bridges: .venv/.main ## Build the job bridges as zipapps in dist/
+	$(BIN)/python -m tools.build_bridges dist
+
+clean: ## Remove the environments and build output
+	rm -rf .venv .poetry dist
+
+.poetry/bin/poetry:
+	$(PYTHON) -m venv .poetry
+	.poetry/bin/pip install --quiet --disable-pip-version-check poetry==$(POETRY_VERSION)
+
+.venv/bin/python:
+	$(PYTHON) -m venv --without-pip .venv
+
+.venv/.main: poetry.lock pyproject.toml | .poetry/bin/poetry .venv/bin/python
+	$(INSTALL) --only main
+	@touch $@
+
+.venv/.dev: poetry.lock pyproject.toml | .poetry/bin/poetry .venv/bin/python
+	$(INSTALL) --all-extras
+	@touch $@ .venv/.main

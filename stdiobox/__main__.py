@@ -1,0 +1,3 @@
+from stdiobox.cli.main import main
+
+main()

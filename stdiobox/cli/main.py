@@ -1,0 +1,71 @@
+"""The `stdio-box` command. Only the chosen subcommand is imported: `launch` runs as root."""
+
+import argparse
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+from stdiobox import __version__, logs
+from stdiobox.refusals import Refusal, sole_cause
+from stdiobox.settings import ConfigError
+
+EXIT_FAILED = 1
+EXIT_CONFIG = 2
+EXIT_INTERRUPTED = 130
+
+COMMANDS = {
+    "dev": "try a provider on this machine, with no door and no settings",
+    "launch": "install the server and run the box (what the image starts)",
+    "serve": "run the box's HTTP side behind the door",
+    "hold": "serve providers to sandboxed jobs",
+    "doctor": "check the settings, provider, store and isolation",
+    "new-provider": "write the directory for a new server",
+    "validate-provider": "check a provider's directory",
+    "install": "install a provider's server from its lock",
+    "snapshot-tools": "record a server's tool list, or compare it with the record",
+    "policy-example": "print roles for the door's policy",
+    "box-tools": "print the names of the creds_* tools",
+    "debug-spawn": "start the child once and show what it sees",
+}
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(_run(sys.argv[1:]))
+    except (Exception, BaseExceptionGroup, KeyboardInterrupt) as error:
+        sys.exit(_report(sole_cause(error)))
+
+
+def _run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="stdio-box", description="Runs an MCP server with one isolated child for each account."
+    )
+    parser.add_argument("--version", action="version", version=f"stdio-box {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if argv[:1] == [name]:
+            module = import_module(f"stdiobox.cli.{name.replace('-', '_')}")
+            command.description = module.__doc__
+            command.set_defaults(run=module.run)
+            module.add_arguments(command)
+    args = parser.parse_args(argv or ["--help"])
+    return int(args.run(args))
+
+
+def _report(error: BaseException) -> int:
+    match error:
+        case ConfigError():
+            print(*(f"config error: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
+            return EXIT_CONFIG
+        case KeyboardInterrupt():
+            return EXIT_INTERRUPTED
+        case Refusal():
+            print(f"error: {error.code}: {error.message} {error.hint}".rstrip(), file=sys.stderr)
+        case OSError(strerror=str(reason)):
+            print(f"error: {reason}: {error.filename or ''}".rstrip(": "), file=sys.stderr)
+        case _:
+            logs.get("cli").bug("internal_error", error, hint="This is a bug in stdio-box; please report it.")
+    return EXIT_FAILED

@@ -1,0 +1,56 @@
+"""JSON lines on stderr. Every value is JSON-encoded, so no text can forge a line."""
+
+import json
+import sys
+from contextlib import suppress
+
+from stdiobox import stamps
+
+LEVELS = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
+
+_encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
+_threshold = LEVELS["INFO"]
+
+
+def setup(level: str) -> None:
+    global _threshold
+    _threshold = LEVELS[level]
+
+
+class Logger:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def debug(self, event: str, /, **fields: object) -> None:
+        self._write("DEBUG", event, fields)
+
+    def info(self, event: str, /, **fields: object) -> None:
+        self._write("INFO", event, fields)
+
+    def warning(self, event: str, /, **fields: object) -> None:
+        self._write("WARNING", event, fields)
+
+    def error(self, event: str, /, **fields: object) -> None:
+        self._write("ERROR", event, fields)
+
+    def bug(self, event: str, error: BaseException, /, **fields: object) -> None:
+        """Log where an unexpected exception arose. Its text could quote a secret, so that is left out."""
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        where, frame = [], error.__traceback__
+        while frame is not None:
+            where.append(f"{frame.tb_frame.f_globals.get('__name__')}:{frame.tb_lineno}")
+            frame = frame.tb_next
+        self.error(event, error=type(error).__name__, where=where, **fields)
+
+    def _write(self, level: str, event: str, fields: dict[str, object]) -> None:
+        if LEVELS[level] < _threshold:
+            return
+        line = _encode({"ts": stamps.now(), "level": level, "logger": self._name, "event": event, **fields})
+        # A full disk or a closed pipe under the log must not fail the work that is being logged.
+        with suppress(OSError):
+            sys.stderr.write(line + "\n")
+
+
+def get(room: str) -> Logger:
+    return Logger(f"stdio_box.{room}")

@@ -1,0 +1,86 @@
+"""Hiding known values, and things that look like tokens, in text and in raw JSON."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+HIDDEN = "***"
+MIN_MASKED_CHARS = 6
+
+# JSON inside a JSON string doubles each backslash; eight cover three levels of that.
+_BACKSLASHES = r"\\{1,8}"
+_SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
+# The characters that JSON can write in another way only as \u0020 to \u007e.
+_PLAIN_RUN = re.compile(r"[ !#-.0-\[\]-~]+")
+_ESCAPED_ASCII = re.compile(rb"\\u00[2-7]")
+_JSON_STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"|-?[0-9][0-9.eE+-]*+', re.DOTALL)
+
+_TOKEN_SHAPES = re.compile(
+    r"gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}"  # GitHub
+    r"|gl(?:pat|ptt|dt|rt|oas|cbt)-[\w.-]{16,}"  # GitLab
+    r"|xox[abeoprs]-[A-Za-z0-9-]{10,}|xapp-[A-Za-z0-9-]{10,}"  # Slack
+    r"|(?:AKIA|ASIA)[A-Z0-9]{16}|AIza[\w-]{30,}|AQVN[\w-]{30,}|\bsk-[\w-]{20,}"  # cloud keys
+    r"|AT[AC]TT[\w=-]{16,}"  # Atlassian
+    r"|(?:ntn|secret)_[A-Za-z0-9]{20,}"  # Notion
+    r"|\by[0-3]_[\w-]{20,}|\bt1\.[\w=-]{16,}\.[\w=-]{16,}"  # Yandex
+    r"|tvly-[\w-]{16,}",  # Tavily
+    re.ASCII,
+)
+
+
+def hide_token_shapes(text: str) -> str:
+    return _TOKEN_SHAPES.sub(HIDDEN, text)
+
+
+class Mask:
+    """Replaces each value of six characters or more, written plainly or with any JSON escapes."""
+
+    def __init__(self, values: Iterable[str]) -> None:
+        long_enough = {value for value in values if len(value) >= MIN_MASKED_CHARS}
+        self._values = sorted(long_enough, key=len, reverse=True)
+        self._anchors = [max(_PLAIN_RUN.findall(v), key=len, default="").encode() for v in self._values]
+
+    def text(self, text: str) -> str:
+        if not self._may_hold(text.encode("utf-8", "surrogatepass")):
+            return text
+        for value in self._values:
+            text = text.replace(value, HIDDEN)
+        return self._any_spelling.sub(HIDDEN, text) if "\\" in text else text
+
+    def head(self, text: str) -> str:
+        """Mask text whose end was cut off, where the start of a value could be left standing."""
+        masked = self.text(text)
+        longest_spelling = len(r"\u0000") * len(self._values[0]) if self._values else 0
+        return masked[: max(0, len(masked) - longest_spelling)]
+
+    def json(self, raw: bytes) -> bytes:
+        """Mask a JSON document. It stays valid, and what holds no value is not rewritten."""
+        return _JSON_STRING_OR_NUMBER.sub(self._token, raw) if self._may_hold(raw) else raw
+
+    def _may_hold(self, data: bytes) -> bool:
+        # This runs on every result, so the usual "no" costs only a few substring searches.
+        for anchor in self._anchors:
+            if anchor in data:
+                return True
+        return bool(self._anchors) and b"\\" in data and _ESCAPED_ASCII.search(data) is not None
+
+    def _token(self, match: re.Match[bytes]) -> bytes:
+        token = match[0]
+        if not self._may_hold(token):
+            return token
+        text = json.loads(token) if token.startswith(b'"') else token.decode()
+        masked = self.text(text)
+        return token if masked == text else json.dumps(masked).encode()
+
+    @cached_property
+    def _any_spelling(self) -> re.Pattern[str]:
+        return re.compile("|".join("".join(map(_spellings, value)) for value in self._values))
+
+
+def _spellings(char: str) -> str:
+    units = char.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
+    ways = ["".join(f"{_BACKSLASHES}u(?i:{unit})" for unit in units)]
+    if char in _SHORT_ESCAPES:
+        ways.append(_BACKSLASHES + re.escape(_SHORT_ESCAPES[char]))
+    return f"(?:{'|'.join(ways)}|{re.escape(char)})"

@@ -1,0 +1,244 @@
+"""The one table of settings. Parsing, the errors and the manual's table all follow from it."""
+
+import os
+import re
+import stat
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+from urllib.parse import urlsplit
+
+from stdiobox import logs
+from stdiobox.secret import Secret
+
+T = TypeVar("T")
+
+PACKAGES_DIR = Path("/opt/box/packages")
+PENDING_BASE_URL = "https://public-domain-pending.invalid"
+FIRST_SLOT_UID = 20000
+LAST_SLOT_UID = 59999
+MIN_KEY_BYTES = 32
+MAX_SECRET_FILE_BYTES = 64 * 1024
+YEAR_SECONDS = 31_536_000
+MIB = 1024 * 1024
+
+# What each kind of program cannot do without.
+STORE = ("BOX_STORE_KEY", "BOX_PROVIDER")
+DOOR = (
+    "BOX_BEARER_TOKEN",
+    "BOX_IDENTITY_SECRET",
+    "BOX_IDENTITY_AUDIENCE",
+    "BOX_PUBLIC_BASE_URL",
+    *STORE,
+    "BOX_COMMAND",
+)
+
+
+class ConfigError(Exception):
+    def __init__(self, problems: list[str]) -> None:
+        super().__init__("; ".join(problems))
+        self.problems = problems
+
+
+@dataclass(frozen=True)
+class Kind(Generic[T]):
+    """`parse` raises ValueError for text that is not what `accepts` describes."""
+
+    accepts: str
+    parse: Callable[[str], T]
+    secret: bool = False
+
+
+def _kind(accepts: str, test: Callable[[str], object], convert: Callable[[str], T]) -> Kind[T]:
+    def parse(text: str) -> T:
+        if not test(text):
+            raise ValueError
+        return convert(text)
+
+    return Kind(accepts, parse, secret=convert is Secret)
+
+
+def _integer(low: int, high: int) -> Kind[int]:
+    return _kind(f"an integer from {low} to {high}", lambda text: low <= int(text) <= high, int)
+
+
+def _one_of(*words: str, fold: Callable[[str], str]) -> Kind[str]:
+    return _kind("one of " + ", ".join(words), lambda text: fold(text) in words, fold)
+
+
+def _is_url(text: str, *schemes: str) -> bool:
+    url = urlsplit(text)
+    return url.scheme in schemes and bool(url.hostname) and url.port != 0 and not re.search(r"\s", text)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name.strip().lower() for name in text.split(",") if name.strip())
+
+
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+TEXT = Kind("any text", str)
+NAMES = Kind("comma-separated names", _names)
+PATH = Kind("a path", lambda text: Path(text).absolute())
+FILE = _kind("a readable file", lambda t: os.path.isfile(t) and os.access(t, os.R_OK), PATH.parse)
+FLAG = _kind("true or false", lambda text: text.lower() in _BOOLEANS, lambda text: _BOOLEANS[text.lower()])
+KEY = _kind(f"at least {MIN_KEY_BYTES} bytes", lambda text: len(text.encode()) >= MIN_KEY_BYTES, Secret)
+SECONDS = _integer(1, YEAR_SECONDS)
+PORT = _integer(1, 65535)
+PROVIDER = _kind(
+    "a name that matches ^[a-z][a-z0-9_-]{0,30}$", re.compile(r"[a-z][a-z0-9_-]{0,30}").fullmatch, str
+)
+BASE_URL = _kind(
+    "an https:// URL without a user or a query",
+    lambda text: _is_url(text, "https") and not re.search("[@?#]", text),
+    lambda text: text.rstrip("/"),
+)
+MIRROR = _kind("an https:// URL", lambda text: _is_url(text, "https"), Secret)
+PROXY = _kind("an http:// or https:// URL", lambda text: _is_url(text, "http", "https"), Secret)
+DATABASE = _kind("a postgresql:// URL", re.compile("postgres(ql)?://").match, Secret)
+UNSET = Secret("")
+
+
+def _row(default: T, kind: Kind[Any], meaning: str) -> T:
+    return field(default=default, metadata={"kind": kind, "meaning": meaning})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each attribute is the variable `BOX_<ATTRIBUTE>`. An unset text or secret is empty."""
+
+    bearer_token: Secret = _row(UNSET, KEY, "The token that the door sends")
+    identity_secret: Secret = _row(UNSET, KEY, "Verifies the door's signed identities")
+    identity_audience: str = _row("", TEXT, "The box's name in the door's registry")
+    public_base_url: str = _row("", BASE_URL, "Where people reach the one-time form")
+    store_key: Secret = _row(UNSET, KEY, "Seals the secrets in the store")
+    provider: str = _row("", PROVIDER, "The provider that this box serves")
+    command: str = _row("", TEXT, "The server and its exact version; must match the provider's lock")
+    provider_dir: Path = _row(PACKAGES_DIR, PATH, "The provider's directory")
+
+    host: str = _row("0.0.0.0", TEXT, "Listen address")
+    port: int = _row(8081, PORT, "Listen port")
+    allowed_hosts: tuple[str, ...] = _row((), NAMES, "More names that `Host` and `Origin` may carry")
+    identity_secret_previous: Secret = _row(UNSET, KEY, "Also accepted, during a rotation")
+    identity_issuer: str = _row("", TEXT, "When set, `iss` must equal it")
+    replay_max_entries: int = _row(100_000, _integer(1, 10_000_000), "Spent identities remembered at once")
+    max_message_bytes: int = _row(16 * MIB, _integer(1024, 1024 * MIB), "A request body, and a child's line")
+    drain_seconds: int = _row(5, _integer(0, 3600), "How long calls may finish after SIGTERM")
+    log_level: str = _row("INFO", _one_of(*logs.LEVELS, fold=str.upper), "The least that is logged")
+    ops_port: int | None = _row(None, PORT, "Turns the operations listener on")
+    ops_token: Secret = _row(UNSET, KEY, "The operations listener's bearer token; required with its port")
+
+    data_dir: Path = _row(Path("/data"), PATH, "The SQLite store and its backups")
+    cache_dir: Path = _row(Path("/cache"), PATH, "Installed servers")
+    run_dir: Path = _row(Path("/tmp/box"), PATH, "The children's homes")
+    store_url: Secret = _row(UNSET, DATABASE, "PostgreSQL instead of SQLite, for several replicas")
+    audit_retention_days: int = _row(30, _integer(1, 3650), "How long audit rows are kept")
+    form_ttl_seconds: int = _row(900, _integer(60, 3600), "How long a form link lives")
+
+    max_instances: int = _row(8, _integer(1, 256), "Children that serve at once")
+    idle_seconds: int = _row(600, SECONDS, "A child with no calls stops after this")
+    start_timeout_seconds: int = _row(60, SECONDS, "How long a child may take to start")
+    call_timeout_seconds: int = _row(120, SECONDS, "How long a call may take")
+
+    shield: str = _row("on", _one_of("on", "off", "required", fold=str.lower), "Egress control")
+    allow_http_urls: bool = _row(False, FLAG, "Lets checks and the shield use `http`")
+    allow_private_urls: bool = _row(False, FLAG, "Lets checks and the shield reach private addresses")
+    allowed_url_hosts: tuple[str, ...] = _row((), NAMES, "When set, vendor hosts must match a pattern here")
+    ca_file: Path | None = _row(None, FILE, "A private CA, added to the system's")
+    https_proxy: Secret = _row(UNSET, PROXY, "A company proxy for installer, checks and children")
+    no_proxy: tuple[str, ...] = _row((), NAMES, "Hosts that are reached without that proxy")
+
+    pip_index_url: Secret = _row(UNSET, MIRROR, "A Python package mirror, for the installer only")
+    npm_registry: Secret = _row(UNSET, MIRROR, "An npm mirror, for the installer only")
+    install_timeout_seconds: int = _row(240, _integer(30, 1800), "How long the install may take")
+    debug: bool = _row(False, Kind("1 to turn it on", lambda text: text == "1"), "Enables `debug-spawn`")
+    child_argv_override: str = _row("", TEXT, "With `BOX_DEBUG=1`, a program to run instead of the server")
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    attribute: str
+    default: object
+    kind: Kind[Any]
+    meaning: str
+
+
+TABLE = tuple(Row(f"BOX_{f.name.upper()}", f.name, f.default, **f.metadata) for f in fields(Settings))
+SECRET_NAMES = tuple(row.name for row in TABLE if row.kind.secret)
+KNOWN_NAMES = frozenset(row.name for row in TABLE) | {f"{name}_FILE" for name in SECRET_NAMES}
+
+
+def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings:
+    """Read every setting, and report all problems at once. No problem quotes a value."""
+    values: dict[str, Any] = {}
+    problems: list[str] = []
+    for row in TABLE:
+        try:
+            if text := _text(row, environ):
+                values[row.attribute] = row.kind.parse(text)
+            elif row.name in required:
+                problems.append(f"{row.name} is required")
+            elif row.name == "BOX_OPS_TOKEN" and "ops_port" in values:
+                problems.append(f"{row.name} is required with BOX_OPS_PORT")
+        except ValueError:
+            problems.append(f"{row.name} must be {row.kind.accepts}")
+        except ConfigError as error:
+            problems += error.problems
+    settings = Settings(**values)
+    if settings.ops_port == settings.port:
+        problems.append("BOX_OPS_PORT must differ from BOX_PORT")
+    if problems:
+        raise ConfigError(problems)
+    if "provider_dir" not in values:
+        settings = replace(settings, provider_dir=PACKAGES_DIR / settings.provider)
+    return settings
+
+
+def unknown_names(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+    """Each `BOX_*` name that means nothing, with the nearest one that does."""
+    for name in sorted(environ):
+        if name.startswith("BOX_") and name not in KNOWN_NAMES:
+            from difflib import get_close_matches
+
+            yield name, get_close_matches(name, KNOWN_NAMES, n=1, cutoff=0)[0]
+
+
+def _text(row: Row, environ: Mapping[str, str]) -> str:
+    text = environ.get(row.name, "")
+    if not row.kind.secret:
+        return text.strip()
+    path = environ.get(f"{row.name}_FILE")
+    if path and text:
+        raise ConfigError([f"{row.name} and {row.name}_FILE are both set; keep one"])
+    return _read_secret_file(f"{row.name}_FILE", Path(path)) if path else text
+
+
+def _read_secret_file(name: str, path: Path) -> str:
+    try:
+        if _slot_could_read(path.resolve()):
+            raise ConfigError([f"{name} names a file that a child's uid could read; chmod 600 it"])
+        with path.open("rb") as file:
+            data = file.read(MAX_SECRET_FILE_BYTES + 1)
+        # An editor adds a line end, and on Windows a byte order mark; neither is part of the secret.
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+    except OSError as error:
+        raise ConfigError([f"{name} cannot be read: {error.strerror}"]) from None
+    except UnicodeError:
+        raise ConfigError([f"{name} must name a text file in UTF-8"]) from None
+    if len(data) > MAX_SECRET_FILE_BYTES or "\0" in text or "\n" in text:
+        raise ConfigError([f"{name} must name a file of one line, {MAX_SECRET_FILE_BYTES} bytes at most"])
+    return text
+
+
+def _slot_could_read(path: Path) -> bool:
+    return _open_to_slots(path, stat.S_IROTH) and all(_open_to_slots(p, stat.S_IXOTH) for p in path.parents)
+
+
+def _open_to_slots(path: Path, other_bit: int) -> bool:
+    found = path.stat()
+    slot_ids = range(FIRST_SLOT_UID, LAST_SLOT_UID + 1)
+    # A box that is run by a user from that range has no slot uids: it cannot change uid.
+    as_owner = found.st_uid in slot_ids and found.st_uid != os.geteuid()
+    as_group = found.st_gid in slot_ids and found.st_gid != os.getegid() and found.st_mode & other_bit << 3
+    return bool(as_owner or as_group or found.st_mode & other_bit)

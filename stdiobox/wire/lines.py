@@ -1,0 +1,53 @@
+"""Cutting a byte stream into lines. Only byte 0x0A ends one."""
+
+from dataclasses import dataclass
+
+_BOM = b"\xef\xbb\xbf"
+
+
+@dataclass(frozen=True)
+class Overlong:
+    """A line passed the limit. `head` is its start; the rest is dropped as it arrives."""
+
+    head: bytes
+
+
+class LineFramer:
+    """Gives the same lines however the stream is cut, in linear time, holding at most `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._parts: list[bytes] = []
+        self._size = 0
+        self._skipping = False
+
+    def feed(self, data: bytes) -> list[bytes | Overlong]:
+        """The lines that `data` completes, without BOM or line end. Blank lines are left out."""
+        found: list[bytes | Overlong] = []
+        start = 0
+        while (end := data.find(b"\n", start)) >= 0:
+            self._take(data[start:end], found)
+            self._end_line(found)
+            start = end + 1
+        if start < len(data):
+            self._take(data[start:], found)
+        return found
+
+    def finish(self) -> list[bytes | Overlong]:
+        """The last line, when the stream ends without a line end."""
+        return self.feed(b"\n")
+
+    def _take(self, piece: bytes, found: list[bytes | Overlong]) -> None:
+        if self._skipping:
+            return
+        self._parts.append(piece)
+        self._size += len(piece)
+        if self._size > self._limit:
+            found.append(Overlong(b"".join(self._parts)[: self._limit]))
+            self._parts, self._skipping = [], True
+
+    def _end_line(self, found: list[bytes | Overlong]) -> None:
+        line = b"".join(self._parts).removeprefix(_BOM).removesuffix(b"\r")
+        self._parts, self._size, self._skipping = [], 0, False
+        if line and not line.isspace():
+            found.append(line)
