@@ -1,0 +1,139 @@
+"""Turns descriptors that have passed their schema and rules into values."""
+
+from pathlib import Path
+from typing import Any
+
+from stdiobox.provider import held
+from stdiobox.provider.descriptor import (
+    DEFAULT_CHECK_SECONDS,
+    DEFAULT_FIELD_CHARACTERS,
+    Auth,
+    BasicAuth,
+    Check,
+    Discovery,
+    DiscoveryMode,
+    Egress,
+    Field,
+    FieldType,
+    HeaderAuth,
+    HttpCheck,
+    Naming,
+    Provider,
+    RemoteServer,
+    StdioServer,
+    SwapRule,
+    ToolCheck,
+    Variant,
+)
+
+Raw = dict[str, Any]
+
+# A held CLI may declare no checks: then logging in is the check.
+LOGIN_CHECK_SECONDS = 60
+_LOGIN_CHECK = ToolCheck(held.HEALTH_TOOL, {}, LOGIN_CHECK_SECONDS)
+
+
+def provider(raw: Raw, raw_egress: Raw | None, directory: Path) -> Provider:
+    server = _server(raw["server"])
+    fields = tuple(map(_field, raw["fields"]))
+    discovery = raw.get("discovery", {"mode": DiscoveryMode.MANUAL})
+    return Provider(
+        name=raw["name"],
+        title=raw["title"],
+        directory=directory,
+        server=server,
+        fields=fields,
+        variants=tuple(_variant(each, fields) for each in raw["variants"]),
+        naming=_naming(raw.get("tools", {})),
+        discovery=Discovery(DiscoveryMode(discovery["mode"]), discovery.get("env", {})),
+        identity_to_child=raw.get("identity_to_child") == "meta",
+        egress=_remote_egress(server) if isinstance(server, RemoteServer) else _egress(raw_egress),
+    )
+
+
+def _server(raw: Raw) -> StdioServer | RemoteServer | held.CliServer:
+    if "cli" in raw:
+        return held.parse(raw["cli"])
+    if "remote" in raw:
+        return RemoteServer(raw["remote"]["url"], _auth(raw["remote"]["auth"]))
+    return StdioServer(raw["command"], raw["bin"], raw["lock"], raw.get("static_env", {}))
+
+
+def _field(raw: Raw) -> Field:
+    to = raw.get("to", "env")
+    return Field(
+        name=raw["name"],
+        type=FieldType(raw["type"]),
+        secret=raw["secret"],
+        hint=raw["hint"],
+        arg=None if to == "env" else to["arg"],
+        max_length=int(raw.get("max_length", DEFAULT_FIELD_CHARACTERS)),
+    )
+
+
+def _variant(raw: Raw, fields: tuple[Field, ...]) -> Variant:
+    return Variant(
+        name=raw["name"],
+        title=raw.get("title", raw["name"]),
+        fields=tuple(field for field in fields if field.name in raw["fields"]),
+        tools=tuple(raw.get("tools", ())),
+        allowed_hosts=tuple(raw.get("allowed_hosts", ())),
+        checks=tuple(map(_check, raw["checks"])) if "checks" in raw else (_LOGIN_CHECK,),
+    )
+
+
+def _check(raw: Raw) -> Check:
+    (check,) = raw.values()
+    seconds = int(check.get("timeout_seconds", DEFAULT_CHECK_SECONDS))
+    if "tool" in raw:
+        return ToolCheck(check["name"], check.get("arguments", {}), seconds)
+    return HttpCheck(
+        method=check["method"],
+        url=check["url"],
+        auth=_auth(check["auth"]) if "auth" in check else None,
+        headers=check.get("headers", {}),
+        expect_status=tuple(map(int, check["expect_status"])),
+        identity=check.get("identity"),
+        timeout_seconds=seconds,
+    )
+
+
+def _auth(raw: Raw) -> Auth:
+    if "basic" in raw:
+        return BasicAuth(*raw["basic"])
+    if "bearer" in raw:
+        return HeaderAuth("Authorization", "Bearer", raw["bearer"])
+    header = raw["header"]
+    return HeaderAuth(header["name"], header.get("scheme"), header["field"])
+
+
+def _naming(raw: Raw) -> Naming:
+    return Naming(
+        strip_prefix=raw.get("strip_prefix", ""),
+        snake=raw.get("normalize") == "snake",
+        rename=raw.get("rename", {}),
+        hide=tuple(raw.get("hide", ())),
+    )
+
+
+def _egress(raw: Raw | None) -> Egress | None:
+    if raw is None:
+        return None
+    return Egress(
+        tuple(raw.get("hosts", ())), tuple(map(_swap_rule, raw.get("swap", ()))), raw.get("env", {})
+    )
+
+
+def _swap_rule(raw: Raw) -> SwapRule:
+    return SwapRule(
+        field=raw["field"],
+        to=raw["to"],
+        header=raw.get("header", SwapRule.header),
+        methods=tuple(raw.get("methods", ())),
+        keep_prefixes=tuple(raw.get("keep_prefixes", ())),
+    )
+
+
+def _remote_egress(server: RemoteServer) -> Egress:
+    header = server.auth.header if isinstance(server.auth, HeaderAuth) else SwapRule.header
+    return Egress(swap=(SwapRule(server.auth.field, server.url.partition("?")[0], header),))

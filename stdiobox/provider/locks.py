@@ -1,0 +1,122 @@
+"""Checks that a provider's lock file pins the release that a command names, and everything it needs."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from stdiobox.provider import textfile
+from stdiobox.provider.command import Command, Kind
+from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.provider.problems import Node
+from stdiobox.refusals import Refusal
+
+MAX_LOCK_BYTES = 16 * 1024 * 1024
+MAX_REQUIREMENT_CHARACTERS = 1000
+
+_HASH = re.compile(r"--hash[= ]sha256:[0-9a-fA-F]+(\s|$)")
+_COMMENT = re.compile(r"(^|\s)#.*")
+# These choose where files come from, which the hashes make harmless. Any other option could add a package.
+_INDEX_OPTION = re.compile(r"(-i|--index-url|--extra-index-url|--trusted-host|--only-binary)[= ]\S+")
+
+
+class _NotLocked(Exception):
+    pass
+
+
+def check_lock(provider: Provider, command: Command) -> None:
+    """Raises Refusal `box_command_not_locked`, which names the command that is locked."""
+    server = provider.server
+    if not isinstance(server, StdioServer):
+        return
+    try:
+        if server.lock != command.kind.lock:
+            raise _NotLocked(f"the provider's lock is {server.lock}, which {command.kind} does not use")
+        if command.kind is Kind.UVX:
+            _check_requirements(_read(provider.directory / server.lock), command)
+        else:
+            _check_npm(provider.directory, command)
+    except _NotLocked as reason:
+        raise Refusal(
+            "box_command_not_locked",
+            f"{command.release} is not locked: {reason}. Provider {provider.name} names: {server.command}",
+            "Set BOX_COMMAND to that command, or resolve the provider's lock file again for the new one.",
+        ) from None
+
+
+def _read(path: Path) -> str:
+    try:
+        return textfile.decode(textfile.read(path, MAX_LOCK_BYTES))
+    except textfile.UnreadableFile as error:
+        raise _NotLocked(f"{path.name} {error}") from None
+
+
+def _check_requirements(text: str, command: Command) -> None:
+    versions: list[Version] = []
+    for number, line in _logical_lines(text):
+        if not _INDEX_OPTION.fullmatch(line):
+            name, version = _pin(line, f"requirements.txt line {number}")
+            versions += [version] if name == command.package else []
+    if Version(command.version) not in versions:
+        found = f"pins version {versions[0]}" if versions else f"has no line for {command.package}"
+        raise _NotLocked(f"requirements.txt {found}")
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each requirement with its continuation lines joined, and the number of its first line."""
+    parts: list[str] = []
+    for number, raw in enumerate([*text.split("\n"), ""], 1):
+        line = _COMMENT.sub("", raw).strip()
+        parts.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            if joined := " ".join(parts).strip():
+                yield number - len(parts) + 1, joined
+            parts = []
+
+
+def _pin(line: str, where: str) -> tuple[str, Version]:
+    if line.startswith("-"):
+        raise _NotLocked(f"{where} is an option, not a pinned requirement")
+    text = line.partition("--hash")[0]
+    if len(text) > MAX_REQUIREMENT_CHARACTERS:
+        raise _NotLocked(f"{where} is longer than {MAX_REQUIREMENT_CHARACTERS} characters")
+    try:
+        requirement = Requirement(text.strip())
+        exact = [Version(each.version) for each in requirement.specifier if each.operator == "=="]
+    except (InvalidRequirement, InvalidVersion, RecursionError, SyntaxError, ValueError):
+        exact = []
+    if len(exact) != 1:
+        raise _NotLocked(f"{where} is not of the form name==version")
+    if not _HASH.search(line):
+        raise _NotLocked(f"{where} ({requirement.name}) has no --hash=sha256:")
+    return canonicalize_name(requirement.name), exact[0]
+
+
+def _check_npm(directory: Path, command: Command) -> None:
+    if _json(directory / "package.json")["dependencies"].value != {command.package: command.version}:
+        raise _NotLocked("the dependencies of package.json are not exactly that package and version")
+    lock = _json(directory / "package-lock.json")
+    if lock["lockfileVersion"].value != 3:
+        raise _NotLocked("package-lock.json is not lockfileVersion 3")
+    if lock["packages"][f"node_modules/{command.package}"]["version"].text != command.version:
+        raise _NotLocked("package-lock.json does not pin that version")
+    for path, package in lock["packages"].pairs():
+        # The root is not downloaded, and a bundled package comes inside its parent's archive.
+        downloaded = path and package["inBundle"].value is not True
+        if downloaded and not package["integrity"].text:
+            raise _NotLocked(f"{path!r} in package-lock.json has no integrity")
+
+
+def _json(path: Path) -> Node:
+    try:
+        data: Any = json.loads(_read(path))
+    except json.JSONDecodeError as error:
+        raise _NotLocked(f"{path.name} is not valid JSON (line {error.lineno})") from None
+    except (ValueError, RecursionError):
+        raise _NotLocked(f"{path.name} is not usable JSON") from None
+    return Node(data)
