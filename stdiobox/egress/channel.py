@@ -1,0 +1,91 @@
+"""One HTTP/1.1 connection, in either role: h11 joined to a Trio stream."""
+
+import ssl
+
+import h11
+import trio
+
+MAX_HEAD_BYTES = 64 * 1024
+READ_BYTES = 64 * 1024
+
+Headers = list[tuple[bytes, bytes]]
+
+# How a peer or the network can fail. h11's texts quote the peer's bytes, so they are never shown.
+FAULTS = (trio.BrokenResourceError, trio.ClosedResourceError, h11.ProtocolError, OSError)
+
+
+class Channel:
+    def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
+        self.stream = stream
+        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
+
+    async def send(self, *events: h11.Event) -> None:
+        """Send the events in one write."""
+        if data := b"".join(self.http.send(event) or b"" for event in events):
+            await self.stream.send_all(data)
+
+    def ready_event(self) -> h11.Event | None:
+        """The next event, if its bytes are here already."""
+        event = self.http.next_event()
+        return event if isinstance(event, h11.Event) else None
+
+    async def receive(self) -> None:
+        self.http.receive_data(await self.stream.receive_some(READ_BYTES))
+
+    async def next_event(self) -> h11.Event:
+        while (event := self.ready_event()) is None:
+            await self.receive()
+        return event
+
+    async def response(self) -> h11.Response | h11.InformationalResponse:
+        """The final response, or a 101. Other interim responses are dropped."""
+        while True:
+            event = await self.next_event()
+            if not isinstance(event, h11.Response | h11.InformationalResponse):
+                raise trio.BrokenResourceError
+            if event.status_code >= 200 or event.status_code == 101:
+                return event
+
+    def recycle(self) -> bool:
+        """Get ready for another exchange, if the last one ended cleanly on both sides."""
+        if self.http.our_state is not h11.DONE or self.http.their_state is not h11.DONE:
+            return False
+        self.http.start_next_cycle()
+        return True
+
+    def has_unread_input(self) -> bool:
+        """On an idle connection, that is a close or an answer to nothing."""
+        stream: object = self.stream
+        while isinstance(stream, trio.SSLStream):
+            stream = stream.transport_stream
+        assert isinstance(stream, trio.SocketStream)
+        return any(self.http.trailing_data) or stream.socket.is_readable()
+
+    async def aclose(self) -> None:
+        await trio.aclose_forcefully(self.stream)
+
+
+def values_of(headers: Headers, name: bytes) -> list[bytes]:
+    """Every value of the header `name`, which is given in lower case."""
+    return [value for key, value in headers if key.lower() == name]
+
+
+def words_of(headers: Headers, name: bytes) -> list[bytes]:
+    """The items of a comma-separated header, in lower case."""
+    words = (word.strip().lower() for value in values_of(headers, name) for word in value.split(b","))
+    return [word for word in words if word]
+
+
+def explain(fault: BaseException) -> str:
+    """Why a connection failed, in words that hold nothing the peer sent."""
+    while isinstance(fault, BaseExceptionGroup) or fault.__cause__ is not None:
+        fault = fault.exceptions[0] if isinstance(fault, BaseExceptionGroup) else fault.__cause__ or fault
+    if isinstance(fault, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({fault.verify_message}); BOX_CA_FILE adds a private CA"
+    if isinstance(fault, ssl.SSLError):
+        return "TLS failed"
+    if isinstance(fault, h11.ProtocolError):
+        return "its answer was cut short or is not HTTP/1.1"
+    if isinstance(fault, ConnectionRefusedError):
+        return "the connection was refused"
+    return "the connection failed"

@@ -1,0 +1,182 @@
+"""Where the box may connect, for checks and for the shield alike, and connecting there."""
+
+import socket
+import ssl
+from base64 import b64encode
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import h11
+import trio
+
+from stdiobox.egress import addresses
+from stdiobox.egress.addresses import Origin, Url, UrlRefused
+from stdiobox.egress.channel import FAULTS, Channel, explain
+from stdiobox.settings import ConfigError, Settings
+
+__all__ = ["Outbound", "Resolver", "Unreachable", "UrlRefused"]
+
+RESOLVE_SECONDS = 10
+CONNECT_SECONDS = 30
+# How long one address may stay silent before the next is tried.
+NEXT_ADDRESS_SECONDS = 3
+
+# Takes a host and a port; gives IP addresses or raises OSError.
+Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
+
+
+class Unreachable(Exception):
+    """The policy allows the destination, but no usable answer came from it."""
+
+
+class Outbound:
+    def __init__(self, settings: Settings, resolver: Resolver | None = None) -> None:
+        self._settings = settings
+        self._resolver = resolver or _system_resolver
+        # The ports on which this process listens. They are never a destination.
+        self.own_ports: set[int] = set()
+        if settings.ca_file is not None:
+            try:
+                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(settings.ca_file)
+            except OSError:
+                raise ConfigError(["BOX_CA_FILE must name a file of PEM certificates"]) from None
+
+    def check_url(self, url: str, allowed_hosts: Sequence[str] = ()) -> Url:
+        """Apply the rules that need no look-up."""
+        parsed = addresses.parse_url(url)
+        self.check_origin(parsed.origin, allowed_hosts)
+        return parsed
+
+    def check_origin(self, origin: Origin, allowed_hosts: Sequence[str] = ()) -> None:
+        settings, host = self._settings, origin.host
+        if origin.scheme == "http" and not settings.allow_http_urls:
+            raise UrlRefused("the URL must start with https:// (BOX_ALLOW_HTTP_URLS=true allows http)")
+        if allowed_hosts and not addresses.matches(host, allowed_hosts):
+            raise UrlRefused(f"the host {host} does not match {', '.join(allowed_hosts)}")
+        if settings.allowed_url_hosts and not addresses.matches(host, settings.allowed_url_hosts):
+            raise UrlRefused(f"the host {host} does not match BOX_ALLOWED_URL_HOSTS")
+        if addresses.is_address(host):
+            self._check_address(origin, host)
+
+    async def vet(self, url: str, allowed_hosts: Sequence[str] = ()) -> Url:
+        """Apply every rule. A name that does not resolve passes: it is judged again at each connection."""
+        parsed = self.check_url(url, allowed_hosts)
+        await self._resolve(parsed.origin)
+        return parsed
+
+    async def connect(self, origin: Origin, *, tunnel: bool = False) -> trio.abc.Stream:
+        """Connect to an address that was just judged. With `tunnel`, TLS is left to the caller's peer."""
+        self.check_origin(origin)
+        found = await self._resolve(origin)
+        try:
+            with trio.fail_after(CONNECT_SECONDS):
+                if self._uses_proxy(origin):
+                    stream = await self._through_proxy(origin)
+                elif found:
+                    stream = await _open_first(found, origin.port)
+                else:
+                    raise Unreachable(f"the name {origin.host} does not resolve")
+                return (
+                    stream if tunnel or origin.scheme == "http" else await self._secure(stream, origin.host)
+                )
+        except trio.TooSlowError:
+            raise Unreachable(f"{origin.authority} did not connect in {CONNECT_SECONDS} s") from None
+        except FAULTS as fault:
+            via = " through BOX_HTTPS_PROXY" if self._uses_proxy(origin) else ""
+            raise Unreachable(f"{origin.authority} cannot be reached{via}: {explain(fault)}") from None
+
+    async def _resolve(self, origin: Origin) -> Sequence[str]:
+        if addresses.is_address(origin.host):
+            return [origin.host]
+        try:
+            with trio.fail_after(RESOLVE_SECONDS):
+                found = await self._resolver(origin.host, origin.port)
+        except (OSError, trio.TooSlowError):
+            return []
+        for address in found:
+            self._check_address(origin, address)
+        return found
+
+    def _check_address(self, origin: Origin, address: str) -> None:
+        if not self._settings.allow_private_urls and not addresses.is_public(address):
+            raise UrlRefused(
+                f"the host {origin.host} is not at a public address (BOX_ALLOW_PRIVATE_URLS=true allows that)"
+            )
+        if origin.port in self.own_ports and _is_this_machine(address):
+            raise UrlRefused(f"{origin.endpoint} is a port of the box itself")
+
+    def _uses_proxy(self, origin: Origin) -> bool:
+        if origin.scheme != "https" or not self._settings.https_proxy:
+            return False
+        return not addresses.bypasses_proxy(origin, self._settings.no_proxy)
+
+    async def _through_proxy(self, origin: Origin) -> trio.abc.Stream:
+        proxy = urlsplit(self._settings.https_proxy.reveal())
+        host, port = proxy.hostname or "", proxy.port or addresses.DEFAULT_PORTS[proxy.scheme]
+        headers = [(b"Host", origin.endpoint.encode())]
+        if proxy.username is not None:
+            login = unquote_to_bytes(f"{proxy.username}:{proxy.password or ''}")
+            headers.append((b"Proxy-Authorization", b"Basic " + b64encode(login)))
+        stream: trio.abc.Stream = await trio.open_tcp_stream(host, port)
+        if proxy.scheme == "https":
+            stream = await self._secure(stream, host)
+        channel = Channel(stream, h11.CLIENT)
+        try:
+            request = h11.Request(method="CONNECT", target=origin.endpoint, headers=headers)
+            await channel.send(request, h11.EndOfMessage())
+            status = (await channel.response()).status_code
+            if status // 100 != 2:
+                raise Unreachable(f"BOX_HTTPS_PROXY answered HTTP {status} for {origin.endpoint}")
+        except BaseException:
+            await channel.aclose()
+            raise
+        return stream
+
+    async def _secure(self, stream: trio.abc.Stream, host: str) -> trio.abc.Stream:
+        secured = trio.SSLStream(stream, self._trust, server_hostname=host, https_compatible=True)
+        try:
+            await secured.do_handshake()
+        except BaseException:
+            await trio.aclose_forcefully(stream)
+            raise
+        return secured
+
+    @cached_property
+    def _trust(self) -> ssl.SSLContext:
+        context = ssl.create_default_context()
+        # Python 3.13 turns this on, and many company CAs fail it. One box must not differ from the next.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.set_alpn_protocols(["http/1.1"])
+        if self._settings.ca_file is not None:
+            context.load_verify_locations(self._settings.ca_file)
+        return context
+
+
+async def _system_resolver(host: str, port: int) -> list[str]:
+    found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(each[4][0]) for each in found))
+
+
+async def _open_first(candidates: Sequence[str], port: int) -> trio.abc.Stream:
+    # The families take turns, so that a network with broken IPv6 costs one wait, not one an address.
+    same_family = [a for a in candidates if (":" in a) == (":" in candidates[0])]
+    other_family = [a for a in candidates if a not in same_family]
+    *early, last = same_family[:1] + other_family[:1] + same_family[1:] + other_family[1:]
+    for address in early:
+        try:
+            with trio.fail_after(NEXT_ADDRESS_SECONDS):
+                return await trio.open_tcp_stream(address, port)
+        except (OSError, trio.TooSlowError):
+            continue
+    return await trio.open_tcp_stream(last, port)
+
+
+def _is_this_machine(address: str) -> bool:
+    """Only an address of this machine can be bound. Binding sends nothing."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True
