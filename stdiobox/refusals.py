@@ -1,5 +1,8 @@
 """The one error that a person or a model is meant to read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Refusal(Exception):
     """`message` names the cause and `hint` the cure. `extra` joins them in the JSON form."""
@@ -20,3 +23,13 @@ def sole_cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
+
+
+@contextmanager
+def ungrouped() -> Iterator[None]:
+    """Around a nursery, so that `except Refusal` works for whoever is outside it."""
+    try:
+        yield
+    except ExceptionGroup as group:
+        cause = sole_cause(group)
+        raise cause from cause.__cause__

@@ -1,0 +1,17 @@
+"""What the box has counted since it started: the source of the status row and the metrics."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Tally:
+    # By outcome, and by code. Refusals include those made before a valid identity, which have no audit row.
+    calls_total: Counter[str] = field(default_factory=lambda: Counter(ok=0, error=0, refused=0))
+    refusals_total: Counter[str] = field(default_factory=Counter)
+    instance_starts_total: int = 0
+    instance_crashes_total: int = 0
+    instance_evictions_total: int = 0
+    stderr_suppressed_total: int = 0
+    forms_issued_total: int = 0
+    forms_submitted_total: int = 0

@@ -1,0 +1,143 @@
+"""JSON-RPC messages. Ids, arguments and results stay raw JSON, so they pass through exactly."""
+
+import re
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+
+MAX_DEPTH = 200
+# The closing quote is optional so that an unterminated string is scanned once, not from each quote in it.
+STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+
+# An object, opened one level deep.
+Members = dict[str, Raw]
+
+ABSENT = Raw()
+NULL = Raw(b"null")
+
+encode = msgspec.json.Encoder().encode
+
+
+class RpcError(Exception):
+    def __init__(self, code: int, message: str, data: object = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.data = data
+
+
+class Message(msgspec.Struct, gc=False):
+    """Any of request, notification and response. A raw member that is absent is false."""
+
+    jsonrpc: str = ""
+    id: Raw = ABSENT
+    method: str = ""
+    params: Raw = ABSENT
+    result: Raw = ABSENT
+    error: Raw = ABSENT
+
+
+_decode_message = msgspec.json.Decoder(Message).decode
+_decode_members = msgspec.json.Decoder(Members).decode
+_decode_items = msgspec.json.Decoder(list[Raw]).decode
+_decode_string = msgspec.json.Decoder(str).decode
+_STRINGS = re.compile(STRING, re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+def decode(data: bytes | Raw) -> Message:
+    """Raises RpcError for anything but one JSON-RPC 2.0 message."""
+    try:
+        message = _decode_message(data)
+    except msgspec.ValidationError:
+        message = Message()
+    except ValueError:
+        raise RpcError(PARSE_ERROR, "Parse error: the message is not JSON.") from None
+    if message.jsonrpc != "2.0" or not (message.method or (message.id and (message.result or message.error))):
+        raise RpcError(INVALID_REQUEST, 'Invalid request: send an object with "jsonrpc": "2.0" and a method.')
+    return message
+
+
+def check_text(data: bytes) -> None:
+    """What `decode` does not see inside raw members. Call it first on whatever a caller sent."""
+    try:
+        data.isascii() or data.decode()
+    except UnicodeDecodeError:
+        raise RpcError(PARSE_ERROR, "Parse error: the message is not UTF-8.") from None
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
+        steps = _STRINGS.sub(b"", data).translate(_STEPS, _NOT_BRACKETS)
+        if max(accumulate(memoryview(steps).cast("b")), default=0) > MAX_DEPTH:
+            raise RpcError(INVALID_REQUEST, f"Invalid request: JSON is nested more than {MAX_DEPTH} deep.")
+
+
+def members(raw: bytes | Raw | None) -> Members | None:
+    """The members of an object; none for an absent value or null; None for any other value."""
+    if not raw or raw == NULL:
+        return {}
+    try:
+        return _decode_members(raw)
+    except ValueError:
+        return None
+
+
+def items(raw: bytes | Raw) -> list[Raw] | None:
+    try:
+        return _decode_items(raw)
+    except ValueError:
+        return None
+
+
+def string(raw: Raw | None) -> str | None:
+    try:
+        return _decode_string(raw) if raw else None
+    except ValueError:
+        return None
+
+
+def first_byte(raw: Raw) -> bytes:
+    """Tells a value's type without reading it."""
+    return bytes(memoryview(raw)[:1])
+
+
+def read_error(raw: bytes | Raw) -> RpcError:
+    """A response's `error` member, however badly it is formed."""
+    found = members(raw) or {}
+    code = bytes(found.get("code", b""))
+    number = int(code) if re.fullmatch(rb"-?\d{1,10}", code) else INTERNAL_ERROR
+    return RpcError(number, string(found.get("message")) or "(no message)", found.get("data"))
+
+
+def request(id: int, method: str, params: bytes) -> bytes:
+    return b'{"jsonrpc":"2.0","id":%d,"method":"%b","params":%b}' % (id, method.encode(), params)
+
+
+def notification(method: str, params: object) -> bytes:
+    return encode({"jsonrpc": "2.0", "method": method, "params": params})
+
+
+def response(id: Raw, result: bytes) -> bytes:
+    return b"".join((b'{"jsonrpc":"2.0","id":', id, b',"result":', result, b"}"))
+
+
+def error_response(id: Raw, error: RpcError) -> bytes:
+    body: dict[str, Any] = {"code": error.code, "message": error.message}
+    if error.data is not None:
+        body["data"] = error.data
+    return encode({"jsonrpc": "2.0", "id": id or NULL, "error": body})
+
+
+def as_line(message: bytes) -> bytes:
+    """In valid JSON a line end can only be white space, so a space may stand in for it."""
+    return message.replace(b"\n", b" ").replace(b"\r", b" ") + b"\n"
