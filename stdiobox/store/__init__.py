@@ -1,1 +1,1 @@
-"""SQL, sealing and migrations."""
+"""The sealed store: one set of operations over SQLite or PostgreSQL."""

@@ -1,0 +1,44 @@
+"""What every call needs from the store before it may run: its assertion spent, and the revision."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+import trio
+
+from stdiobox.refusals import ungrouped
+from stdiobox.settings import Settings
+from stdiobox.store.admission_local import LocalAdmission
+from stdiobox.store.admission_shared import SharedAdmission
+from stdiobox.store.journal import Journal
+from stdiobox.store.opening import Store
+from stdiobox.store.sqlite import Sqlite
+
+
+class Admission(Protocol):
+    @property
+    def remembered(self) -> int: ...
+
+    async def spend(self, jti: str, expires_at: float) -> int:
+        """Accept `jti` once, remember it until the epoch `expires_at`, and return the present revision.
+
+        Raises Refusal: `identity_rejected` for a replay or a full memory, else `store_unavailable`.
+        """
+
+    async def revision(self) -> int:
+        """At least as new as every change acknowledged before this was called."""
+
+    async def ready(self) -> bool:
+        """Whether a call would get past the store now."""
+
+
+@contextlib.asynccontextmanager
+async def open_admission(store: Store, journal: Journal, settings: Settings) -> AsyncIterator[Admission]:
+    kind = LocalAdmission if isinstance(store.database, Sqlite) else SharedAdmission
+    admission = kind(store, journal, settings.replay_max_entries)
+    await store.run(admission.recall)
+    with ungrouped():
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(admission.run)
+            yield admission
+            tasks.cancel_scope.cancel()

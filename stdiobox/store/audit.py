@@ -1,0 +1,84 @@
+"""The audit table. Reading and deleting go page by page along an index, so neither holds the store long."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stdiobox.store.records import AuditRow
+from stdiobox.store.sql import Row, Sql, to_json
+
+PAGE_ROWS = 2000
+# Callers choose some of these texts, and PostgreSQL cannot index a long one.
+MAX_TEXT_CHARACTERS = 512
+
+_WRITTEN = {
+    "at": str,
+    "event": str,
+    "sub": str,
+    "jti": str,
+    "tool": str,
+    "profile_id": str,
+    "tier": str,
+    "outcome": str,
+    "code": str,
+    "duration_ms": int,
+    "detail": str,
+}
+COLUMNS = ("id", *_WRITTEN)
+
+StoredRow = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class AuditFilter:
+    since: str | None = None
+    profile_id: str | None = None
+    event: str | None = None
+
+
+EVERYTHING = AuditFilter()
+
+
+class Audit:
+    def __init__(self, sql: Sql) -> None:
+        self._sql = sql
+
+    def add(self, *rows: AuditRow) -> None:
+        if rows:
+            self._sql.append("audit", _WRITTEN, [_cells(row) for row in rows])
+
+    def page(self, wanted: AuditFilter = EVERYTHING, after: StoredRow | None = None) -> Sequence[StoredRow]:
+        """The next rows, oldest first, with every column as it is stored."""
+        conditions = ["(at, id) > (?, ?)"]
+        parameters: list[object] = [after["at"], after["id"]] if after else [wanted.since or "", -1]
+        for column, value in (("profile_id", wanted.profile_id), ("event", wanted.event)):
+            if value is not None:
+                conditions.append(f"{column} = ?")
+                parameters.append(value)
+        rows = self._sql.rows(
+            f"SELECT {', '.join(COLUMNS)} FROM audit WHERE {' AND '.join(conditions)}"
+            f" ORDER BY at, id LIMIT {PAGE_ROWS}",
+            *parameters,
+        )
+        return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
+
+    def delete_page(self, before: str) -> bool:
+        """Delete the oldest rows from before that time. True when there may be more."""
+        oldest = f"SELECT id FROM audit WHERE at < ? ORDER BY at, id LIMIT {PAGE_ROWS}"
+        return self._sql.run(f"DELETE FROM audit WHERE id IN ({oldest})", before) == PAGE_ROWS
+
+
+def _cells(row: AuditRow) -> Row:
+    return (
+        row.at,
+        row.event,
+        row.sub and row.sub[:MAX_TEXT_CHARACTERS],
+        row.jti and row.jti[:MAX_TEXT_CHARACTERS],
+        row.tool and row.tool[:MAX_TEXT_CHARACTERS],
+        row.profile_id and row.profile_id[:MAX_TEXT_CHARACTERS],
+        row.tier,
+        row.outcome,
+        row.code,
+        None if row.duration_ms is None else round(row.duration_ms),
+        None if row.detail is None else to_json(row.detail),
+    )

@@ -1,0 +1,73 @@
+"""Connections and transactions. Every fault of the database leaves here as a Refusal."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from stdiobox.store.sql import Access, Connection, Database, Sql
+
+
+class Pool:
+    """Holds as many connections as were ever in use at once, which the store's thread limits bound."""
+
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._idle: list[Connection] = []
+        self._lock = threading.Lock()
+        self._closed = False
+
+    @contextlib.contextmanager
+    def autocommit(self) -> Iterator[Sql]:
+        try:
+            connection = self._take()
+            try:
+                yield Sql(connection, self.database.dialect)
+            except self.database.faults:
+                # It may be cut off, or have been opened while the disk was read-only: the next starts afresh.
+                connection.close()
+                raise
+            except BaseException:
+                self._roll_back(connection)
+                raise
+            self._give_back(connection)
+        except self.database.faults as fault:
+            raise self.database.explain(fault) from None
+
+    @contextlib.contextmanager
+    def transaction(self, access: Access) -> Iterator[Sql]:
+        with self.autocommit() as sql:
+            for statement in sql.dialect.begin[access]:
+                sql.run(statement)
+            yield sql
+            sql.run("COMMIT")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    def _take(self) -> Connection:
+        with self._lock:
+            while self._idle:
+                connection = self._idle.pop()
+                if not self.database.is_stale(connection):
+                    return connection
+                connection.close()
+        return self.database.connect()
+
+    def _roll_back(self, connection: Connection) -> None:
+        try:
+            connection.execute("ROLLBACK", ())
+        except self.database.faults:
+            connection.close()
+        else:
+            self._give_back(connection)
+
+    def _give_back(self, connection: Connection) -> None:
+        with self._lock:
+            if not self._closed:
+                self._idle.append(connection)
+                return
+        connection.close()

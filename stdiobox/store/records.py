@@ -1,0 +1,118 @@
+"""What the store holds, as plain values. Times are stamps (`stamps.stamp`), which sort as text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Literal
+
+from stdiobox import stamps
+from stdiobox.secret import Secret
+
+AuditEvent = Literal["call", "refusal", "admin", "form", "instance"]
+AuditOutcome = Literal["ok", "error", "refused", "saved", "rejected"]
+LinkPurpose = Literal["create", "rotate"]
+KeyState = Literal["ok", "key_mismatch"]
+
+
+class ProfileState(StrEnum):
+    AWAITING_SECRETS = "awaiting_secrets"
+    READY = "ready"
+    CHECK_FAILED = "check_failed"
+    NEEDS_REENTRY = "needs_reentry"
+
+
+@dataclass(frozen=True, slots=True)
+class LastCheck:
+    at: str | None = None
+    ok: bool | None = None
+    identity: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Profile:
+    """The defaults describe a profile that has just been created."""
+
+    provider: str
+    name: str
+    variant: str
+    created_by: str
+    public_fields: Mapping[str, str] = field(default_factory=dict)
+    description: str | None = None
+    state: ProfileState = ProfileState.AWAITING_SECRETS
+    version: int = 0
+    created_at: str = field(default_factory=stamps.now)
+    rotated_at: str | None = None
+    rotated_by: str | None = None
+    last_check: LastCheck = field(default_factory=LastCheck)
+    managed_by: str | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.provider}/{self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Unsealed:
+    """`edition` differs after every save, also when a profile is deleted and made again."""
+
+    values: Mapping[str, Secret]
+    edition: str
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    subject: str
+    profile_id: str
+    position: int | None = None
+    created_by: str = ""
+    created_at: str = field(default_factory=stamps.now)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FormLink:
+    token_hash: str
+    profile_id: str
+    purpose: LinkPurpose
+    expires_at: str
+    created_by: str
+    pending_public_fields: Mapping[str, str] | None = None
+    consumed_at: str | None = None
+    attempts: int = 0
+    created_at: str = field(default_factory=stamps.now)
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSnapshot:
+    id: str
+    sha256: str
+    taken_at: str
+    profile: str
+    variant: str
+    subject: str
+    body: str
+
+
+@dataclass(frozen=True, slots=True)
+class DesiredSet:
+    version: int
+    body: str
+    sha256: str
+    created_at: str
+    created_by: str
+    restored_from: int | None
+
+
+# Not frozen: one is built for every call, and a frozen dataclass takes four times as long to build.
+@dataclass(slots=True)
+class AuditRow:
+    event: AuditEvent
+    outcome: AuditOutcome
+    sub: str | None = None
+    jti: str | None = None
+    tool: str | None = None
+    profile_id: str | None = None
+    tier: str | None = None
+    code: str | None = None
+    duration_ms: int | None = None
+    detail: Mapping[str, object] | None = None
+    at: str = field(default_factory=stamps.now)

@@ -1,0 +1,62 @@
+"""Which assertions have been spent. No I/O and no clock: the caller says what time it is."""
+
+import hashlib
+import heapq
+
+# 96 bits: with ten million remembered, a fresh id is mistaken for one of them once in 10**21 calls.
+DIGEST_BYTES = 12
+SHARDS = 4096
+
+
+def digest_of(jti: str) -> bytes:
+    return hashlib.blake2b(jti.encode(errors="surrogatepass"), digest_size=DIGEST_BYTES).digest()
+
+
+class ReplayMemory:
+    """Digests packed into byte arrays: some 30 bytes an entry, where a dict of strings takes 150.
+
+    Each is held twice: in its shard, to be found, and under its last second, to be forgotten without a scan.
+    """
+
+    def __init__(self) -> None:
+        self._shards: dict[int, bytearray] = {}
+        self._by_second: dict[int, bytearray] = {}
+        self._seconds: list[int] = []
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._shard(digest)
+
+    def add(self, digest: bytes, expires_at: int) -> None:
+        if expires_at not in self._by_second:
+            self._by_second[expires_at] = bytearray()
+            heapq.heappush(self._seconds, expires_at)
+        self._by_second[expires_at] += digest
+        self._shard(digest).extend(digest)
+        self._count += 1
+
+    def expire(self, now: float, at_most: int) -> int:
+        """Forget up to `at_most` entries whose time has passed. Returns how many."""
+        forgotten = 0
+        while forgotten < at_most and self._seconds and self._seconds[0] < now:
+            due = self._by_second[self._seconds[0]]
+            digest = bytes(due[:DIGEST_BYTES])
+            del due[:DIGEST_BYTES]
+            if not due:
+                del self._by_second[heapq.heappop(self._seconds)]
+            shard = self._shard(digest)
+            start = shard.index(digest)
+            del shard[start : start + DIGEST_BYTES]
+            forgotten += 1
+        self._count -= forgotten
+        return forgotten
+
+    def _shard(self, digest: bytes) -> bytearray:
+        number = (digest[0] << 8 | digest[1]) % SHARDS
+        shard = self._shards.get(number)
+        if shard is None:
+            shard = self._shards[number] = bytearray()
+        return shard

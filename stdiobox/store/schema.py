@@ -1,0 +1,135 @@
+"""The tables of each format, and the way from any older format to the present one."""
+
+import os
+
+from stdiobox import stamps
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+from stdiobox.store.keys import SALT_BYTES, Keys
+from stdiobox.store.sql import Database, Sql, unavailable
+
+FORMAT = 4
+
+# What each format adds to the one before. A name in braces is a type that the dialect spells.
+STEPS = {
+    1: [
+        "CREATE TABLE meta (key {text} PRIMARY KEY, value {text} NOT NULL)",
+        """CREATE TABLE profiles (
+            id {text} PRIMARY KEY, provider {text} NOT NULL, name {text} NOT NULL, variant {text} NOT NULL,
+            description {text}, state {text} NOT NULL, public_fields {text} NOT NULL,
+            version BIGINT NOT NULL, created_at {text} NOT NULL, created_by {text} NOT NULL,
+            rotated_at {text}, rotated_by {text},
+            last_check_at {text}, last_check_ok BIGINT, last_check_identity {text})""",
+        """CREATE TABLE profile_secrets (
+            profile_id {text} NOT NULL REFERENCES profiles (id) ON DELETE CASCADE, version BIGINT NOT NULL,
+            nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL,
+            created_at {text} NOT NULL, PRIMARY KEY (profile_id, version))""",
+        """CREATE TABLE bindings (
+            provider {text} NOT NULL, subject {text} NOT NULL,
+            profile_id {text} NOT NULL REFERENCES profiles (id), position BIGINT,
+            created_at {text} NOT NULL, created_by {text} NOT NULL,
+            PRIMARY KEY (provider, subject), UNIQUE (provider, position))""",
+        """CREATE TABLE form_links (
+            token_hash {text} PRIMARY KEY,
+            profile_id {text} NOT NULL REFERENCES profiles (id) ON DELETE CASCADE,
+            purpose {text} NOT NULL, pending_public_fields {text}, expires_at {text} NOT NULL,
+            consumed_at {text}, attempts BIGINT NOT NULL DEFAULT 0,
+            created_by {text} NOT NULL, created_at {text} NOT NULL)""",
+        """CREATE TABLE audit (
+            id {serial}, at {text} NOT NULL, event {text} NOT NULL, sub {text}, jti {text}, tool {text},
+            profile_id {text}, tier {text}, outcome {text} NOT NULL, code {text}, duration_ms BIGINT,
+            detail {text})""",
+        "CREATE TABLE status (body {text} NOT NULL)",
+    ],
+    2: [
+        """CREATE TABLE tool_snapshots (
+            id {text} PRIMARY KEY, sha256 {text} NOT NULL, taken_at {text} NOT NULL, profile {text} NOT NULL,
+            variant {text} NOT NULL, subject {text} NOT NULL, body {text} NOT NULL)""",
+    ],
+    3: ["ALTER TABLE profiles ADD COLUMN managed_by {text}"],
+    4: [
+        """CREATE TABLE desired_sets (
+            version BIGINT PRIMARY KEY, provider {text} NOT NULL, body {text} NOT NULL,
+            sha256 {text} NOT NULL, created_at {text} NOT NULL, created_by {text} NOT NULL,
+            restored_from BIGINT)""",
+    ],
+}
+
+# Ours, beside the format. They do not raise its number, so that an operator can go back to an older box.
+ADDITIONS = {
+    "spent_ids": "CREATE TABLE spent_ids (digest {text} NOT NULL, expires_at BIGINT NOT NULL, {spent_key}",
+    "held_logins": """CREATE TABLE held_logins (
+        profile_id {text} PRIMARY KEY REFERENCES profiles (id) ON DELETE CASCADE, edition {text} NOT NULL,
+        nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL, saved_at {text} NOT NULL)""",
+    "replicas": "CREATE TABLE replicas (id {text} PRIMARY KEY, at {text} NOT NULL, body {text} NOT NULL)",
+    "form_posts": "CREATE TABLE form_posts (at_ms BIGINT NOT NULL)",
+    "box_audit_by_time": "CREATE INDEX box_audit_by_time ON audit (at, id)",
+    "box_audit_by_profile": "CREATE INDEX box_audit_by_profile ON audit (profile_id, at, id)",
+    "box_bindings_by_profile": "CREATE INDEX box_bindings_by_profile ON bindings (profile_id, subject)",
+    "box_links_by_profile": "CREATE INDEX box_links_by_profile ON form_links (profile_id)",
+}
+
+
+def relations(sql: Sql) -> set[str]:
+    return {name for (name,) in sql.rows(sql.dialect.list_relations)}
+
+
+def read_meta(sql: Sql) -> dict[str, str]:
+    """Refuses a store that is newer than this program, or that lacks what every format has."""
+    meta = {key: str(value) for key, value in sql.rows("SELECT key, value FROM meta")}
+    version = meta.get("schema_version", "")
+    if version.isdecimal() and int(version) > FORMAT:
+        raise Refusal(
+            "store_schema_newer",
+            f"The store has format {version}, and this program knows formats up to {FORMAT}. "
+            "It was left as it is.",
+            "Run the newer stdio-box that wrote it, or restore the copy in the data directory's backup/.",
+        )
+    if not _is_sound(meta):
+        raise unavailable("its meta table is damaged", "Restore the store from a backup.")
+    return meta
+
+
+def found_format(sql: Sql) -> int:
+    """0 for an empty database."""
+    return int(read_meta(sql)["schema_version"]) if "meta" in relations(sql) else 0
+
+
+def is_current(sql: Sql) -> bool:
+    return found_format(sql) == FORMAT and relations(sql) >= ADDITIONS.keys()
+
+
+def migrate(sql: Sql, database: Database, store_key: Secret) -> int:
+    """Returns the format found. The caller's one write transaction makes it happen once, and whole."""
+    found = found_format(sql)
+    if 0 < found < FORMAT:
+        database.before_migration(found, FORMAT)
+    for step in range(found + 1, FORMAT + 1):
+        for statement in STEPS[step]:
+            sql.run(statement.format_map(sql.dialect.types))
+    present = relations(sql)
+    for name, statement in ADDITIONS.items():
+        if name not in present:
+            sql.run(statement.format_map(sql.dialect.types))
+    if found == 0:
+        _write_first_meta(sql, Keys(store_key, os.urandom(SALT_BYTES)))
+    sql.run("UPDATE meta SET value = ? WHERE key = 'schema_version'", str(FORMAT))
+    return found
+
+
+def _write_first_meta(sql: Sql, keys: Keys) -> None:
+    sql.insert("meta", key="schema_version", value=str(FORMAT))
+    sql.insert("meta", key="store_salt", value=keys.salt.hex())
+    sql.insert("meta", key="key_check", value=keys.check)
+    sql.insert("meta", key="revision", value="0")
+    sql.insert("meta", key="created_at", value=stamps.now())
+
+
+def _is_sound(meta: dict[str, str]) -> bool:
+    try:
+        int(meta["revision"])
+        return int(meta["schema_version"]) > 0 and bool(
+            bytes.fromhex(meta["store_salt"]) and meta["key_check"]
+        )
+    except (KeyError, ValueError):
+        return False

@@ -1,0 +1,139 @@
+"""What the operations need from a database, and the few places where the two dialects differ."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
+
+import msgspec
+
+from stdiobox.refusals import Refusal
+
+Row = tuple[Any, ...]
+
+LOCK_WAIT_SECONDS = 10
+
+# PostgreSQL text holds no NUL, and neither database takes half a surrogate pair.
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+class Access(Enum):
+    READ = auto()
+    # Rows that nobody decides anything by (audit, spent ids): replicas need not take turns for them.
+    APPEND = auto()
+    WRITE = auto()
+
+
+@dataclass(frozen=True)
+class Dialect:
+    begin: Mapping[Access, Sequence[str]]
+    types: Mapping[str, str]
+    list_relations: str
+    json_rows: str
+    json_cell: str
+
+
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+
+    def fetchall(self) -> list[Any]: ...
+
+
+class Connection(Protocol):
+    """In autocommit mode; statements mark their parameters with `?`."""
+
+    def execute(self, statement: str, parameters: Sequence[Any], /) -> Cursor: ...
+
+    def close(self) -> None: ...
+
+
+class Database(Protocol):
+    dialect: Dialect
+    faults: type[Exception]
+    # How long async callers wait for an operation; None where the database cannot go silent.
+    patience_seconds: float | None
+
+    def connect(self) -> Connection: ...
+
+    def is_stale(self, connection: Any) -> bool: ...
+
+    def explain(self, fault: Exception) -> Refusal: ...
+
+    def before_migration(self, found: int, wanted: int) -> None: ...
+
+
+class Sql:
+    """Statements on one connection."""
+
+    def __init__(self, connection: Connection, dialect: Dialect) -> None:
+        self._connection = connection
+        self.dialect = dialect
+
+    def run(self, statement: str, *parameters: object) -> int:
+        """Returns the number of rows changed."""
+        return self._execute(statement, parameters).rowcount
+
+    def rows(self, statement: str, *parameters: object) -> list[Row]:
+        return self._execute(statement, parameters).fetchall()
+
+    def row(self, statement: str, *parameters: object) -> Row | None:
+        return next(iter(self.rows(statement, *parameters)), None)
+
+    def value(self, statement: str, *parameters: object) -> Any:
+        row = self.row(statement, *parameters)
+        return row[0] if row else None
+
+    def insert(self, table: str, **columns: object) -> None:
+        self.run(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks(columns)})", *columns.values())
+
+    def among(self, values: Iterable[str]) -> tuple[str, str]:
+        """A subquery for `IN`, of any length, and its one parameter."""
+        cell = self.dialect.json_cell.format(0)
+        return f"(SELECT {cell} FROM {self.dialect.json_rows})", _json_table([(value,) for value in values])
+
+    def append(
+        self, table: str, columns: Mapping[str, type], rows: Sequence[Row], otherwise: str = ""
+    ) -> None:
+        """Insert a batch by one statement: `executemany` would contend for the GIL at every row."""
+        cells = (
+            f"CAST({self.dialect.json_cell.format(index)} AS {'BIGINT' if kind is int else 'TEXT'})"
+            for index, kind in enumerate(columns.values())
+        )
+        self.run(
+            f"INSERT INTO {table} ({', '.join(columns)})"
+            f" SELECT {', '.join(cells)} FROM {self.dialect.json_rows} WHERE true {otherwise}",
+            _json_table(rows),
+        )
+
+    def _execute(self, statement: str, parameters: Sequence[object]) -> Cursor:
+        return self._connection.execute(statement, [_storable(value) for value in parameters])
+
+
+def marks(values: Iterable[object]) -> str:
+    return ", ".join("?" for _ in values)
+
+
+def to_json(value: Mapping[str, object]) -> str:
+    return json.dumps(dict(value), sort_keys=True, separators=(",", ":"), default=str)
+
+
+def unavailable(cause: str, cure: str) -> Refusal:
+    return Refusal("store_unavailable", f"The store is unavailable: {cause}.", cure, retryable=True)
+
+
+def _storable(value: object) -> object:
+    if isinstance(value, str) and not (value.isascii() and "\x00" not in value):
+        return _UNSTORABLE.sub("\ufffd", value)
+    return value
+
+
+def _json_table(rows: Sequence[Row]) -> str:
+    try:
+        if b"\\u0000" not in (encoded := msgspec.json.encode(rows)):
+            return encoded.decode()
+    except UnicodeEncodeError:
+        pass
+    return msgspec.json.encode([[_storable(cell) for cell in row] for row in rows]).decode()

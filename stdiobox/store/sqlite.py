@@ -1,0 +1,174 @@
+"""The default database: one SQLite file in WAL mode."""
+
+import contextlib
+import os
+import sqlite3
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from stdiobox import stamps
+from stdiobox.refusals import Refusal
+from stdiobox.store import schema
+from stdiobox.store.sql import LOCK_WAIT_SECONDS, Access, Dialect, Sql, unavailable
+
+FILE_NAME = "box.sqlite3"
+BACKUPS_KEPT = 3
+PAGE_CACHE_KIB = 256
+WAL_KEPT_BYTES = 8 * 1024 * 1024
+WAL_RETRY_SECONDS = 0.02
+
+DIALECT = Dialect(
+    begin={Access.READ: ["BEGIN"], Access.APPEND: ["BEGIN IMMEDIATE"], Access.WRITE: ["BEGIN IMMEDIATE"]},
+    types={
+        "text": "TEXT",
+        "blob": "BLOB",
+        "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        # Memory decides what is a replay, so the table is kept in the order in which it grows.
+        "spent_key": "PRIMARY KEY (expires_at, digest)) WITHOUT ROWID",
+    },
+    list_relations="SELECT name FROM sqlite_master",
+    json_rows="json_each(?)",
+    json_cell="json_extract(value, '$[{}]')",
+)
+
+_MAKE_ROOM = "Make room on that disk. Nothing that was acknowledged is lost, and the box goes on by itself."
+_ALLOW_WRITES = (
+    "Mount the data volume read-write, and make it and its files belong to the user the box runs as."
+)
+_RESTORE = "Restore box.sqlite3 from a backup, or point BOX_DATA_DIR at the right directory."
+_CURES = {
+    sqlite3.SQLITE_FULL: _MAKE_ROOM,
+    sqlite3.SQLITE_IOERR: f"The disk may be full or read-only. {_MAKE_ROOM}",
+    sqlite3.SQLITE_READONLY: _ALLOW_WRITES,
+    sqlite3.SQLITE_CANTOPEN: f"{_ALLOW_WRITES} Check that the disk is not full.",
+    sqlite3.SQLITE_PERM: _ALLOW_WRITES,
+    sqlite3.SQLITE_BUSY: f"Another process held the store for {LOCK_WAIT_SECONDS} s. Try again.",
+}
+
+
+class Sqlite:
+    dialect = DIALECT
+    faults: type[Exception] = sqlite3.Error
+    patience_seconds: float | None = None
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+
+    def prepare(self) -> None:
+        """Make the file if there is none, and refuse a newer one before anything could write to it."""
+        with file_faults(self.path):
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Never open a file that exists: closing it would drop the locks SQLite holds in this process.
+            with contextlib.suppress(FileExistsError):
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+            # Closing a writable connection folds a left-over log into the file; a read-only one leaves a log.
+            mode = "ro" if Path(f"{self.path}-wal").exists() else "rw"
+        try:
+            with contextlib.closing(self._open(mode)) as probe:
+                probe.execute("BEGIN")
+                schema.found_format(Sql(probe, DIALECT))
+            with contextlib.closing(self._open("rw")) as connection:
+                _switch_to_wal(connection)
+        except sqlite3.Error as fault:
+            raise self.explain(fault) from None
+
+    def connect(self) -> sqlite3.Connection:
+        connection = self._open("rw")
+        try:
+            connection.executescript(
+                "PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON; PRAGMA secure_delete=ON;"
+                f"PRAGMA cache_size=-{PAGE_CACHE_KIB}; PRAGMA journal_size_limit={WAL_KEPT_BYTES};"
+            )
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+    def is_stale(self, connection: sqlite3.Connection) -> bool:
+        return False
+
+    def explain(self, fault: Exception) -> Refusal:
+        primary_code = getattr(fault, "sqlite_errorcode", 0) & 0xFF
+        return unavailable(f"{self.path}: {fault}", _CURES.get(primary_code, _RESTORE))
+
+    def before_migration(self, found: int, wanted: int) -> None:
+        directory = self.path.parent / "backup"
+        moment = stamps.now().replace("-", "").replace(":", "")
+        with file_faults(directory):
+            directory.mkdir(mode=0o700, exist_ok=True)
+            # The migration's lock is held, so an unfinished copy is one that a killed process left.
+            for unfinished in directory.glob(".*.partial*"):
+                unfinished.unlink()
+            self.back_up(directory / f"{FILE_NAME}.{found}-{wanted}.{moment}")
+            copies = sorted(directory.glob(f"{FILE_NAME}.*-*.*Z"), key=lambda copy: copy.suffix)
+            for old in copies[:-BACKUPS_KEPT]:
+                old.unlink()
+
+    def back_up(self, destination: Path) -> None:
+        """One consistent copy, taken while others write."""
+        with (
+            whole_file(destination) as draft,
+            contextlib.closing(self._open("rw")) as source,
+            contextlib.closing(sqlite3.connect(draft)) as copy,
+        ):
+            source.backup(copy)
+
+    def _open(self, mode: str) -> sqlite3.Connection:
+        return sqlite3.connect(
+            f"{self.path.as_uri()}?mode={mode}",
+            uri=True,
+            timeout=LOCK_WAIT_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+        )
+
+
+@contextlib.contextmanager
+def whole_file(destination: Path) -> Iterator[Path]:
+    """Yield a private draft for a database, which appears as `destination` only once it is complete."""
+    with file_faults(destination):
+        descriptor, name = tempfile.mkstemp(".partial", f".{destination.name}.", destination.parent)
+        os.close(descriptor)
+        draft = Path(name)
+        try:
+            yield draft
+            draft.replace(destination)
+            _sync_directory(destination.parent)
+        except sqlite3.Error as fault:
+            raise Sqlite(destination).explain(fault) from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def file_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as fault:
+        raise unavailable(
+            f"{path}: {fault.strerror}",
+            f"Check that {path.parent} is a directory with free space that uid {os.geteuid()} may write to.",
+        ) from None
+
+
+def _sync_directory(directory: Path) -> None:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _switch_to_wal(connection: sqlite3.Connection) -> None:
+    # This statement does not wait for a lock as others do, and two processes may start together.
+    deadline = time.monotonic() + LOCK_WAIT_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as fault:
+            if fault.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(WAL_RETRY_SECONDS)
