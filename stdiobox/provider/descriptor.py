@@ -47,7 +47,7 @@ class BasicAuth:
 
 @dataclass(frozen=True)
 class HeaderAuth:
-    """`header: scheme <field>`. A descriptor's `bearer: F` is `HeaderAuth("Authorization", "Bearer", "F")`."""
+    """`header: scheme <field>`. A descriptor's `bearer` is Authorization with the scheme Bearer."""
 
     header: str
     scheme: str | None
