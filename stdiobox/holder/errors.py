@@ -1,0 +1,120 @@
+"""Why a held CLI's call failed: one reason, worded as a refusal at the door and as a number to a job."""
+
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+import msgspec
+
+from stdiobox.refusals import Refusal
+
+LOGIN_REJECTED = 1001
+REFUSED = 1003
+TOOL_FAILED = 1004
+
+
+class Reason(StrEnum):
+    # The login
+    LOGIN_REJECTED = auto()
+    LOGIN_LOST = auto()
+    # The grammar
+    UNKNOWN_OPERATION = auto()
+    UNKNOWN_PARAMETER = auto()
+    RESERVED_PARAMETER = auto()
+    MISSING_PARAMETER = auto()
+    WRONG_TYPE = auto()
+    TOO_LONG = auto()
+    CONTROL_CHARACTER = auto()
+    LEADING_DASH = auto()
+    LEADING_AT = auto()
+    SHELL_CHARACTER = auto()
+    OFF_PATTERN = auto()
+    NOT_A_CHOICE = auto()
+    OUT_OF_RANGE = auto()
+    BAD_FILE_NAME = auto()
+    BAD_BASE64 = auto()
+    INPUT_TOO_LARGE = auto()
+    # A job's files
+    ABSOLUTE_PATH = auto()
+    PARENT_PATH = auto()
+    DUPLICATE_OUTPUT = auto()
+    NOT_FOUND = auto()
+    SYMLINK = auto()
+    HARD_LINK = auto()
+    NOT_A_DIRECTORY = auto()
+    NOT_A_REGULAR_FILE = auto()
+    NOT_ACCESSIBLE = auto()
+    DETACHED = auto()
+    # The run
+    CANNOT_RUN = auto()
+    EXIT_STATUS = auto()
+    TIMEOUT = auto()
+    DESCENDANT_HOLDS_PIPE = auto()
+    OUTPUT_TOO_LARGE = auto()
+    OUTPUT_MISSING = auto()
+    SESSION_UNREADABLE = auto()
+    PUBLISH_FAILED = auto()
+
+
+# Every reason that is not listed is REFUSED.
+_JOB_CODES = {
+    Reason.LOGIN_REJECTED: LOGIN_REJECTED,
+    Reason.LOGIN_LOST: LOGIN_REJECTED,
+    Reason.CANNOT_RUN: TOOL_FAILED,
+    Reason.EXIT_STATUS: TOOL_FAILED,
+    Reason.TIMEOUT: TOOL_FAILED,
+    Reason.DESCENDANT_HOLDS_PIPE: TOOL_FAILED,
+    Reason.OUTPUT_TOO_LARGE: TOOL_FAILED,
+    Reason.OUTPUT_MISSING: TOOL_FAILED,
+    Reason.SESSION_UNREADABLE: TOOL_FAILED,
+    Reason.PUBLISH_FAILED: TOOL_FAILED,
+}
+_DOOR_CODES = {
+    LOGIN_REJECTED: "instance_unavailable",
+    REFUSED: "invalid_argument",
+    TOOL_FAILED: "upstream_error",
+}
+
+
+class HeldRefusal(Refusal):
+    def __init__(self, reason: Reason, message: str, hint: str = "", /, **extra: object) -> None:
+        self.reason = reason
+        self.job_code = _JOB_CODES.get(reason, REFUSED)
+        super().__init__(_DOOR_CODES[self.job_code], message, hint, reason=reason.value, **extra)
+
+
+@dataclass(frozen=True)
+class JobError:
+    code: int
+    message: str
+    data: dict[str, object]
+
+
+class _Block(msgspec.Struct):
+    text: str = ""
+
+
+class _Result(msgspec.Struct, rename="camel"):
+    is_error: bool = False
+    content: list[_Block] = []
+
+
+def refusal_in(result: bytes) -> HeldRefusal | None:
+    """The refusal in a held CLI's tool result. A success, or a refusal of the call path's own, has none."""
+    try:
+        parsed = msgspec.json.decode(result, type=_Result)
+        if not parsed.is_error:
+            return None
+        body = msgspec.json.decode(parsed.content[0].text, type=dict[str, object])
+        reason, message, hint = (str(body.pop(key)) for key in ("reason", "message", "hint"))
+        body.pop("code")
+        return HeldRefusal(Reason(reason), message, hint, **body)
+    except (msgspec.DecodeError, LookupError, ValueError):
+        return None
+
+
+def job_error(result: bytes) -> JobError | None:
+    """The JSON-RPC error that a job gets in place of this result, if any."""
+    refusal = refusal_in(result)
+    if refusal is None:
+        return None
+    return JobError(refusal.job_code, refusal.message, {**refusal.extra, "hint": refusal.hint})
