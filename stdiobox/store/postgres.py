@@ -44,6 +44,7 @@ DIALECT = Dialect(
     " WHERE nspname = current_schema()",
     json_rows="json_array_elements(CAST(? AS json))",
     json_cell="value ->> {}",
+    after_copy=["SELECT setval(pg_get_serial_sequence('audit', 'id'), MAX(id)) FROM audit", "ANALYZE audit"],
 )
 
 # Whatever the server's defaults, an acknowledged commit is on disk and a writer sees its predecessor's rows.

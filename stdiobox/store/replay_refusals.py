@@ -10,7 +10,8 @@ def replayed() -> Refusal:
     return Refusal(
         "identity_rejected",
         "The identity assertion was already used: each jti pays for one call, and this is a replay.",
-        "Call again through the door, which signs a new assertion for every call.",
+        "The door signs a new assertion for every call. If a proxy sent this request twice, "
+        "the first may have run.",
     )
 
 

@@ -60,7 +60,8 @@ ADDITIONS = {
     "spent_ids": "CREATE TABLE spent_ids (digest {text} NOT NULL, expires_at BIGINT NOT NULL, {spent_key}",
     "held_logins": """CREATE TABLE held_logins (
         profile_id {text} PRIMARY KEY REFERENCES profiles (id) ON DELETE CASCADE, edition {text} NOT NULL,
-        nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL, saved_at {text} NOT NULL)""",
+        nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL,
+        saved_at {text} NOT NULL)""",
     "replicas": "CREATE TABLE replicas (id {text} PRIMARY KEY, at {text} NOT NULL, body {text} NOT NULL)",
     "form_posts": "CREATE TABLE form_posts (at_ms BIGINT NOT NULL)",
     "box_audit_by_time": "CREATE INDEX box_audit_by_time ON audit (at, id)",

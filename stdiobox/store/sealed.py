@@ -49,7 +49,7 @@ class Secrets:
         return {profile: nonce.hex() for profile, nonce in self._sql.rows(statement, self._keys.id, wanted)}
 
     def save(self, profile_id: str, values: Mapping[str, Secret]) -> int:
-        """Seal `values` as the next version of an existing profile, which becomes ready. Returns the version."""
+        """Seal `values` as an existing profile's next version, which is returned. It becomes ready."""
         version: int = self._sql.value("SELECT version FROM profiles WHERE id = ?", profile_id) + 1
         plaintext = to_json({name: value.reveal() for name, value in values.items()}).encode()
         sealed = self._keys.seal(plaintext, _place(profile_id, version))

@@ -33,6 +33,7 @@ class Dialect:
     list_relations: str
     json_rows: str
     json_cell: str
+    after_copy: Sequence[str] = ()
 
 
 class Cursor(Protocol):
@@ -109,7 +110,7 @@ class Sql:
         )
 
     def _execute(self, statement: str, parameters: Sequence[object]) -> Cursor:
-        return self._connection.execute(statement, [_storable(value) for value in parameters])
+        return self._connection.execute(statement, [storable(value) for value in parameters])
 
 
 def marks(values: Iterable[object]) -> str:
@@ -124,7 +125,7 @@ def unavailable(cause: str, cure: str) -> Refusal:
     return Refusal("store_unavailable", f"The store is unavailable: {cause}.", cure, retryable=True)
 
 
-def _storable(value: object) -> object:
+def storable(value: object) -> object:
     if isinstance(value, str) and not (value.isascii() and "\x00" not in value):
         return _UNSTORABLE.sub("\ufffd", value)
     return value
@@ -136,4 +137,4 @@ def _json_table(rows: Sequence[Row]) -> str:
             return encoded.decode()
     except UnicodeEncodeError:
         pass
-    return msgspec.json.encode([[_storable(cell) for cell in row] for row in rows]).decode()
+    return msgspec.json.encode([[storable(cell) for cell in row] for row in rows]).decode()

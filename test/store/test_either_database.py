@@ -1,0 +1,496 @@
+"""What holds on both databases. test/real/replicas runs this file again, with `settings` for PostgreSQL."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stdiobox import stamps
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+from stdiobox.store import audit, status
+from stdiobox.store.admission import open_admission
+from stdiobox.store.audit import AuditFilter
+from stdiobox.store.copying import back_up, copy_store, tables
+from stdiobox.store.journal import open_journal
+from stdiobox.store.links import hash_token
+from stdiobox.store.opening import open_sqlite, open_store
+from stdiobox.store.records import AuditRow, FormLink, LastCheck, ProfileState
+from stdiobox.store.sealed import Rekeyed
+from stdiobox.store.spent import SpentId
+from support.stores import KEY, OTHER_KEY, add_profile, audit_rows, lay_out_format, token_of
+
+PATIENCE_SECONDS = 60
+
+
+@pytest.fixture
+def store(settings):
+    with open_store(settings) as opened:
+        yield opened
+
+
+def revision(store):
+    with store.read() as tx:
+        return tx.revision
+
+
+def link(token, profile_id, seconds=900, **more):
+    expires_at = stamps.stamp(time.time() + seconds)
+    fields = {"purpose": "rotate", "created_by": "test", "expires_at": expires_at, **more}
+    return FormLink(token_hash=hash_token(token), profile_id=profile_id, **fields)
+
+
+def at_once(count, work):
+    with ThreadPoolExecutor(count) as threads:
+        return list(threads.map(work, range(count)))
+
+
+async def eventually(condition):
+    with trio.fail_after(PATIENCE_SECONDS):
+        while not condition():
+            await trio.sleep(0.02)
+
+
+def test_a_profile_reads_back_as_it_was_written(store):
+    with store.write() as tx:
+        changed = replace(
+            tx.profiles.get(add_profile(tx, "a", "one")),
+            description="'; DROP TABLE profiles; -- ? %s 100% é 😀",
+            public_fields={"URL": "https://a.example", "NAME": 'é"\\'},
+            state=ProfileState.CHECK_FAILED,
+            last_check=LastCheck(stamps.now(), False, "Ann"),
+            rotated_by="ann",
+            managed_by="credsctl sync",
+        )
+        tx.profiles.update(changed)
+    with store.read() as tx:
+        assert tx.profiles.all() == tx.profiles.all("echo") == [changed]
+        assert tx.profiles.all("other") == []
+        assert tx.profiles.states(["echo/a", "echo/none"]) == {"echo/a": "check_failed"}
+
+
+def test_each_save_is_a_new_version_and_removes_the_older_row(store):
+    with store.write() as tx:
+        fresh = tx.profiles.get(add_profile(tx, "a"))
+        assert (fresh.version, fresh.state, tx.secrets.open("echo/a")) == (0, "awaiting_secrets", None)
+        assert [tx.secrets.save("echo/a", {"TOKEN": Secret(token)}) for token in ("one", "two")] == [1, 2]
+        assert tx.sql.rows("SELECT version FROM profile_secrets") == [(2,)]
+        assert tx.profiles.get("echo/a").state == "ready"
+    assert token_of(store, "echo/a") == "two"
+
+
+def test_a_profile_made_again_has_another_edition_and_nothing_of_the_first(store):
+    with store.write() as tx:
+        first = tx.secrets.open(add_profile(tx, "a", "same")).edition
+        tx.logins.save("echo/a", first, b"session")
+        tx.links.put(link("t", "echo/a"))
+        assert tx.profiles.delete("echo/a") and not tx.profiles.delete("echo/a")
+        second = tx.secrets.open(add_profile(tx, "a", "same")).edition
+        assert second != first
+        assert tx.secrets.editions(["echo/a", "echo/b"]) == {"echo/a": second}
+        assert tx.logins.load("echo/a", first) is None
+        assert tx.links.live(hash_token("t")) is None
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        [
+            "DELETE FROM profile_secrets WHERE profile_id = 'echo/a'",
+            "UPDATE profile_secrets SET profile_id = 'echo/a'",
+        ],
+        ["UPDATE profile_secrets SET version = 2", "UPDATE profiles SET version = 2"],
+        ["UPDATE profile_secrets SET ciphertext = nonce"],
+    ],
+    ids=["to another profile", "to another version", "damaged"],
+)
+def test_a_sealed_row_opens_only_in_its_own_place(store, move):
+    with store.write() as tx:
+        add_profile(tx, "a", "one")
+        add_profile(tx, "b", "two")
+        for statement in move:
+            tx.sql.run(statement)
+    assert token_of(store, "echo/a") is None
+
+
+def test_a_failed_transaction_leaves_nothing(store):
+    with pytest.raises(KeyError), store.write() as tx:
+        add_profile(tx, "a", "one")
+        raise KeyError
+    with store.read() as tx:
+        assert (tx.profiles.all(), tx.revision) == ([], 0)
+
+
+def test_the_revision_rises_once_for_a_change_of_accounts_and_for_nothing_else(store):
+    with store.write() as tx:
+        tx.bindings.put("echo", "default", add_profile(tx, "a", "one"), "test")
+    assert revision(store) == 1
+    with store.write() as tx:
+        tx.audit.add(AuditRow("call", "ok"))
+        tx.links.put(link("t", "echo/a"))
+        tx.logins.save("echo/a", tx.secrets.open("echo/a").edition, b"session")
+        assert tx.bindings.delete("echo", "role:nobody") is None
+    status.write_status(store, {})
+    assert revision(store) == 1
+    with store.write() as tx:
+        tx.bindings.delete("echo", "default")
+    assert revision(store) == 2
+
+
+def test_a_reader_keeps_its_view_while_a_writer_commits(store):
+    with store.read() as reading:
+        with store.write() as tx:
+            add_profile(tx, "a")
+        assert reading.profiles.all() == []
+
+
+def test_another_key_reads_all_but_the_secrets_until_a_save_adopts_it(store, settings):
+    with store.write() as tx:
+        for name in "ab":
+            add_profile(tx, name, "old")
+        add_profile(tx, "empty")
+    with open_store(replace(settings, store_key=OTHER_KEY)) as moved:
+        with moved.write() as tx:
+            tx.bindings.put("echo", "default", "echo/b", "test")
+            tx.profiles.update(replace(tx.profiles.get("echo/b"), description="still sealed"))
+        assert (moved.key_state, token_of(moved, "echo/a")) == ("key_mismatch", None)
+        with moved.write() as tx:
+            tx.secrets.save("echo/a", {"TOKEN": Secret("new")})
+            assert list(tx.secrets.editions(["echo/a", "echo/b"])) == ["echo/a"]
+            states = tx.profiles.states()
+        assert moved.key_state == "ok"
+    assert states == {"echo/a": "ready", "echo/b": "needs_reentry", "echo/empty": "awaiting_secrets"}
+    with store.read() as tx:
+        assert tx.profiles.get("echo/b").state == "ready"
+    assert (store.key_state, token_of(store, "echo/b")) == ("key_mismatch", "old")
+
+
+def test_rekey_reseals_secrets_and_logins_and_leaves_current_rows_alone(store, settings):
+    with store.write() as tx:
+        tx.logins.save("echo/a", tx.secrets.open(add_profile(tx, "a", "one")).edition, b"session")
+    with open_store(replace(settings, store_key=OTHER_KEY)) as moved, moved.write() as tx:
+        current = tx.secrets.open(add_profile(tx, "b", "two"))
+        assert tx.secrets.rekey(Secret("a third key")) == Rekeyed(0, already_current=1, unreadable=1)
+        assert tx.secrets.rekey(KEY) == Rekeyed(1, already_current=1, unreadable=0)
+        resealed = tx.secrets.open("echo/a")
+        assert resealed.values == {"TOKEN": Secret("one")}
+        assert tx.logins.load("echo/a", resealed.edition) == b"session"
+        assert tx.secrets.open("echo/b") == current
+        assert tx.profiles.get("echo/a").version == 1
+    assert token_of(store, "echo/a") is None
+
+
+def test_a_login_for_replaced_secrets_is_dropped_and_cannot_come_back(store):
+    with store.write() as tx:
+        old = tx.secrets.open(add_profile(tx, "a", "one")).edition
+        assert tx.logins.save("echo/a", old, b"first")
+        tx.secrets.save("echo/a", {"TOKEN": Secret("two")})
+        new = tx.secrets.open("echo/a").edition
+        assert tx.logins.load("echo/a", old) is tx.logins.load("echo/a", new) is None
+        assert tx.logins.save("echo/a", new, b"second")
+        assert not tx.logins.save("echo/a", old, b"late")
+        assert tx.logins.load("echo/a", new) == b"second"
+
+
+ROLE_STEPS = st.lists(
+    st.tuples(st.booleans(), st.sampled_from("abcde"), st.none() | st.integers(1, 7) | st.just(10**30)),
+    max_size=15,
+)
+
+
+@given(ROLE_STEPS)
+def test_role_positions_follow_a_plain_list(store, steps):
+    expected = []
+    with store.write() as tx:
+        tx.sql.run("DELETE FROM bindings")
+        profile_id = "echo/a" if tx.profiles.get("echo/a") else add_profile(tx, "a")
+        for binding, name, position in steps:
+            subject = f"role:{name}"
+            place = expected.index(subject) if subject in expected else len(expected)
+            expected = [other for other in expected if other != subject]
+            if binding:
+                expected.insert(min(position - 1, len(expected)) if position else place, subject)
+                tx.bindings.put("echo", subject, profile_id, "test", position)
+            else:
+                tx.bindings.delete("echo", subject)
+            assert [(b.position, b.subject) for b in tx.bindings.roles("echo")] == list(
+                enumerate(expected, 1)
+            )
+
+
+def test_bindings_come_in_the_order_of_resolution(store):
+    with store.write() as tx:
+        add_profile(tx, "a")
+        for subject in ("default", "role:z", "user:b", "role:a", "user:a"):
+            tx.bindings.put("echo", subject, "echo/a", "test")
+        order = ["user:a", "user:b", "role:z", "role:a", "default"]
+        assert [b.subject for b in tx.bindings.all("echo")] == order
+        assert [b.subject for b in tx.bindings.of_profile("echo/a")] == order
+        many = ["default", "role:a", "user:\0", "user:\ud800", *(f"role:r{n}" for n in range(70_000))]
+        assert [b.subject for b in tx.bindings.of_subjects("echo", many)] == ["role:a", "default"]
+        assert tx.bindings.of_subjects("other", order) == tx.bindings.of_subjects("echo", []) == []
+
+
+def test_writers_take_turns(store):
+    with store.write() as tx:
+        add_profile(tx, "a")
+
+    def bind_first(number):
+        with store.write() as tx:
+            tx.bindings.put("echo", f"role:r{number}", "echo/a", "test", position=1)
+
+    at_once(8, bind_first)
+    with store.read() as tx:
+        assert ([b.position for b in tx.bindings.roles("echo")], tx.revision) == (list(range(1, 9)), 9)
+
+
+def test_a_link_is_live_until_replaced_expired_or_used(store):
+    with store.write() as tx:
+        second = link("second", add_profile(tx, "a"), pending_public_fields={"URL": "https://b.example"})
+        tx.links.put(link("first", "echo/a"))
+        tx.links.put(second)
+        tx.links.put(link("late", add_profile(tx, "b"), seconds=0))
+        assert [tx.links.live(hash_token(t)) for t in ("first", "second", "late")] == [None, second, None]
+        assert [tx.links.count_attempt(second.token_hash) for _ in range(2)] == [1, 2]
+        assert tx.links.live_for("echo/a").attempts == 2
+
+    def use(_):
+        with store.write() as tx:
+            return tx.links.consume(second.token_hash)
+
+    assert sum(at_once(8, use)) == 1
+    with store.read() as tx:
+        assert tx.links.live(second.token_hash) is None
+
+
+def test_form_posts_are_limited_in_a_sliding_window(store):
+    with store.write() as tx:
+        admitted = [tx.links.admit_post(now, 2, 60) for now in (1000, 1030, 1059, 1060, 1061, 1090)]
+    assert admitted == [True, True, False, True, False, True]
+
+
+def test_the_newest_five_snapshots_are_kept(store):
+    fields = {"sha256": "s", "taken_at": stamps.now(), "profile": "echo/a", "variant": "v", "subject": "ann"}
+    with store.write() as tx:
+        ids = [tx.snapshots.add(**fields, body=str(number)) for number in range(12)]
+        assert [snapshot.id for snapshot in tx.snapshots.all()] == ids[:6:-1]
+        assert (tx.snapshots.get(ids[-1]).body, tx.snapshots.get(ids[0])) == ("11", None)
+
+
+def test_desired_sets_are_numbered_and_all_kept(store):
+    with store.write() as tx:
+        assert tx.desired.latest("echo") is None
+        added = [tx.desired.add("echo", f"# {number}", "ann") for number in range(22)]
+        assert tx.desired.recent("echo") == added[:1:-1]
+        assert tx.desired.get("echo", 1) == added[0]
+        assert tx.desired.get("echo", 10**30) is tx.desired.get("other", 1) is None
+
+
+def test_audit_pages_are_filtered_and_oldest_first(store, monkeypatch):
+    monkeypatch.setattr(audit, "PAGE_ROWS", 2)
+    with store.append() as tx:
+        for jti, second, event, profile in [
+            ("c", 9, "call", "p"),
+            ("a", 1, "admin", "p"),
+            ("d", 9, "call", "q"),
+        ]:
+            tx.audit.add(AuditRow(event, "ok", jti=jti, profile_id=profile, at=stamps.stamp(second)))
+        tx.audit.add(
+            AuditRow("call", "ok", jti="b", duration_ms=7, detail={"z": 1, "a": 2}, at=stamps.stamp(5))
+        )
+
+    def jtis(**wanted):
+        return "".join(row["jti"] for row in audit_rows(store, AuditFilter(**wanted)))
+
+    assert (jtis(), jtis(since=stamps.stamp(5)), jtis(profile_id="p"), jtis(event="admin")) == (
+        "abcd",
+        "bcd",
+        "ac",
+        "a",
+    )
+    second = audit_rows(store)[1]
+    assert (second["duration_ms"], second["detail"], second["code"]) == (7, '{"a":2,"z":1}', None)
+
+
+async def test_no_text_in_a_row_can_jam_the_journal(store, settings):
+    texts = ["a\0b", "\ud800", "\\u0000", "'?%s", "123", "null", "😀" * 100_000]
+    async with open_journal(store, settings) as journal:
+        for text in texts:
+            journal.record(AuditRow("refusal", "refused", tool=text, profile_id=text, detail={"x": text[:9]}))
+    stored = [row["tool"] for row in audit_rows(store)]
+    assert stored == ["a\ufffdb", "\ufffd", *texts[2:6], "😀" * audit.MAX_TEXT_CHARACTERS]
+
+
+async def test_the_journal_writes_by_itself_and_again_when_it_is_cancelled(store, settings):
+    seen = []
+    with trio.CancelScope() as scope:
+        async with open_journal(store, settings) as journal:
+            journal.observers.append(seen.append)
+            journal.record(AuditRow("call", "ok", jti="early"))
+            await eventually(lambda: audit_rows(store))
+            try:
+                scope.cancel()
+                await trio.sleep_forever()
+            finally:
+                for number in range(5000):
+                    journal.record(AuditRow("call", "error", jti=str(number)))
+    assert [row["jti"] for row in audit_rows(store)] == [row.jti for row in seen]
+    assert len(seen) == 5001
+
+
+async def test_retention_deletes_only_what_is_too_old(store, settings, monkeypatch):
+    monkeypatch.setattr(audit, "PAGE_ROWS", 2)
+    now = int(time.time())
+    with store.append() as tx:
+        for days in (40, 31, 31, 32, 33, 29):
+            tx.audit.add(AuditRow("call", "ok", jti=str(days), at=stamps.stamp(now - days * 86400)))
+        tx.spent.add([SpentId("aa", now - 3600), SpentId("bb", now - 1), SpentId("cc", now + 200)])
+
+    def left():
+        with store.read() as tx:
+            spent = [each.digest for each in tx.spent.page(SpentId("", 0))]
+        return [row["jti"] for row in audit_rows(store)], spent
+
+    async with open_journal(store, settings):
+        await eventually(lambda: left() == (["29"], ["bb", "cc"]))
+
+
+async def spend(admission, jti):
+    try:
+        return await admission.spend(jti, time.time() + 270)
+    except Refusal as refusal:
+        assert refusal.code == "identity_rejected"
+        return refusal.message
+
+
+async def test_an_id_is_spent_once_also_across_a_restart(store, settings):
+    outcomes = []
+
+    async def try_one(admission, jti):
+        outcomes.append((jti, await spend(admission, jti)))
+
+    for _run in range(2):
+        async with (
+            open_journal(store, settings) as journal,
+            open_admission(store, journal, settings) as admission,
+        ):
+            async with trio.open_nursery() as callers:
+                for jti in ["a", "b", "\0\ud800"] * 4:
+                    callers.start_soon(try_one, admission, jti)
+            assert admission.remembered == 3
+    assert sorted(jti for jti, outcome in outcomes if outcome == 0) == ["\0\ud800", "a", "b"]
+    assert sum("already used" in str(outcome) for _, outcome in outcomes) == 21
+
+
+async def test_a_full_memory_refuses_and_drops_nothing(store, settings):
+    settings = replace(settings, replay_max_entries=3)
+    async with (
+        open_journal(store, settings) as journal,
+        open_admission(store, journal, settings) as admission,
+    ):
+        assert [await spend(admission, jti) for jti in "abc"] == [0, 0, 0]
+        assert "replay memory is full" in await spend(admission, "d")
+        assert await spend(admission, "a") != 0
+
+
+async def test_the_very_next_call_sees_what_another_process_changed(store, settings):
+    async with (
+        open_journal(store, settings) as journal,
+        open_admission(store, journal, settings) as admission,
+    ):
+        with open_store(replace(settings, store_key=OTHER_KEY)) as other:
+            for number in range(1, 6):
+                with other.write() as tx:
+                    add_profile(tx, f"p{number}", "one")
+                assert await spend(admission, str(number)) == await admission.revision() == number
+        assert await admission.ready()
+        await eventually(lambda: store.key_state == "key_mismatch")
+
+
+def test_status_shows_the_boxes_that_wrote_lately(store, monkeypatch):
+    for replica in ("a", "b", "killed", "stopped"):
+        monkeypatch.setattr(status, "replica_id", lambda replica=replica: replica)
+        status.write_status(store, {"store": "ok"})
+    status.clear_status(store)
+    with store.write() as tx:
+        tx.sql.run("UPDATE replicas SET at = ? WHERE id = 'killed'", stamps.stamp(time.time() - 31))
+    assert [(body["replica"], body["store"]) for body in status.live_replicas(store)] == [
+        ("a", "ok"),
+        ("b", "ok"),
+    ]
+
+
+def test_boxes_that_start_together_make_one_store(settings):
+    def start(_):
+        with open_store(settings) as store:
+            return store.keys.check
+
+    assert len(set(at_once(6, start))) == 1
+
+
+def test_a_newer_store_is_refused_also_by_a_box_that_already_runs(store, settings):
+    with store.write() as tx:
+        tx.sql.run("UPDATE meta SET value = '5' WHERE key = 'schema_version'")
+    for attempt in (lambda: open_store(settings), lambda: revision(store)):
+        with pytest.raises(Refusal, match="format 5") as refused:
+            attempt()
+        assert refused.value.code == "store_schema_newer"
+
+
+def everything(store):
+    with store.read() as tx:
+        return {
+            table.name: sorted(
+                tuple(map(str, row))
+                for row in tx.sql.rows(f"SELECT {', '.join(table.columns)} FROM {table.name}")
+            )
+            for table in tables(0)
+        }
+
+
+def test_a_copy_and_its_backup_hold_every_row(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr("stdiobox.store.copying.PAGE_ROWS", 2)
+    with open_sqlite(lay_out_format(4, tmp_path / "source"), KEY) as source:
+        with source.write() as tx:
+            for name in "abcd":
+                tx.logins.save(
+                    f"echo/{name}", tx.secrets.open(add_profile(tx, name, name)).edition, b"session"
+                )
+                tx.links.put(link(name, f"echo/{name}"))
+                tx.audit.add(AuditRow("call", "ok", tool="é\\", duration_ms=3))
+            tx.spent.add([SpentId(f"{n:02}", int(time.time()) + 200) for n in range(5)])
+        with open_store(settings) as target:
+            counts = copy_store(source, target)
+            with pytest.raises(Refusal, match="replaced"):
+                revision(target)
+        original = everything(source)
+    assert counts == {name: len(rows) for name, rows in original.items()} and all(counts.values())
+    with open_store(settings) as copy:
+        back_up(copy, tmp_path / "backup", KEY)
+        assert everything(copy) == original
+        with copy.append() as tx:
+            tx.audit.add(AuditRow("call", "ok"))
+        assert audit_rows(copy)[-1]["id"] == 46
+    assert [path.name for path in tmp_path.glob("*backup*")] == ["backup"]
+    with open_sqlite(tmp_path / "backup", KEY) as restored:
+        assert (everything(restored), token_of(restored, "echo/team")) == (original, "fixture-token")
+
+
+@pytest.mark.parametrize("state", ["in use", "running"])
+def test_a_copy_never_overwrites_a_store(store, tmp_path, state):
+    if state == "running":
+        status.write_status(store, {})
+    else:
+        with store.write() as tx:
+            add_profile(tx, "mine", "kept")
+    before = everything(store)
+    with (
+        open_sqlite(lay_out_format(4, tmp_path / "source"), KEY) as source,
+        pytest.raises(Refusal) as refused,
+    ):
+        copy_store(source, store)
+    assert (refused.value.code, everything(store)) == ("invalid_argument", before)

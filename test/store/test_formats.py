@@ -1,0 +1,187 @@
+"""The SQLite file: its layout, older and newer formats, and damage."""
+
+import sqlite3
+import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from stdiobox.refusals import Refusal
+from stdiobox.store import schema
+from stdiobox.store.copying import copy_store, tables
+from stdiobox.store.opening import open_sqlite, open_store
+from stdiobox.store.records import AuditRow
+from support.stores import KEY, add_profile, audit_rows, lay_out_format, token_of
+
+
+def query(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def layout(path):
+    names = query(path, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'")
+    return {name: [column[1] for column in query(path, f"PRAGMA table_info({name})")] for (name,) in names}
+
+
+def format_of(path):
+    return query(path, "SELECT value FROM meta WHERE key = 'schema_version'")[0][0]
+
+
+def test_a_new_store_has_the_layout_of_format_4_and_is_private(settings, tmp_path):
+    open_store(settings).close()
+    path = settings.data_dir / "box.sqlite3"
+    assert layout(lay_out_format(4, tmp_path / "given")).items() <= layout(path).items()
+    assert (format_of(path), query(path, "PRAGMA journal_mode")) == ("4", [("wal",)])
+    assert [stat.S_IMODE(each.stat().st_mode) for each in (path, path.parent)] == [0o600, 0o700]
+
+
+def test_a_copy_knows_every_table_and_column(settings):
+    open_store(settings).close()
+    present = {name: set(columns) for name, columns in layout(settings.data_dir / "box.sqlite3").items()}
+    for passing in ("status", "replicas", "form_posts"):
+        del present[passing]
+    assert {table.name: set(table.columns) for table in tables(0)} == present
+
+
+def test_a_copy_that_reads_back_differently_is_undone(settings, tmp_path):
+    with open_sqlite(lay_out_format(4, tmp_path / "source"), KEY) as source, open_store(settings) as target:
+        with target.write() as tx:
+            tx.sql.run("CREATE TRIGGER spoil AFTER INSERT ON audit BEGIN UPDATE audit SET sub = 'bob'; END")
+        with pytest.raises(Refusal, match="audit does not read back"):
+            copy_store(source, target)
+        with target.read() as tx:
+            assert tx.profiles.all() == []
+
+
+def test_subkeys_are_those_of_the_format(settings):
+    lay_out_format(4, settings.data_dir)
+    with open_store(settings) as store:
+        assert store.keys.sub_hash("ann@example.com") == "3553c80c220b6233"
+        assert (
+            store.keys.form_csrf.hex() == "f537df1143b79beaf243f7a5c6d4ddcf0f75428da837868dbe724c97ba801e08"
+        )
+        assert (
+            store.keys.sync_confirm.hex()
+            == "67822843d29bbd3b44d6ca5b8e93f104729856003971de327e4c3265ee04e13e"
+        )
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+def test_every_format_opens_with_all_it_held(settings, number):
+    lay_out_format(number, settings.data_dir)
+    with open_store(settings) as store:
+        assert (store.key_state, token_of(store, "echo/team")) == ("ok", "fixture-token")
+        with store.write() as tx:
+            [profile] = tx.profiles.all()
+            assert (profile.description, profile.public_fields, tx.revision) == ("Équipe", {"ORG": "acme"}, 7)
+            assert profile.managed_by == ("credsctl sync" if number >= 3 else None)
+            assert [binding.subject for binding in tx.bindings.all("echo")] == ["role:editor", "default"]
+            fields = dict.fromkeys(("sha256", "taken_at", "profile", "variant", "subject", "body"), "x")
+            assert tx.snapshots.add(**fields) == ("10" if number >= 2 else "1")
+            assert tx.desired.add("echo", "version: 1", "ann").version == (2 if number == 4 else 1)
+            tx.audit.add(AuditRow("admin", "ok"))
+        assert [row["id"] for row in audit_rows(store)] == [41, 42]
+
+
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_boxes_that_start_together_migrate_once_after_one_backup(settings, number):
+    path = lay_out_format(number, settings.data_dir)
+    before = layout(path)
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda _: open_store(settings).close(), range(4)))
+    [backup] = (settings.data_dir / "backup").iterdir()
+    assert backup.match(f"box.sqlite3.{number}-4.{'[0-9]' * 8}T{'[0-9]' * 6}Z")
+    assert stat.S_IMODE(backup.stat().st_mode) == 0o600
+    assert (layout(backup), format_of(backup), format_of(path)) == (before, str(number), "4")
+
+
+def test_our_own_tables_need_no_backup_and_no_new_format(settings):
+    path = lay_out_format(4, settings.data_dir)
+    open_store(settings).close()
+    assert "spent_ids" in layout(path) and format_of(path) == "4"
+    assert not (settings.data_dir / "backup").exists()
+
+
+def test_the_three_newest_backups_are_kept(settings):
+    lay_out_format(1, settings.data_dir)
+    directory = settings.data_dir / "backup"
+    directory.mkdir()
+    kept = {"box.sqlite3.1-2.20250301T000000Z", "box.sqlite3.2-3.20250201T000000Z", "notes.txt"}
+    for name in (*kept, "box.sqlite3.3-4.20250101T000000Z", ".box.sqlite3.1-4.x.partial"):
+        (directory / name).touch()
+    open_store(settings).close()
+    left = {path.name for path in directory.iterdir()}
+    assert kept < left and len(left) == 4
+
+
+def test_a_migration_that_fails_halfway_leaves_the_old_format(settings, monkeypatch):
+    path = lay_out_format(1, settings.data_dir)
+    before = layout(path)
+    monkeypatch.setitem(schema.STEPS, 4, ["CREATE TABLE profiles (twice TEXT)"])
+    with pytest.raises(Refusal):
+        open_store(settings)
+    assert (layout(path), format_of(path)) == (before, "1")
+
+
+def test_no_migration_runs_without_its_backup(settings):
+    path = lay_out_format(2, settings.data_dir)
+    (settings.data_dir / "backup").write_text("in the way")
+    with pytest.raises(Refusal, match="backup"):
+        open_store(settings)
+    assert format_of(path) == "2"
+
+
+@pytest.mark.parametrize("left", ["DELETE", "WAL", "WAL after a kill"])
+def test_a_newer_store_is_left_byte_for_byte(settings, left):
+    path = lay_out_format(4, settings.data_dir)
+    script = (
+        f"PRAGMA journal_mode={left.split()[0]}; UPDATE meta SET value = '5' WHERE key = 'schema_version'"
+    )
+    end = "os._exit(0)" if "kill" in left else "db.close()"
+    program = f"import os, sqlite3; db = sqlite3.connect({str(path)!r}); db.executescript({script!r}); {end}"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+    def files():
+        return {each.name: each.read_bytes() for each in path.parent.iterdir() if "-shm" not in each.name}
+
+    before = files()
+    with pytest.raises(Refusal) as refused:
+        open_store(settings)
+    assert (refused.value.code, files()) == ("store_schema_newer", before)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda path: path.write_bytes(b"not a database, but long enough to be taken for one" * 9),
+        lambda path: path.write_bytes(path.read_bytes()[:5000]),
+        lambda path: query(path, "DELETE FROM meta WHERE key = 'store_salt'"),
+        lambda path: query(path, "UPDATE meta SET value = 'four' WHERE key = 'schema_version'"),
+        lambda path: query(path, "DROP TABLE meta"),
+        lambda path: (path.unlink(), path.mkdir()),
+    ],
+    ids=["other bytes", "cut short", "no salt", "no number", "no meta", "a directory"],
+)
+def test_a_damaged_store_is_refused_with_a_cure(settings, damage):
+    damage(lay_out_format(4, settings.data_dir))
+    with pytest.raises(Refusal) as refused:
+        open_store(settings)
+    assert refused.value.code == "store_unavailable" and refused.value.hint
+
+
+def test_the_files_hold_no_secret(settings):
+    def found(text):
+        return any(text in path.read_bytes() for path in settings.data_dir.iterdir())
+
+    with open_store(settings) as store:
+        with store.write() as tx:
+            edition = tx.secrets.open(add_profile(tx, "a", "planted-token")).edition
+            tx.logins.save("echo/a", edition, b"planted-login")
+        assert not found(b"planted") and not found(KEY.reveal().encode())
+        with store.write() as tx:
+            tx.audit.add(AuditRow("call", "ok", tool="planted"))
+        assert found(b"planted")

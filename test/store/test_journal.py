@@ -1,0 +1,66 @@
+"""The journal while the disk takes nothing. test/real/store fills a real one."""
+
+import json
+import time
+
+import pytest
+import trio
+
+from stdiobox.refusals import Refusal
+from stdiobox.store import journal as journal_module
+from stdiobox.store.admission import open_admission
+from stdiobox.store.journal import open_journal
+from stdiobox.store.opening import open_store
+from stdiobox.store.records import AuditRow
+from support.stores import audit_rows
+
+
+@pytest.fixture
+def store(settings, monkeypatch):
+    monkeypatch.setattr(journal_module, "ADMIT_ROWS", 3)
+    monkeypatch.setattr(journal_module, "QUEUE_ROWS", 5)
+    monkeypatch.setattr(journal_module, "RETRY_SECONDS", 0.01)
+    with open_store(settings) as opened:
+        with opened.write() as tx:
+            tx.sql.run("CREATE TRIGGER full BEFORE INSERT ON audit BEGIN SELECT RAISE(ABORT, 'no room'); END")
+        yield opened
+
+
+def logged(capsys):
+    text = capsys.readouterr().err
+    assert "ann@example.com" not in text
+    return [json.loads(line) for line in text.splitlines()]
+
+
+async def test_rows_wait_then_calls_are_refused_then_all_recovers(store, settings, capsys):
+    async with (
+        open_journal(store, settings) as journal,
+        open_admission(store, journal, settings) as admission,
+    ):
+        for number in range(6):
+            assert journal.has_room == (number < 3)
+            journal.record(AuditRow("call", "ok", sub="ann@example.com", tool=str(number)))
+        with pytest.raises(Refusal, match="no room"):
+            await journal.flush()
+        with pytest.raises(Refusal, match="audit rows are waiting") as refused:
+            await admission.spend("refused", time.time() + 270)
+        assert refused.value.extra["retryable"] and not await admission.ready()
+
+        with store.write() as tx:
+            tx.sql.run("DROP TRIGGER full")
+        with trio.fail_after(60):
+            while not await admission.ready():
+                await trio.sleep(0.01)
+        assert await admission.spend("refused", time.time() + 270) == 0
+    assert [row["tool"] for row in audit_rows(store)] == list("01234")
+    [overflow] = [line for line in logged(capsys) if line["event"] == "audit_row_unwritten"]
+    assert (overflow["tool"], overflow["sub_hash"]) == ("5", store.keys.sub_hash("ann@example.com"))
+
+
+async def test_rows_that_cannot_be_written_by_the_end_go_to_the_log(store, settings, capsys):
+    async with open_journal(store, settings) as journal:
+        journal.record(AuditRow("call", "ok", sub="ann@example.com", tool="last"))
+    assert [(line["event"], line.get("tool")) for line in logged(capsys)] == [
+        ("audit_write_failed", None),
+        ("audit_row_unwritten", "last"),
+    ]

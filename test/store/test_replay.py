@@ -1,0 +1,57 @@
+import time
+import tracemalloc
+from dataclasses import replace
+
+import trio.testing
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stdiobox.store.admission import open_admission
+from stdiobox.store.journal import open_journal
+from stdiobox.store.opening import open_store
+from stdiobox.store.replay import ReplayMemory, digest_of
+
+STEPS = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 6), st.integers(0, 2)), max_size=80)
+
+
+@given(STEPS, st.booleans())
+def test_the_memory_answers_as_a_dictionary_would(steps, one_shard):
+    memory, model, now = ReplayMemory(), {}, 0
+    digests = [digest_of(str(number)) for number in range(13)]
+    if one_shard:
+        digests = [b"\0\0" + digest[2:] for digest in digests]
+    for number, lifetime, passed in steps:
+        now += passed
+        while memory.expire(now, at_most=2):
+            pass
+        model = {digest: until for digest, until in model.items() if until >= now}
+        assert {digest for digest in digests if digest in memory} == model.keys()
+        assert len(memory) == len(model)
+        if digests[number] not in model:
+            memory.add(digests[number], now + lifetime)
+            model[digests[number]] = now + lifetime
+
+
+def test_a_full_default_memory_takes_under_four_megabytes():
+    digests = [digest_of(str(number)) for number in range(100_000)]
+    tracemalloc.start()
+    memory = ReplayMemory()
+    for number, digest in enumerate(digests):
+        memory.add(digest, number % 270)
+    taken, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert taken < 4_000_000
+    assert memory.expire(now=1, at_most=10**6) == len(range(0, 100_000, 270))
+
+
+async def test_a_full_memory_takes_calls_again_as_soon_as_an_id_expires(settings):
+    settings = replace(settings, replay_max_entries=1)
+    with open_store(settings) as store:
+        async with (
+            open_journal(store, settings) as journal,
+            open_admission(store, journal, settings) as admission,
+        ):
+            await admission.spend("old", time.time() - 2)
+            with trio.testing.assert_no_checkpoints():
+                assert await admission.spend("new", time.time() + 270) == 0
+            assert admission.remembered == 1
