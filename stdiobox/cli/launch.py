@@ -1,0 +1,24 @@
+"""Install the provider's server, then run the box. This is what the image starts.
+
+As root it splits into a small spawner that stays root and the wrapper (uid 10001), and each child gets
+a uid of its own. Otherwise children share the wrapper's uid, and the log says so.
+
+Exit status: 2 for a wrong setting, 3 when the install fails.
+"""
+
+import argparse
+import os
+
+from stdiobox import logs
+from stdiobox import settings as table
+from stdiobox.cli import spawning
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Everything comes from the `BOX_*` settings."""
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = table.load(os.environ, required=table.DOOR)
+    logs.setup(settings.log_level)
+    spawning.split(settings, [settings.provider_dir], ["serve"], has_store=not settings.store_url)

@@ -1,0 +1,186 @@
+"""The short life of a box as root: directories, the install, the spawner, and then `exec` of the wrapper."""
+
+import errno
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import stdiobox
+from stdiobox import logs
+from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.refusals import Refusal
+from stdiobox.settings import SECRET_NAMES, TABLE, Settings
+from stdiobox.system import kernel, owners, run_dir, servers, uids, undertaker
+from stdiobox.system.handover import Handover, Server, memory_file
+from stdiobox.system.owners import INSTALLER_UID, NoIsolation
+from stdiobox.system.run_dir import RunDir
+from stdiobox.system.spawn_protocol import MAX_REQUEST_BYTES
+from stdiobox.system.uids import UidRange
+
+EXIT_INSTALL_FAILED = 3
+STORE_FILES = ("box.*", ".box.*", "backup")
+
+log = logs.get("launch")
+
+
+def launch(
+    settings: Settings,
+    providers: Sequence[Provider],
+    wrapper_argv: Sequence[str],
+    uid: int,
+    optional: Collection[str],
+    has_store: bool,
+) -> NoReturn:
+    owners.check_dedicated("BOX_DATA_DIR", settings.data_dir)
+    owners.check_dedicated("BOX_CACHE_DIR", settings.cache_dir)
+    owners.check_dedicated("BOX_RUN_DIR", settings.run_dir)
+    to_install = [each for each in providers if servers.ready_program(settings, each) is None]
+    with suppress(OSError):
+        owners.make_parents(settings.run_dir)
+    homes = run_dir.claim(str(settings.run_dir))
+    try:
+        try:
+            claimed = _separate_uids(settings, providers, homes, uid, has_store)
+        except NoIsolation as reason:
+            claimed, why_shared = None, str(reason)
+            if to_install:
+                log.warning("install_isolation_unavailable", reason=why_shared)
+        ready, failures = _provide_all(settings, providers, INSTALLER_UID if claimed else None, optional)
+    except BaseException:
+        homes.release()
+        raise
+    if claimed is None:
+        _become_shared_wrapper(
+            settings, wrapper_argv, Handover(homes, ready, failures, why_shared=why_shared)
+        )
+    control, spawner_pid = _start_spawner(ready, claimed, homes)
+    handover = Handover(homes, ready, failures, spawner_pid)
+    env = _secrets_in_memory(settings, uid) | {"HOME": homes.wrapper_dir}
+    kernel.become(uid)
+    _exec_wrapper([*wrapper_argv, "--spawner-fd", str(control)], handover, env)
+
+
+def check_installer(settings: Settings, providers: Sequence[Provider]) -> None:
+    """Raises NoIsolation unless uid 10002 can install these; then the cache is handed to it."""
+    locks = {each.server.lock for each in providers if isinstance(each.server, StdioServer)}
+    tools = filter(None, map(shutil.which, ["node", "npm"] if "package-lock.json" in locks else []))
+    try:
+        owners.make_parents(settings.cache_dir)
+        owners.check_reach(INSTALLER_UID, [*owners.our_code(), settings.cache_dir.parent, *map(Path, tools)])
+        owners.give(settings.cache_dir, INSTALLER_UID, 0o755, [each.name for each in providers])
+        for provider in providers:
+            if (directory := settings.cache_dir / provider.name).is_dir() and not directory.is_symlink():
+                owners.give(directory, INSTALLER_UID, 0o755, ["*"])
+    except OSError as error:
+        # A cache that was filled elsewhere and is mounted read-only needs no owner.
+        if error.errno != errno.EROFS:
+            raise _cannot_own(error) from None
+
+
+def _separate_uids(
+    settings: Settings, providers: Sequence[Provider], homes: RunDir, uid: int, has_store: bool
+) -> UidRange:
+    """Everything is tried before an owner is changed, so that a box that falls back can still work."""
+    programs = [servers.ready_program(settings, each) for each in providers]
+    for_wrapper = [each.directory / "provider.yaml" for each in providers] + [Path(homes.path)]
+    owners.check_reach(uid, [*owners.our_code(), *for_wrapper, *filter(None, [settings.ca_file])])
+    try:
+        if has_store:
+            owners.make_parents(settings.data_dir)
+            owners.check_reach(uid, [settings.data_dir.parent])
+        if (claimed := uids.claim()) is None:
+            raise NoIsolation(f"no range of {uids.RANGE_SIZE} uids from {uids.FIRST_UID} up is unused")
+        own_programs = [Path(each.argv[0]) for each in programs if each and os.path.exists(each.argv[0])]
+        owners.check_reach(claimed.first, [*owners.our_code(), Path(homes.path), *own_programs])
+        if None in programs:
+            check_installer(settings, [p for p, ready in zip(providers, programs, strict=True) if not ready])
+        if has_store:
+            owners.give(settings.data_dir, uid, 0o700, STORE_FILES)
+        os.chown(homes.wrapper_dir, uid, uid)
+    except OSError as error:
+        raise _cannot_own(error) from None
+    return claimed
+
+
+def _cannot_own(error: OSError) -> NoIsolation:
+    return NoIsolation(
+        f"the box cannot set up {error.filename} ({error.strerror}); it needs that writable, "
+        "and the capabilities CHOWN, DAC_OVERRIDE and FOWNER"
+    )
+
+
+def _provide_all(
+    settings: Settings, providers: Sequence[Provider], installer_uid: int | None, optional: Collection[str]
+) -> tuple[dict[str, Server], dict[str, tuple[str, str, str]]]:
+    ready, failures = {}, {}
+    for provider in providers:
+        try:
+            ready[provider.name] = servers.provide(settings, provider, installer_uid)
+        except Refusal as refusal:
+            if provider.name not in optional:
+                sys.exit(EXIT_INSTALL_FAILED)
+            failures[provider.name] = (refusal.code, refusal.message, refusal.hint)
+    return ready, failures
+
+
+def _start_spawner(ready: dict[str, Server], claimed: UidRange, homes: RunDir) -> tuple[int, int]:
+    """A fresh interpreter with an empty environment: nothing that `launch` has read is in its memory."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_REQUEST_BYTES)
+    pipe = undertaker.engage(_lean_python("undertaker"), claimed, homes) if undertaker.is_needed() else None
+    plan = {
+        "programs": {name: server.program for name, server in ready.items()},
+        "uids": claimed,
+        "run_dir": homes,
+        "control": theirs.fileno(),
+        "undertaker": pipe,
+    }
+    with theirs:
+        spawner = subprocess.Popen(
+            _lean_python("root_spawner"),
+            env={},
+            cwd="/",
+            stdin=memory_file(json.dumps(plan).encode(), inheritable=False),
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno(), claimed.lock, homes.lock, *filter(None, [pipe])],
+            start_new_session=True,
+        )
+    ours.set_inheritable(True)
+    return ours.detach(), spawner.pid
+
+
+def _lean_python(module: str) -> list[str]:
+    code = f"import sys; sys.path.append(sys.argv[1]); from stdiobox.system.{module} import main; main()"
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, str(Path(stdiobox.__file__).parent.parent)]
+
+
+def _secrets_in_memory(settings: Settings, uid: int) -> dict[str, str]:
+    """The wrapper may be unable to read a `<NAME>_FILE`, so it gets a copy that only it can open."""
+    env = {}
+    for row in TABLE:
+        if row.name in SECRET_NAMES and os.environ.get(f"{row.name}_FILE"):
+            fd = memory_file(getattr(settings, row.attribute).reveal().encode(), inheritable=True)
+            os.fchown(fd, uid, uid)
+            env[f"{row.name}_FILE"] = f"/proc/self/fd/{fd}"
+    return env
+
+
+def _become_shared_wrapper(settings: Settings, wrapper_argv: Sequence[str], handover: Handover) -> NoReturn:
+    with suppress(OSError):
+        settings.data_dir.chmod(0o700)
+    os.set_inheritable(handover.run_dir.lock, True)
+    _exec_wrapper([*wrapper_argv, "--spawner", "inline"], handover, {})
+
+
+def _exec_wrapper(arguments: Sequence[str], handover: Handover, env: dict[str, str]) -> NoReturn:
+    argv = [sys.executable, "-P", "-m", "stdiobox", *arguments, "--handover-fd", str(handover.write())]
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.execve(sys.executable, argv, os.environ | env)

@@ -1,0 +1,78 @@
+"""Questions to the process table. A process can end at any moment, and then it matches nothing."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
+
+KILL_TIMEOUT_SECONDS = 5
+POLL_SECONDS = 0.005
+MAX_GENERATIONS = 4096
+
+
+def of_uids(uids: Container[int]) -> set[int]:
+    # The directory keeps its owner even when the process is not dumpable; the files in it do not.
+    return _matching(lambda pid: os.stat(f"/proc/{pid}").st_uid in uids)
+
+
+def at_home(prefix: str, directory: str) -> set[int]:
+    """Those whose HOME starts with `prefix`, and to whom `directory` is the one it is to us."""
+    variable = b"\0HOME=" + os.fsencode(prefix)
+
+    def lives_there(pid: int) -> bool:
+        with open(f"/proc/{pid}/environ", "rb") as file:
+            environment = b"\0" + file.read().replace(b"\0", b"/\0")
+        # A container on this host may use the same path for a directory of its own.
+        return variable in environment and os.path.samefile(f"/proc/{pid}/root{directory}", directory)
+
+    return _matching(lives_there) - {os.getpid()}
+
+
+def descends_from(ancestor: int, pid: int) -> bool:
+    for _ in range(MAX_GENERATIONS):
+        parent = _status(pid, "PPid")
+        if not parent or (pid := int(parent[0])) == ancestor:
+            return bool(parent)
+    return False
+
+
+def runs_beside_us(pid: int) -> bool:
+    """False for a zombie, and for a process in a container of this host."""
+    alive = _status(pid, "State")[:1] not in ([], ["Z"])
+    return alive and len(_status(pid, "NSpid")) == len(_status(os.getpid(), "NSpid"))
+
+
+def kill(pids: Iterable[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def kill_until_gone(find: Callable[[], Iterable[int]]) -> bool:
+    deadline = time.monotonic() + KILL_TIMEOUT_SECONDS
+    while pids := list(find()):
+        if time.monotonic() > deadline:
+            return False
+        kill(pids)
+        time.sleep(POLL_SECONDS)
+    return True
+
+
+def _matching(test: Callable[[int], bool]) -> set[int]:
+    found = set()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        try:
+            if test(pid):
+                found.add(pid)
+        except OSError:
+            continue
+    return found
+
+
+def _status(pid: int, key: str) -> list[str]:
+    with suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
+        for line in file:
+            if line.startswith(f"{key}:".encode()):
+                return line.decode().split()[1:]
+    return []

@@ -1,0 +1,88 @@
+"""From a provider to the program that its children run."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from stdiobox import logs
+from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
+from stdiobox.refusals import Refusal
+from stdiobox.settings import ConfigError, Settings
+from stdiobox.system.forking import Program
+from stdiobox.system.handover import Server
+
+if TYPE_CHECKING:
+    from stdiobox.provider.command import Command
+
+log = logs.get("install")
+
+
+def provide(settings: Settings, provider: Provider, installer_uid: int | None = None) -> Server:
+    """Install the server if it has to be. Blocks; raises Refusal, after logging it."""
+    if program := ready_program(settings, provider):
+        return Server(program)
+    # Imported late: the wrapper of a launched box never installs, and need not carry this.
+    from stdiobox.system import helper, installer
+    from stdiobox.system.handover import Install
+    from stdiobox.system.install_env import install_env
+    from stdiobox.system.recipe import recipe_for
+
+    assert isinstance(provider.server, StdioServer)
+    with _logging_failure(provider):
+        recipe = recipe_for(provider, provider.server, locked_command(settings, provider))
+        env = install_env(settings, os.environ, own_uid=installer_uid is not None)
+
+        def work() -> Install:
+            return installer.install(recipe, settings.cache_dir, env, settings.install_timeout_seconds)
+
+        done = work() if installer_uid is None else Install(**helper.run(installer_uid, lambda: vars(work())))
+    return Server(recipe.program(installer.tree_of(recipe, settings.cache_dir)), done)
+
+
+def ready_program(settings: Settings, provider: Provider) -> Program | None:
+    """The program, unless it is one that must be installed."""
+    server, ours = provider.server, os.path.dirname(sys.executable)
+    if settings.debug and settings.child_argv_override:
+        static_env = server.static_env if isinstance(server, StdioServer) else {}
+        return Program(_override(settings.child_argv_override), [ours], static_env)
+    if isinstance(server, StdioServer):
+        return None
+    # -P: the child's working directory is its home, and no source of modules.
+    if isinstance(server, RemoteServer):
+        return Program([sys.executable, "-P", "-m", "stdiobox.bridges.http_bridge", "--child"], [ours], {})
+    found = shutil.which(server.program)
+    path = [os.path.dirname(os.path.abspath(found))] if found else []
+    return Program([sys.executable, "-P", "-m", "stdiobox.holder.server"], [*path, ours], {})
+
+
+def locked_command(settings: Settings, provider: Provider) -> "Command":
+    """BOX_COMMAND for the provider that BOX_PROVIDER names, else the descriptor's. Raises Refusal."""
+    from stdiobox.provider.command import parse_command
+    from stdiobox.provider.locks import check_lock
+
+    assert isinstance(provider.server, StdioServer)
+    applies = settings.command and settings.provider in ("", provider.name)
+    command = parse_command(settings.command if applies else provider.server.command)
+    check_lock(provider, command)
+    return command
+
+
+def _override(text: str) -> list[str]:
+    try:
+        program, *arguments = [text] if os.path.exists(text) else shlex.split(text)
+    except ValueError:
+        raise ConfigError(["BOX_CHILD_ARGV_OVERRIDE must be the path of a program"]) from None
+    return [os.path.abspath(shutil.which(program) or program), *arguments]
+
+
+@contextmanager
+def _logging_failure(provider: Provider) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        log.error("provider_install_failed", provider=provider.name, **refusal.as_json())
+        raise

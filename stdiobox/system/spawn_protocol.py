@@ -1,0 +1,52 @@
+"""What the wrapper and the root spawner say to each other, one packet a message.
+
+On the socket they were born with, the wrapper sends a `Request`, and with it one end of a new socket
+pair. Everything about that child then passes over the pair:
+
+    spawner: {"pid", "uid"} with the descriptors      or {"error", "clean"}, and hangs up
+    spawner: {"exit"}, whenever the child ends
+    wrapper: TERMINATE, at will;  CLEAR, or a hang-up, to end it all
+    spawner: {"clean"}, and hangs up
+
+The wrapper names no program, path, uid, process or signal.
+"""
+
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+MAX_REQUEST_BYTES = 400 * 1024
+MAX_REPLY_BYTES = 8 * 1024
+MAX_FDS = 4
+TERMINATE = b"terminate"
+CLEAR = b"clear"
+
+
+class Request(NamedTuple):
+    slot: int
+    provider: str
+    arguments: Sequence[str]
+    env: Mapping[str, str]
+    confined: bool
+
+    def encode(self) -> bytes:
+        return json.dumps(self, ensure_ascii=False).encode(errors="surrogatepass")
+
+
+def decode_request(packet: bytes) -> Request:
+    """Raises ValueError for anything but a request."""
+    try:
+        parts = json.loads(packet)
+    except RecursionError:
+        parts = None
+    if not isinstance(parts, list) or list(map(type, parts)) != [int, str, list, dict, bool]:
+        raise ValueError("not a request")
+    request = Request(*parts)
+    if not all(isinstance(text, str) for text in (*request.arguments, *request.env.values())):
+        raise ValueError("not a request")
+    return request
+
+
+def pack_fds(fds: Sequence[int]) -> bytes:
+    return struct.pack(f"{len(fds)}i", *fds)

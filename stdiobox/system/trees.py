@@ -1,0 +1,63 @@
+"""Removing directory trees that a hostile process may have shaped."""
+
+import os
+import stat
+from itertools import count
+
+_OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+def remove(path: str | os.PathLike[str]) -> None:
+    """Remove whatever is at `path`, if anything. A link is removed, never followed."""
+    try:
+        mode = os.lstat(path).st_mode
+    except FileNotFoundError:
+        return
+    if stat.S_ISDIR(mode):
+        empty(path)
+        os.rmdir(path)
+    else:
+        os.unlink(path)
+
+
+def empty(path: str | os.PathLike[str]) -> None:
+    """Works at any depth, without recursion: what lies deeper is first moved up to the top."""
+    _unlock(os.fspath(path), None)
+    top = os.open(path, _OPEN_DIRECTORY)
+    try:
+        fresh_names = (f".{os.urandom(8).hex()}-{number}" for number in count())
+        pending = _unlink_files(top)
+        while pending:
+            name = pending.pop()
+            inner = os.open(name, _OPEN_DIRECTORY, dir_fd=top)
+            try:
+                for directory in _unlink_files(inner):
+                    pending.append(next(fresh_names))
+                    os.rename(directory, pending[-1], src_dir_fd=inner, dst_dir_fd=top)
+            finally:
+                os.close(inner)
+            os.rmdir(name, dir_fd=top)
+    finally:
+        os.close(top)
+
+
+def _unlink_files(directory: int) -> list[str]:
+    """Returns the names of the subdirectories, which are all that is left."""
+    left = []
+    for name in os.listdir(directory):
+        try:
+            os.unlink(name, dir_fd=directory)
+        except IsADirectoryError:
+            _unlock(name, directory)
+            left.append(name)
+    return left
+
+
+def _unlock(name: str, parent: int | None) -> None:
+    # Through a descriptor, so that a link swapped in at this moment is not followed.
+    handle = os.open(name, os.O_PATH | _OPEN_DIRECTORY, dir_fd=parent)
+    try:
+        if os.fstat(handle).st_mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(f"/proc/self/fd/{handle}", stat.S_IRWXU)
+    finally:
+        os.close(handle)

@@ -1,0 +1,57 @@
+"""Clears up after a spawner that was killed.
+
+Its children die with it, but not their own descendants, and the wrapper may not signal those. In a
+container they end with PID 1. Elsewhere a shell sleeps on a pipe from the spawner, and runs this if
+the pipe closes without a word.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from stdiobox.system import processes
+from stdiobox.system.forking import fork_to
+from stdiobox.system.run_dir import RunDir
+from stdiobox.system.uids import UidRange
+
+
+def is_needed() -> bool:
+    """False when the end of this process is the end of the container."""
+    if os.getppid() != 1:
+        return os.getpid() != 1
+    with open("/proc/1/comm") as name:
+        return name.read().strip() != "tini"
+
+
+def engage(command: Sequence[str], uids: UidRange, run_dir: RunDir) -> int:
+    """`command` runs `main`. Returns the end of the pipe that the spawner must hold."""
+    read_end, write_end = os.pipe()
+    # It holds both claims, so that no other box has them while it works.
+    locks = [uids.lock, run_dir.lock]
+
+    def start() -> bool:
+        subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r word || exec "$@"', "sh", *command, json.dumps([uids, run_dir])],
+            env={},
+            cwd="/",
+            stdin=read_end,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=locks,
+            start_new_session=True,
+        )
+        return True
+
+    # Through a process that ends at once, so that it is no child of the wrapper.
+    os.waitpid(fork_to(start, keep_fds=[read_end, *locks]), 0)
+    os.close(read_end)
+    return write_end
+
+
+def main() -> None:
+    claimed, run_dir = json.loads(sys.argv[-1])
+    uids = UidRange(*claimed).uids
+    processes.kill_until_gone(lambda: filter(processes.runs_beside_us, processes.of_uids(uids)))
+    RunDir(*run_dir).release()
