@@ -60,5 +60,8 @@ def resource_block(parameter: str, file: File) -> dict[str, object]:
 def read_resource(block: Mapping[str, Any]) -> tuple[str, bytes]:
     """The parameter and the content of a block that `resource_block` made."""
     resource = block["resource"]
-    content = resource["text"].encode() if "text" in resource else base64.b64decode(resource["blob"])
-    return urlsplit(resource["uri"]).path.split("/")[1], content
+    parameter = urlsplit(resource["uri"]).path.split("/")[1]
+    if "text" in resource:
+        return parameter, resource["text"].encode()
+    # Strictly: if a short secret happened to occur in the base64 and was masked, the file is not whole.
+    return parameter, base64.b64decode(resource["blob"], validate=True)

@@ -17,6 +17,9 @@ KEPT_STDERR_BYTES = 64 * 1024
 REAP_SECONDS = 2
 MAY_HAVE_RUN = "The operation may have taken effect at the vendor."
 
+# The leader stays a zombie until its group is killed, so that number cannot be anyone else's by then.
+_WITHOUT_REAPING = os.WEXITED | os.WNOWAIT
+
 
 @dataclass(frozen=True, repr=False)
 class Finished:
@@ -31,22 +34,23 @@ async def run(
     argv: Sequence[str], *, env: Mapping[str, str], cwd: Path, stdin: bytes, seconds: float, max_bytes: int
 ) -> Finished:
     """However this ends, the group is dead by then."""
-    stdout, stderr, exited = bytearray(), bytearray(), trio.Event()
+    stdout, stderr = bytearray(), bytearray()
     async with _group(argv, env, cwd) as process:
         with trio.move_on_after(seconds) as deadline:
             async with trio.open_nursery() as feeding:
                 feeding.start_soon(_feed, process.stdin, stdin)
                 async with trio.open_nursery() as reading:
-                    reading.start_soon(_await_exit, process.pid, exited)
+                    reading.start_soon(_await_exit, process.pid)
                     reading.start_soon(_read_stderr, process.stderr, stderr)
                     await _read_stdout(process.stdout, stdout, max_bytes)
                     if len(stdout) > max_bytes:
                         reading.cancel_scope.cancel()
                 feeding.cancel_scope.cancel()
+        exited = os.waitid(os.P_PID, process.pid, _WITHOUT_REAPING | os.WNOHANG) is not None
     if len(stdout) > max_bytes:
         message = f"The program printed more than {max_bytes} bytes."
         raise HeldRefusal(Reason.OUTPUT_TOO_LARGE, message, "Ask for less, or raise max_output_bytes.")
-    if deadline.cancelled_caught and exited.is_set():
+    if deadline.cancelled_caught and exited:
         message = f"The program ended, but a descendant still held its output after {seconds:g} s."
         raise HeldRefusal(Reason.DESCENDANT_HOLDS_PIPE, message, MAY_HAVE_RUN)
     if deadline.cancelled_caught:
@@ -60,7 +64,7 @@ async def _group(
 ) -> AsyncIterator[subprocess.Popen[bytes]]:
     pipe = subprocess.PIPE
     try:
-        # Not Trio's own process, which reaps at once: see `_await_exit`.
+        # Not Trio's own process, which would reap the leader at once.
         process = subprocess.Popen(
             argv, env=env, cwd=cwd, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
         )
@@ -79,10 +83,8 @@ async def _group(
             await trio.to_thread.run_sync(process.wait, abandon_on_cancel=True)
 
 
-async def _await_exit(pid: int, exited: trio.Event) -> None:
-    # The leader stays a zombie until its group is killed, so that number cannot be anyone else's by then.
-    await trio.to_thread.run_sync(os.waitid, os.P_PID, pid, os.WEXITED | os.WNOWAIT, abandon_on_cancel=True)
-    exited.set()
+async def _await_exit(pid: int) -> None:
+    await trio.to_thread.run_sync(os.waitid, os.P_PID, pid, _WITHOUT_REAPING, abandon_on_cancel=True)
 
 
 def _take_over(pipe: IO[bytes] | None) -> trio.lowlevel.FdStream:

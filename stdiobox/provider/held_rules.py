@@ -74,7 +74,7 @@ def _server_problems(server: CliServer) -> Iterator[Problem]:
     if "/" in server.program and not server.program.startswith("/"):
         yield f"{ROOT}.program", "must be a name on PATH or an absolute path"
     for index, name in enumerate(server.session_files):
-        if "\0" in name or name.startswith("~") or {"", ".", ".."}.intersection(name.split("/")):
+        if name.startswith("~") or {"", ".", ".."}.intersection(name.split("/")):
             yield f"{ROOT}.session_files[{index}]", "must be a file's path below the home, as in .tool/token"
 
 
@@ -149,8 +149,6 @@ def _names(text: str) -> list[str]:
 def _template_problems(
     template: _Template, fields: _Fields, params: Mapping[str, Parameter]
 ) -> Iterator[Problem]:
-    if "\0" in template.text:
-        yield template.path, "holds a NUL character"
     for match in PLACEHOLDER.finditer(template.text):
         name, form = match["name"], match["form"]
         if name in fields.known:
