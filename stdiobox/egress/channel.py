@@ -21,7 +21,9 @@ class Channel:
 
     async def send(self, *events: h11.Event) -> None:
         """Send the events in one write."""
-        if data := b"".join(self.http.send(event) or b"" for event in events):
+        # h11 would write empty data as an empty chunk, which ends a chunked body.
+        wanted = (event for event in events if not isinstance(event, h11.Data) or event.data)
+        if data := b"".join(self.http.send(event) or b"" for event in wanted):
             await self.stream.send_all(data)
 
     def ready_event(self) -> h11.Event | None:
@@ -30,7 +32,7 @@ class Channel:
         return event if isinstance(event, h11.Event) else None
 
     async def receive(self) -> None:
-        self.http.receive_data(await self.stream.receive_some(READ_BYTES))
+        self.http.receive_data(bytes(await self.stream.receive_some(READ_BYTES)))
 
     async def next_event(self) -> h11.Event:
         while (event := self.ready_event()) is None:

@@ -1,0 +1,82 @@
+"""The variables and the CA bundle that send a child's HTTP clients the right way."""
+
+import re
+import ssl
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from stdiobox.bridges import http_settings
+from stdiobox.egress.fetch import auth_header
+from stdiobox.provider.descriptor import Egress, RemoteServer, fill, references
+from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
+
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+# Where distributions keep their bundle, for a Python whose own default is missing.
+_SYSTEM_BUNDLES = (
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/cert.pem",
+)
+
+
+def trust(bundle: Path) -> dict[str, str]:
+    return dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), str(bundle))
+
+
+def shield_proxy(url: str) -> dict[str, str]:
+    return _both_cases({"HTTPS_PROXY": url, "HTTP_PROXY": url}) | {"NODE_USE_ENV_PROXY": "1"}
+
+
+def company_proxy(settings: Settings) -> dict[str, str]:
+    if not settings.https_proxy:
+        return {}
+    names = {"HTTPS_PROXY": settings.https_proxy.reveal(), "NO_PROXY": ",".join(settings.no_proxy)}
+    return _both_cases({name: value for name, value in names.items() if value}) | {"NODE_USE_ENV_PROXY": "1"}
+
+
+def declared(egress: Egress, values: Mapping[str, str]) -> dict[str, str]:
+    """`egress.env`. Of a comma-separated value, the items whose fields this variant lacks are left out."""
+    found = {}
+    for name, template in egress.env.items():
+        items = [item for item in template.split(",") if values.keys() >= set(references(item))]
+        if items:
+            found[name] = fill(",".join(items), values)
+    return found
+
+
+def remote(server: RemoteServer, values: Mapping[str, str], settings: Settings) -> dict[str, str]:
+    """The configuration of `mcp-http-bridge --child`. `values` holds the placeholder."""
+    return {
+        http_settings.URL_VARIABLE: fill(server.url, values, quote=True),
+        http_settings.HEADER_VARIABLE: ": ".join(auth_header(server.auth, values)),
+        http_settings.LIMIT_VARIABLE: str(settings.max_message_bytes),
+    }
+
+
+@contextmanager
+def bundle_file(run_dir: Path, ca_file: Path | None, own_certificate: bytes = b"") -> Iterator[Path]:
+    """A file that every child can read: our certificate, the operator's CA and the system's."""
+    system = (Path(each) for each in (ssl.get_default_verify_paths().cafile, *_SYSTEM_BUNDLES) if each)
+    sources = [ca_file, next((path for path in system if path.is_file()), None)]
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="ca-", suffix=".pem", dir=run_dir))
+            # Only certificates are copied: an operator's file may hold the CA's key as well.
+            file.write(own_certificate + b"".join(_certificates(path) for path in sources if path))
+            file.flush()
+            Path(file.name).chmod(0o644)
+        except OSError as error:
+            message = f"The children's CA bundle cannot be written in {run_dir}: {error.strerror}."
+            raise Refusal("instance_unavailable", message, "Make room there, or set BOX_RUN_DIR.") from None
+        yield Path(file.name)
+
+
+def _certificates(path: Path) -> bytes:
+    return b"".join(found + b"\n" for found in _CERTIFICATE.findall(path.read_bytes()))
+
+
+def _both_cases(variables: dict[str, str]) -> dict[str, str]:
+    return variables | {name.lower(): value for name, value in variables.items()}

@@ -1,0 +1,44 @@
+"""Whether a request's path lies under a prefix. No I/O.
+
+The path goes to the vendor as the child wrote it, and vendors differ in what they decode and in which
+order. So a path is inside only if it is inside under every reading: one that could climb is never inside.
+"""
+
+import re
+from unicodedata import normalize
+from urllib.parse import unquote_to_bytes
+
+MAX_DECODINGS = 4
+
+Prefix = tuple[bytes, ...]
+
+# Two dots as a whole segment, also before a `;parameter` or with the spaces that some servers trim.
+_CLIMB = re.compile(r"[/\\][\x00-\x20]*\.[\x00-\x20]*\.[.\x00-\x20]*(?:[/\\;?#\x00]|\Z)")
+# Overlong UTF-8 and %uXXXX: further ways to write a dot or a slash.
+_ODD_ENCODING = re.compile(rb"[\xc0\xc1][\x80-\xbf]|\xe0[\x80-\x9f]|\xf0[\x80-\x8f]|%[uU][0-9a-fA-F]{4}")
+
+
+def prefix_of(target: bytes) -> Prefix:
+    """The segments of a path. The root has none, and covers everything."""
+    path = target.partition(b"?")[0].rstrip(b"/")
+    return tuple(unquote_to_bytes(segment) for segment in path.split(b"/")[1:])
+
+
+def is_within(target: bytes, prefix: Prefix) -> bool:
+    path = target.partition(b"?")[0]
+    if not path.startswith(b"/"):
+        return False
+    if not prefix:
+        return True
+    leading = tuple(unquote_to_bytes(segment) for segment in path.split(b"/")[1 : len(prefix) + 1])
+    return leading == prefix and not _could_climb(path)
+
+
+def _could_climb(path: bytes) -> bool:
+    for _ in range(MAX_DECODINGS + 1):
+        if _ODD_ENCODING.search(path) or _CLIMB.search(normalize("NFKC", path.decode(errors="replace"))):
+            return True
+        if (decoded := unquote_to_bytes(path)) == path:
+            return False
+        path = decoded
+    return True

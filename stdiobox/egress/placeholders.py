@@ -1,0 +1,58 @@
+"""What a child holds instead of a secret, and finding it in a header's value. No I/O."""
+
+import re
+import secrets
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+MARK = "boxph"
+RANDOM_CHARS = 40
+
+_SHAPE = re.compile(rb"%b[0-9a-f]{%d}" % (MARK.encode(), RANDOM_CHARS))
+_BASIC = re.compile(rb"(?i:basic) +([A-Za-z0-9+/]+)=*")
+# What may stand around a credential: a scheme (`Bearer X`) and a name (`Token token="X"`). No more, or
+# the header could hold a stranger's credential beside ours.
+_BEFORE = re.compile(rb'(?:[A-Za-z][\w-]{0,23} +)?(?:[A-Za-z_][\w-]{0,31}="?)?')
+
+
+@dataclass(frozen=True)
+class Swapped:
+    value: bytes
+    # For Basic, the base64 that the vendor gets and the base64 that the child sent.
+    encoded: tuple[bytes, bytes] | None = None
+
+
+def mint(secret: str = "", keep_prefixes: Iterable[str] = ()) -> str:
+    """Letters and digits only, so that it reads the same under every escaping."""
+    prefix = max((each for each in keep_prefixes if secret.startswith(each)), key=len, default="")
+    placeholder = prefix + MARK + secrets.token_hex(RANDOM_CHARS // 2)
+    # With lengths equal modulo 3, base64 stays aligned when one is put in place of the other.
+    return placeholder + "0" * ((len(secret.encode()) - len(placeholder.encode())) % 3)
+
+
+def swap(value: bytes, secret_of: Mapping[bytes, bytes]) -> Swapped | None:
+    """The value with the real secret in it. None unless its credential is one of these placeholders."""
+    if (login := _basic_login(value)) is not None:
+        user, colon, password = login.partition(b":")
+        if user in secret_of or password in secret_of:
+            real = b64encode(secret_of.get(user, user) + colon + secret_of.get(password, password))
+            return Swapped(b"Basic " + real, (real, b64encode(login)))
+    for placeholder, secret in secret_of.items():
+        before, found, after = value.partition(placeholder)
+        if found and _BEFORE.fullmatch(before) and after in (b"", b'"'):
+            return Swapped(before + secret + after)
+    return None
+
+
+def holds_unknown(value: bytes, known: Iterable[bytes]) -> bool:
+    """Whether the value has something shaped like a placeholder that is none of the known ones."""
+    text = value + b" " + (_basic_login(value) or b"")
+    return _SHAPE.search(text) is not None and not any(each in text for each in known)
+
+
+def _basic_login(value: bytes) -> bytes | None:
+    found = _BASIC.fullmatch(value)
+    if found is None or len(found[1]) % 4 == 1:
+        return None
+    return b64decode(found[1] + b"==")

@@ -1,0 +1,225 @@
+"""The egress proxy of one instance: who may connect, and what each connection turns into."""
+
+import errno
+import hmac
+import re
+import secrets
+import ssl
+from base64 import b64encode
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+
+import h11
+import trio
+
+from stdiobox import logs
+from stdiobox.egress import exchange
+from stdiobox.egress.addresses import DEFAULT_PORTS, Origin, Url, UrlRefused, parse_url, split_authority
+from stdiobox.egress.authority import Authority
+from stdiobox.egress.channel import FAULTS, MAX_HEAD_BYTES, READ_BYTES, Channel, values_of
+from stdiobox.egress.exchange import bad_request
+from stdiobox.egress.policy import Blocked, Destination, refused
+from stdiobox.egress.relay import Relay
+from stdiobox.egress.streams import Remainder, splice
+from stdiobox.refusals import sole_cause
+
+MAX_CONNECTIONS = 128
+HEAD_SECONDS = 30
+IDLE_SECONDS = 300
+ACCEPT_RETRY_SECONDS = 0.1
+PROXY_USER = "box"
+UNKNOWN_HOST = "(unknown)"
+
+_TLS_HANDSHAKE = b"\x16"
+_CONNECT_LINE = re.compile(rb"\A(CONNECT \S+ HTTP/1\.)1")
+_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_IGNORES_PROXY = (
+    "the server connects directly instead of using HTTPS_PROXY; Node's fetch needs Node 22.22 or later,"
+    " aiohttp needs trust_env, and a custom https.Agent never uses it"
+)
+
+log = logs.get("egress")
+
+# Takes the destination, as far as it is known, and the refusal.
+Report = Callable[[str, Blocked], None]
+
+
+class Proxy:
+    def __init__(self, relay: Relay, authority: Authority, report: Report) -> None:
+        self._relay = relay
+        self._authority = authority
+        self._report = report
+        self._password = secrets.token_hex(16)
+        self._contexts: dict[str, ssl.SSLContext] = {}
+
+    def url(self, port: int) -> str:
+        return f"http://{PROXY_USER}:{self._password}@127.0.0.1:{port}"
+
+    async def serve(self, listener: trio.SocketListener) -> None:
+        """Past the cap, connections wait in the listener's queue, where they cost this process nothing."""
+        room = trio.Semaphore(MAX_CONNECTIONS)
+
+        async def attend(stream: trio.SocketStream) -> None:
+            try:
+                await self.attend(stream)
+            finally:
+                room.release()
+
+        async with trio.open_nursery() as connections:
+            while True:
+                if room.value == 0:
+                    reason = f"the server holds {MAX_CONNECTIONS} connections, so its next one has to wait"
+                    self._report(UNKNOWN_HOST, Blocked(503, "too_many_connections", reason))
+                await room.acquire()
+                connections.start_soon(attend, await _accept(listener))
+
+    async def attend(self, stream: trio.abc.Stream) -> None:
+        """Serve one connection to its end. Nothing that happens on it reaches the caller."""
+        try:
+            async with aclosing(Channel(stream, h11.SERVER)) as child:
+                opening = await _first_line(stream)
+                if opening.startswith(_TLS_HANDSHAKE):
+                    self._report(UNKNOWN_HOST, Blocked(400, "proxy_ignored", _IGNORES_PROXY))
+                elif opening:
+                    # Some clients send CONNECT without Host, which h11 accepts only from HTTP/1.0.
+                    child.http.receive_data(_CONNECT_LINE.sub(rb"\g<1>0", opening))
+                    await self._converse(child, None)
+        except Exception as error:
+            if not isinstance(sole_cause(error), (trio.TooSlowError, *FAULTS)):
+                log.bug("egress_connection_failed", error)
+
+    async def _converse(self, child: Channel, inside: Origin | None) -> None:
+        """Serve requests: those for the proxy, or those inside a CONNECT to `inside`."""
+        while True:
+            where = inside.endpoint if inside else UNKNOWN_HOST
+            try:
+                if (head := await _next_head(child)) is None:
+                    return
+                if inside is None:
+                    self._authenticate(head)
+                url = _url_of(head, inside)
+                where = url.origin.endpoint
+                if head.method == b"CONNECT":
+                    await self._connect(child, url.origin)
+                    return
+                _check_host(head, url.origin)
+                await exchange.pass_through(child, head, url, self._relay)
+            except (Blocked, ExceptionGroup) as error:
+                if not isinstance(blocked := sole_cause(error), Blocked):
+                    raise
+                self._report(where, blocked)
+                await exchange.refuse(child, blocked)
+                return
+            if not child.recycle():
+                return
+
+    def _authenticate(self, head: h11.Request) -> None:
+        if head.target.startswith(b"/"):
+            raise Blocked(403, "proxy_ignored", _IGNORES_PROXY)
+        given = b",".join(values_of(list(head.headers), b"proxy-authorization")).rpartition(b" ")[2]
+        if not hmac.compare_digest(given, b64encode(f"{PROXY_USER}:{self._password}".encode())):
+            raise Blocked(407, "proxy_login_refused", "the request lacks the login that is in HTTPS_PROXY")
+
+    async def _connect(self, child: Channel, asked: Origin) -> None:
+        destination = self._relay.policy.destination(asked.host, asked.port)
+        self._relay.admit(destination)
+        with trio.fail_after(HEAD_SECONDS):
+            if not isinstance(await child.next_event(), h11.EndOfMessage):
+                raise bad_request("CONNECT takes no body")
+        if destination.swaps:
+            await _establish(child)
+            await self._read_inside(Remainder(child), destination)
+            return
+        async with aclosing(Channel(await self._relay.tunnel(destination), h11.CLIENT)) as vendor:
+            await _establish(child)
+            await splice(Remainder(child), vendor.stream)
+
+    async def _read_inside(self, stream: trio.abc.Stream, destination: Destination) -> None:
+        origin = destination.origin
+        if origin.scheme == "http":
+            # Node tunnels plain HTTP too.
+            await self._converse(Channel(stream, h11.SERVER), origin)
+            return
+        secured = trio.SSLStream(stream, self._context(origin), server_side=True, https_compatible=True)
+        try:
+            with trio.fail_after(HEAD_SECONDS):
+                await secured.do_handshake()
+        except trio.BrokenResourceError as fault:
+            if re.search("ALERT.*(UNKNOWN_CA|CERTIFICATE)", getattr(fault.__cause__, "reason", None) or ""):
+                reason = "the server does not trust the CA in SSL_CERT_FILE, so its secret cannot be swapped"
+                self._report(origin.endpoint, Blocked(400, "proxy_not_trusted", reason))
+            return
+        await self._converse(Channel(secured, h11.SERVER), origin)
+
+    def _context(self, origin: Origin) -> ssl.SSLContext:
+        def check_name(_connection: object, name: str | None, _context: object) -> int | None:
+            if name is None or name.lower().removesuffix(".") == origin.host:
+                return None
+            self._report(origin.endpoint, refused("the name in the TLS handshake is not the CONNECT target"))
+            return ssl.ALERT_DESCRIPTION_UNRECOGNIZED_NAME
+
+        if origin.endpoint not in self._contexts:
+            context = self._contexts[origin.endpoint] = self._authority.context_for(origin.host)
+            context.sni_callback = check_name
+        return self._contexts[origin.endpoint]
+
+
+async def _accept(listener: trio.SocketListener) -> trio.SocketStream:
+    while True:
+        try:
+            return await listener.accept()
+        except OSError as error:
+            if error.errno not in _OUT_OF_RESOURCES:
+                raise
+            await trio.sleep(ACCEPT_RETRY_SECONDS)
+
+
+async def _first_line(stream: trio.abc.Stream) -> bytes:
+    """At least the first line, unless what comes is TLS, too long, or cut short."""
+    data = bytearray()
+    with trio.fail_after(HEAD_SECONDS):
+        while more := await stream.receive_some(READ_BYTES):
+            data += more
+            if b"\n" in more or data.startswith(_TLS_HANDSHAKE) or len(data) > MAX_HEAD_BYTES:
+                break
+    return bytes(data)
+
+
+async def _next_head(child: Channel) -> h11.Request | None:
+    try:
+        if not any(child.http.trailing_data):
+            with trio.fail_after(IDLE_SECONDS):
+                await child.receive()
+        with trio.fail_after(HEAD_SECONDS):
+            event = await child.next_event()
+    except h11.RemoteProtocolError as error:
+        raise Blocked(error.error_status_hint, "bad_request", "the request is not valid HTTP/1.1") from None
+    return event if isinstance(event, h11.Request) else None
+
+
+def _url_of(head: h11.Request, inside: Origin | None) -> Url:
+    target = head.target.decode()
+    try:
+        if head.method == b"CONNECT":
+            if inside is not None:
+                raise refused("a CONNECT cannot be sent inside another")
+            host, port = split_authority(target)
+            return Url(Origin("https", host, port or DEFAULT_PORTS["https"]), "")
+        url = Url(inside, target) if inside and target.startswith("/") else parse_url(target)
+    except UrlRefused as refusal:
+        raise refused(str(refusal)) from None
+    if inside is not None and url.origin != inside:
+        raise refused("the request's URL is not at the CONNECT target")
+    return url
+
+
+def _check_host(head: h11.Request, origin: Origin) -> None:
+    for value in values_of(list(head.headers), b"host"):
+        with suppress(UrlRefused):
+            if split_authority(value.decode("latin-1")) in ((origin.host, origin.port), (origin.host, None)):
+                continue
+        raise refused("the Host header does not name the request's destination")
+
+
+async def _establish(child: Channel) -> None:
+    await child.send(h11.Response(status_code=200, reason=b"Connection established", headers=[]))

@@ -1,0 +1,63 @@
+"""Auditing what the shield turned away, in a bounded number of rows however hard a child tries."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import trio
+
+from stdiobox import logs
+from stdiobox.egress.policy import Blocked
+from stdiobox.store.records import AuditRow
+
+PERIOD_SECONDS = 60
+MAX_HOSTS_A_PERIOD = 20
+OTHER_HOSTS = "(other hosts)"
+
+log = logs.get("egress")
+
+
+@dataclass
+class _Sum:
+    reason: str
+    repeats: int = 0
+
+
+class RefusalLog:
+    """The first refusal of a host is a row at once. Its repeats in that minute are one more, at the end."""
+
+    def __init__(self, record: Callable[[AuditRow], None]) -> None:
+        self._record = record
+        self._sums: dict[tuple[str, str, str], _Sum] = {}
+        self._hosts: Counter[str] = Counter()
+
+    def add(self, profile: str, host: str, blocked: Blocked) -> None:
+        key, reason = (profile, host, blocked.code), blocked.reason
+        if key not in self._sums and self._hosts[profile] >= MAX_HOSTS_A_PERIOD:
+            key = (profile, OTHER_HOSTS, blocked.code)
+            reason = f"more than {MAX_HOSTS_A_PERIOD} destinations were refused in a minute"
+        if key in self._sums:
+            self._sums[key].repeats += 1
+            return
+        self._sums[key] = _Sum(reason)
+        self._hosts[profile] += 1
+        self._write(*key, reason, 1)
+
+    def flush(self) -> None:
+        sums, self._sums, self._hosts = self._sums, {}, Counter()
+        for key, total in sums.items():
+            if total.repeats:
+                self._write(*key, total.reason, total.repeats)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                await trio.sleep(PERIOD_SECONDS)
+                self.flush()
+        finally:
+            self.flush()
+
+    def _write(self, profile: str, host: str, code: str, reason: str, count: int) -> None:
+        detail: dict[str, object] = {"host": host, "count": count, "reason": reason}
+        log.warning(code, profile=profile, **detail)
+        self._record(AuditRow("refusal", "refused", profile_id=profile, code=code, detail=detail))

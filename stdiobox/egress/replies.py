@@ -1,0 +1,139 @@
+"""A vendor's reply as a child may see it: decoded, and with no secret in its head or body."""
+
+import math
+
+import h11
+import trio
+
+from stdiobox.egress.bodies import PIECE_BYTES, Undecodable, inflater_for
+from stdiobox.egress.channel import FAULTS, Channel, Headers, explain, values_of, words_of
+from stdiobox.egress.policy import Blocked
+from stdiobox.egress.scrubber import Patterns, Scrubber
+
+MAX_INFLATED_BYTES = 32 * 1024 * 1024
+# After this silence in the middle of a line, the child gets what has come so far.
+QUIET_SECONDS = 0.1
+
+# These describe one connection, and the proxy has two.
+HOP_HEADERS = frozenset(
+    b"connection keep-alive proxy-connection proxy-authorization proxy-authenticate te trailer"
+    b" transfer-encoding upgrade".split()
+)
+
+
+def vendor_failed(reason: str) -> Blocked:
+    return Blocked(502, "vendor_failed", reason)
+
+
+def without_hop_headers(headers: Headers, *more: bytes) -> Headers:
+    dropped = HOP_HEADERS.union(more, words_of(headers, b"connection"))
+    return [(name, value) for name, value in headers if name.lower() not in dropped]
+
+
+class Reply:
+    """`headers` has no framing, since scrubbing changes a body's length. Reading raises Blocked."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        head: h11.Response | h11.InformationalResponse,
+        method: bytes,
+        patterns: Patterns,
+    ) -> None:
+        self.channel = channel
+        self.patterns = patterns
+        self.status = head.status_code
+        self.reason = patterns.scrub(head.reason)
+        self.has_body = method != b"HEAD" and self.status not in (101, 204, 304)
+        raw = head.headers.raw_items()
+        try:
+            self._inflater = inflater_for(raw) if self.has_body else None
+        except Undecodable as fault:
+            raise vendor_failed(f"the vendor's reply cannot be scrubbed: {fault}") from None
+        framing = (b"content-length", b"content-encoding") if self.has_body else ()
+        self.headers = _scrub_headers(without_hop_headers(raw, *framing), patterns)
+        self._scrubber = Scrubber(patterns)
+        self._received_all = self.status == 101
+        self._scrubbed_all = self.status == 101
+        self._settled = b""
+
+    @property
+    def is_event_stream(self) -> bool:
+        return b"".join(values_of(self.headers, b"content-type")).lower().startswith(b"text/event-stream")
+
+    @property
+    def ended(self) -> bool:
+        return self._scrubbed_all and not self._settled
+
+    async def settle(self) -> None:
+        """Decode a compressed body before the head goes out, while a fault in it can still be a 502."""
+        if self._inflater is not None and not self.is_event_stream:
+            self._settled = await self.read_all(MAX_INFLATED_BYTES)
+
+    async def read(self) -> bytes:
+        """The next piece of the body; empty at its end."""
+        await trio.lowlevel.checkpoint()
+        while not (data := self.read_ready()) and not self.ended:
+            with trio.move_on_after(QUIET_SECONDS if self._scrubber.withholds else math.inf) as quiet:
+                try:
+                    await self.channel.receive()
+                except FAULTS as fault:
+                    raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
+            if quiet.cancelled_caught:
+                return self._scrubber.pause()
+        return data
+
+    async def read_all(self, limit: int) -> bytes:
+        body = bytearray()
+        while data := await self.read():
+            body += data
+            if len(body) > limit:
+                raise vendor_failed(f"the vendor's reply is larger than {limit} bytes")
+        return bytes(body)
+
+    def read_ready(self) -> bytes:
+        """What can be had without waiting. Empty means that more input is needed, or the end."""
+        data, self._settled = self._settled, b""
+        try:
+            while not data and not self._scrubbed_all:
+                plain = self._decode_ready()
+                if self._scrubbed_all:
+                    return self._scrubber.finish(plain)
+                if not plain:
+                    break
+                data = self._scrubber.feed(plain)
+        except Undecodable as fault:
+            raise vendor_failed(f"the vendor's reply cannot be scrubbed: {fault}") from None
+        except h11.ProtocolError as fault:
+            raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
+        return data
+
+    def _decode_ready(self) -> bytes:
+        if self._inflater is None:
+            plain = self._raw_ready()
+            self._scrubbed_all = self._received_all
+            return plain
+        while not (plain := self._inflater.take()) and (raw := self._raw_ready()):
+            self._inflater.feed(raw)
+        if not plain and self._received_all:
+            self._inflater.finish()
+            self._scrubbed_all = True
+        return plain
+
+    def _raw_ready(self) -> bytes:
+        raw = bytearray()
+        while not self._received_all and len(raw) < PIECE_BYTES and (event := self.channel.ready_event()):
+            if isinstance(event, h11.Data):
+                raw += event.data
+            else:
+                # Trailers are dropped with it.
+                self._received_all = True
+        return bytes(raw)
+
+
+def _scrub_headers(headers: Headers, patterns: Patterns) -> Headers:
+    # One search over all of them is the usual case's whole cost.
+    joined = b"\n".join(part for header in headers for part in header)
+    if patterns.scrub(joined) == joined:
+        return headers
+    return [(name, patterns.scrub(value)) for name, value in headers if patterns.scrub(name) == name]

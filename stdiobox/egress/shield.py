@@ -1,0 +1,178 @@
+"""The shield as the rest of the box sees it: a mode for each provider and a guard for each instance."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, asynccontextmanager
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import trio
+
+from stdiobox.egress import environment
+from stdiobox.egress.outbound import Outbound, Resolver
+from stdiobox.egress.policy import Blocked, Policy
+from stdiobox.egress.refusal_log import RefusalLog
+from stdiobox.egress.relay import Relay
+from stdiobox.masking import Mask
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import Egress, Provider, RemoteServer
+from stdiobox.refusals import Refusal
+from stdiobox.settings import ConfigError, Settings
+from stdiobox.store.records import AuditRow
+from stdiobox.system.children import Isolation, Spawner, beside
+
+if TYPE_CHECKING:
+    from stdiobox.egress.authority import Authority
+
+# A vendor may take as long as a call may, and never less than this.
+MIN_REPLY_SECONDS = 120
+WAITING_CONNECTIONS = 1024
+
+
+class ShieldMode(StrEnum):
+    ENFORCED = "enforced"
+    PROXY_ONLY = "proxy_only"
+    OFF = "off"
+
+
+@dataclass(frozen=True)
+class Guard:
+    """What one child is started with. It is worthless once the guard is left."""
+
+    # By field: the placeholder where the field is swapped, else the value itself.
+    values: Mapping[str, str] = field(repr=False)
+    env: Mapping[str, str] = field(repr=False)
+    # The one loopback port to which the child is to be confined.
+    proxy_port: int | None = None
+
+
+class Shield:
+    def __init__(
+        self, settings: Settings, spawner: Spawner, outbound: Outbound, refusals: RefusalLog, files: ExitStack
+    ) -> None:
+        self.outbound = outbound
+        self.own_ports = outbound.own_ports
+        self._settings = settings
+        self._spawner = spawner
+        self._refusals = refusals
+        self._files = files
+
+    def mode(self, provider: Provider) -> ShieldMode:
+        if self._egress(provider) is None:
+            return ShieldMode.OFF
+        return ShieldMode.PROXY_ONLY if self._why_not_enforced() else ShieldMode.ENFORCED
+
+    def unswapped(self, provider: Provider) -> list[str]:
+        """The secret fields whose real values reach the child."""
+        swapped = {rule.field for rule in (self._egress(provider) or Egress()).swap}
+        return [each.name for each in provider.fields if each.secret and each.name not in swapped]
+
+    def require(self, provider: Provider) -> None:
+        """Under BOX_SHIELD=required, raise ConfigError for all that falls short."""
+        if self._settings.shield != "required":
+            return
+        faults = [
+            f"the secret field {name} has no swap rule in box.yaml" for name in self.unswapped(provider)
+        ]
+        if provider.egress is None:
+            faults = [f"the provider {provider.name} has no box.yaml that declares egress"]
+        if faults := faults + self._why_not_enforced():
+            raise ConfigError([f"BOX_SHIELD is required, but {fault}" for fault in faults])
+
+    @asynccontextmanager
+    async def guard(self, provider: Provider, account: Account) -> AsyncIterator[Guard]:
+        """Run one instance's proxy. Leaving ends its placeholders, its port and its open streams."""
+        if (egress := self._egress(provider)) is None:
+            trust = environment.trust(self._company_bundle) if self._settings.ca_file else {}
+            yield Guard(account.values(), trust | environment.company_proxy(self._settings))
+            return
+        from stdiobox.egress.proxy import Proxy
+
+        async with self.relay(provider, account) as relay, self._listen() as (listener, port):
+            proxy = Proxy(relay, self._authority, partial(self.report, account))
+            values = relay.policy.values
+            env = environment.declared(egress, values) | environment.trust(self._shield_bundle)
+            env |= environment.shield_proxy(proxy.url(port))
+            if isinstance(provider.server, RemoteServer):
+                env |= environment.remote(provider.server, values, self._settings)
+            async with beside(partial(proxy.serve, listener)):
+                yield Guard(values, env, None if self._settings.shield == "off" else port)
+
+    def relay(
+        self, provider: Provider, account: Account, placeholders: Mapping[str, str] | None = None
+    ) -> AbstractAsyncContextManager[Relay]:
+        """The swap without a proxy in front, for a caller that reads the requests itself."""
+        policy = Policy(provider.egress or Egress(), account, placeholders)
+        seconds = max(MIN_REPLY_SECONDS, self._settings.call_timeout_seconds)
+        return aclosing(Relay(policy, self.outbound, seconds))
+
+    def report(self, account: Account, host: str, blocked: Blocked) -> None:
+        """Audit a refusal. A child chooses the host, and could spell an unswapped secret in it."""
+        hide = Mask(secret.reveal().lower() for secret in account.secrets.values()).text
+        self._refusals.add(
+            account.profile, hide(host), Blocked(blocked.status, blocked.code, hide(blocked.reason))
+        )
+
+    def _egress(self, provider: Provider) -> Egress | None:
+        # A remote provider's child is our own bridge, which knows no way out but the proxy.
+        wanted = self._settings.shield != "off" or isinstance(provider.server, RemoteServer)
+        return provider.egress if wanted else None
+
+    def _why_not_enforced(self) -> list[str]:
+        faults = {
+            "BOX_SHIELD is off": self._settings.shield == "off",
+            "children cannot be confined (that takes Linux 5.14 on x86_64)": not self._spawner.can_confine,
+            "children share the box's uid (start it as root, with `launch`)": (
+                self._spawner.isolation is not Isolation.PER_SLOT_UID
+            ),
+        }
+        return [fault for fault, applies in faults.items() if applies]
+
+    @cached_property
+    def _authority(self) -> Authority:
+        from stdiobox.egress.authority import Authority
+
+        return Authority()
+
+    @cached_property
+    def _shield_bundle(self) -> Path:
+        return self._bundle(self._authority.certificate)
+
+    @cached_property
+    def _company_bundle(self) -> Path:
+        return self._bundle(b"")
+
+    def _bundle(self, own_certificate: bytes) -> Path:
+        file = environment.bundle_file(self._spawner.run_dir, self._settings.ca_file, own_certificate)
+        return self._files.enter_context(file)
+
+    @asynccontextmanager
+    async def _listen(self) -> AsyncIterator[tuple[trio.SocketListener, int]]:
+        try:
+            bound = socket.create_server(("127.0.0.1", 0), backlog=WAITING_CONNECTIONS)
+        except OSError as error:
+            message = f"The egress proxy cannot listen on loopback: {error.strerror}."
+            raise Refusal("instance_unavailable", message, "Raise the box's limit of open files.") from None
+        with trio.socket.from_stdlib_socket(bound) as listening:
+            port = listening.getsockname()[1]
+            self.own_ports.add(port)
+            try:
+                yield trio.SocketListener(listening), port
+            finally:
+                self.own_ports.discard(port)
+
+
+@asynccontextmanager
+async def open_shield(
+    settings: Settings, spawner: Spawner, record: Callable[[AuditRow], None], resolver: Resolver | None = None
+) -> AsyncIterator[Shield]:
+    refusals = RefusalLog(record)
+    with ExitStack() as files:
+        shield = Shield(settings, spawner, Outbound(settings, resolver), refusals, files)
+        async with beside(refusals.run):
+            yield shield
