@@ -193,10 +193,11 @@ class Connection:
 class Exchange:
     """One request and its reply. Header names are in lower case; repeated headers are joined."""
 
-    __slots__ = ("_connection", "headers", "method", "path", "query", "streaming")
+    __slots__ = ("_body", "_connection", "headers", "method", "path", "query", "streaming")
 
     def __init__(self, connection: Connection, request: h11.Request) -> None:
         self._connection = connection
+        self._body: bytes | None = None
         self.streaming = False
         self.method = request.method.decode()
         self.path, _, self.query = request.target.decode("latin-1").partition("?")
@@ -214,6 +215,8 @@ class Exchange:
 
     async def body(self, limit: int) -> bytes:
         """Raises HttpError(413) without reading more than `limit` bytes."""
+        if self._body is not None:
+            return self._body
         connection = self._connection
         if int(self.headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
@@ -224,7 +227,8 @@ class Exchange:
             body += event.data
             if len(body) > limit:
                 raise _too_large(limit)
-        return bytes(body)
+        self._body = bytes(body)
+        return self._body
 
     async def reply(self, status: int, body: bytes = b"", headers: Headers = ()) -> None:
         await self._connection.reply(status, body, headers, head_only=self.method == "HEAD")

@@ -1,0 +1,172 @@
+"""`/mcp`: the endpoint that the Keystone door calls. Both eras, no sessions, JSON or SSE."""
+
+import re
+import time
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from stdiobox.calls import Call, CallPath, Trail
+from stdiobox.front import identity
+from stdiobox.front.creds_tools import DEFINITIONS, CredsTools
+from stdiobox.front.gate import Gate
+from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
+from stdiobox.wire import eras, jsonrpc, mirrors, results, sse
+from stdiobox.wire.eras import Era, Request
+from stdiobox.wire.http import JSON, Exchange, HttpError
+from stdiobox.wire.jsonrpc import Members, RpcError
+
+MAX_BATCH_MESSAGES = 64
+# The last revision that allows arrays, and the one meant when there is no version header.
+BATCH_VERSION = "2025-03-26"
+
+EVENT_STREAM = (
+    ("Content-Type", "text/event-stream"),
+    ("Cache-Control", "no-cache"),
+    ("X-Accel-Buffering", "no"),
+)
+
+_OWN_TOOLS = frozenset(tool["name"] for tool in DEFINITIONS)
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+class Door:
+    def __init__(self, settings: Settings, calls: CallPath, creds: CredsTools) -> None:
+        self._calls = calls
+        self._creds = creds
+        self._gate = Gate(settings)
+        self._verifier = identity.Verifier(settings)
+        self._max_body_bytes = settings.max_message_bytes
+        tools = calls.catalog.tools.values()
+        self._answers = eras.Answers([*(tool.definition for tool in tools), *DEFINITIONS])
+        self._mirrors = {
+            tool.name: tuple(mirrors.declared(tool.definition.get("inputSchema"))) for tool in tools
+        }
+
+    async def handle(self, exchange: Exchange) -> None:
+        if denial := self._gate.denial(exchange.headers):
+            self._calls.tally.refusals_total[denial.code] += 1
+            await exchange.reply(denial.status, denial.body, denial.headers)
+            return
+        if exchange.method != "POST":
+            await exchange.reply(405, b'{"error":"method_not_allowed"}', (*JSON, ("Allow", "POST")))
+            return
+        _check_media_type(exchange.headers)
+        body = await exchange.body(self._max_body_bytes)
+        try:
+            jsonrpc.check_text(body)
+            if body[:64].lstrip().startswith(b"["):
+                status, answer = await self._answer_batch(exchange, body)
+            else:
+                status, answer = await self._answer(exchange, jsonrpc.decode(body), may_stream=True)
+        except RpcError as error:
+            status, answer = 400, jsonrpc.error_response(jsonrpc.NULL, error)
+        if status == 200 and not exchange.streaming and _accepts_only_events(exchange.headers):
+            await exchange.begin(200, EVENT_STREAM)
+        if exchange.streaming:
+            await exchange.end(sse.encode(answer))
+        else:
+            await exchange.reply(status, answer, JSON if answer else ())
+
+    async def _answer_batch(self, exchange: Exchange, body: bytes) -> tuple[int, bytes]:
+        if (items := jsonrpc.items(body)) is None:
+            raise RpcError(jsonrpc.PARSE_ERROR, "Parse error: the message is not JSON.")
+        version = exchange.headers.get("mcp-protocol-version", BATCH_VERSION)
+        if version != BATCH_VERSION or not 0 < len(items) <= MAX_BATCH_MESSAGES:
+            raise RpcError(
+                jsonrpc.INVALID_REQUEST,
+                f"Invalid request: an array needs MCP {BATCH_VERSION} and 1 to {MAX_BATCH_MESSAGES} messages.",
+            )
+        answers = []
+        for item in items:
+            try:
+                answers.append((await self._answer(exchange, jsonrpc.decode(item), may_stream=False))[1])
+            except RpcError as error:
+                answers.append(jsonrpc.error_response(jsonrpc.NULL, error))
+        return (200, b"[%b]" % b",".join(filter(None, answers))) if any(answers) else (202, b"")
+
+    async def _answer(
+        self, exchange: Exchange, message: jsonrpc.Message, *, may_stream: bool
+    ) -> tuple[int, bytes]:
+        # That includes `notifications/cancelled`: without sessions its id could be anyone's.
+        if not (message.id and message.method):
+            return 202, b""
+        request = None
+        try:
+            request = eras.read_request(message, exchange.headers.get("mcp-protocol-version"))
+            if request.era is Era.STATELESS:
+                mirrors.check(request, exchange.headers, self._mirrors)
+                eras.check_version(request)
+            if request.method == "tools/call":
+                result = eras.tool_result(request.era, await self._call(exchange, request, may_stream))
+            else:
+                result = self._answers.result(request)
+            return 200, jsonrpc.response(request.id, result)
+        except RpcError as error:
+            id = jsonrpc.NULL if error.code == jsonrpc.INVALID_REQUEST else message.id
+            return _status(request, error), jsonrpc.error_response(id, error)
+
+    async def _call(self, exchange: Exchange, request: Request, may_stream: bool) -> bytes:
+        headers = exchange.headers
+        tool, arguments = eras.read_tool_call(request)
+        try:
+            caller, assertion = self._verifier.verify(headers.get(identity.HEADER), tool, time.time())
+        except Refusal as refusal:
+            self._calls.count_unidentified()
+            return results.refusal(refusal)
+        call = Call(caller, tool, arguments, request.meta, assertion, era=request.era)
+        call.traceparent = _traceparent(request, headers)
+        if (
+            may_stream
+            and "progressToken" in request.meta
+            and "text/event-stream" in headers.get("accept", "")
+        ):
+            call.progress = partial(_report_progress, exchange, request)
+        # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
+        if tool in _OWN_TOOLS:
+            return await self._calls.run(call, own_tool=self._run_own_tool)
+        if request.era is Era.HANDSHAKE:
+            return await self._calls.run(call)
+        with exchange.cancel_on_hangup():
+            return await self._calls.run(call)
+
+    async def _run_own_tool(self, call: Call, trail: Trail) -> bytes:
+        try:
+            arguments: dict[str, Any] = msgspec.json.decode(call.arguments or b"{}")
+        except ValueError:
+            raise Refusal(
+                "invalid_argument", "A number is out of range.", "Use a small whole number."
+            ) from None
+        jti = call.assertion.jti if call.assertion else None
+        answer = await self._creds.run(call.tool, arguments, call.caller, jti)
+        trail.written = answer.audited
+        return results.success(answer.result)
+
+
+def _report_progress(exchange: Exchange, request: Request, params: Members) -> None:
+    exchange.offer(sse.encode(eras.progress_notification(request, params)), EVENT_STREAM)
+
+
+def _status(request: Request | None, error: RpcError) -> int:
+    if request is not None and request.era is Era.HANDSHAKE:
+        return 200
+    return 404 if error.code == jsonrpc.METHOD_NOT_FOUND else 400
+
+
+def _check_media_type(headers: Mapping[str, str]) -> None:
+    media_type = headers.get("content-type", "application/json").partition(";")[0].strip().lower()
+    if media_type != "application/json" or headers.get("content-encoding", "identity").lower() != "identity":
+        raise HttpError(415, "Send uncompressed JSON with Content-Type: application/json.")
+
+
+def _accepts_only_events(headers: Mapping[str, str]) -> bool:
+    accept = headers.get("accept", "")
+    return "json" not in accept and "*" not in accept and "text/event-stream" in accept
+
+
+def _traceparent(request: Request, headers: Mapping[str, str]) -> str | None:
+    value = jsonrpc.string(request.meta.get("traceparent")) or headers.get("traceparent")
+    return value if value and _TRACEPARENT.fullmatch(value) else None

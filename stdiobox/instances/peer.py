@@ -1,0 +1,141 @@
+"""JSON-RPC with a child over its pipes: our own ids, and each answer to its one asker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+import trio
+
+from stdiobox.instances import pipes
+from stdiobox.instances.stderr import ChildLog
+from stdiobox.refusals import Refusal
+from stdiobox.wire import jsonrpc, repair
+from stdiobox.wire.jsonrpc import Members, Message, RpcError
+from stdiobox.wire.lines import LineFramer, Overlong
+
+LINES_PER_TURN = 64
+
+# Runs in the reader's task, so it must neither wait nor raise.
+Progress = Callable[[Members], None]
+
+
+@dataclass(slots=True)
+class _Pending:
+    progress: Progress | None
+    answer: Message | None = None
+    done: trio.Event = field(default_factory=trio.Event)
+
+
+class Peer:
+    def __init__(self, stdin: int, stdout: int, log: ChildLog, max_line_bytes: int) -> None:
+        self.outbox = pipes.Outbox(stdin)
+        self.on_notification: dict[str, Callable[[bytes], None]] = {}
+        # Counts the child's messages: any of them proves it alive.
+        self.heard = 0
+        self.closed = trio.Event()
+        self.reason: Refusal | None = None
+        self._stdout = stdout
+        self._log = log
+        self._max_line_bytes = max_line_bytes
+        self._ids = count(1)
+        self._pending: dict[bytes, _Pending] = {}
+
+    async def request(self, method: str, params: bytes) -> bytes:
+        """The raw, unmasked result. Raises the child's RpcError, or the Refusal that closed the link."""
+        return await self.exchange(self.next_id(), method, params)
+
+    def next_id(self) -> int:
+        return next(self._ids)
+
+    async def exchange(self, id: int, method: str, params: bytes, progress: Progress | None = None) -> bytes:
+        """`progress` gets the notifications whose token is `id`."""
+        self._raise_if_closed()
+        key, pending = b"%d" % id, _Pending(progress)
+        line = jsonrpc.as_line(jsonrpc.request(id, method, params))
+        self._pending[key] = pending
+        self.outbox.put(line)
+        try:
+            await pending.done.wait()
+        finally:
+            unanswered = self._pending.pop(key, None) is not None
+            if unanswered and not self.outbox.withdraw(line) and method == "tools/call":
+                self.notify("notifications/cancelled", {"requestId": id})
+        if (answer := pending.answer) is None:
+            self._raise_if_closed()
+        assert answer is not None
+        if answer.error and answer.error != jsonrpc.NULL:
+            raise jsonrpc.read_error(answer.error)
+        return bytes(answer.result)
+
+    def notify(self, method: str, params: object) -> None:
+        self._send(jsonrpc.notification(method, params))
+
+    def close(self, reason: Refusal) -> None:
+        """Fail every request, now and later. The first reason stands."""
+        self.reason = self.reason or reason
+        self.closed.set()
+        while self._pending:
+            self._pending.popitem()[1].done.set()
+
+    async def read(self) -> None:
+        """Returns at the end of the child's stdout."""
+        framer = LineFramer(self._max_line_bytes)
+        while data := await pipes.receive(self._stdout):
+            for number, line in enumerate(framer.feed(data), 1):
+                self._take(line)
+                if number % LINES_PER_TURN == 0:
+                    await trio.lowlevel.checkpoint()
+        for line in framer.finish():
+            self._take(line)
+
+    def _take(self, line: bytes | Overlong) -> None:
+        # The id of a line that cannot be read may come last, so nobody knows whose answer it was.
+        if isinstance(line, Overlong):
+            self.close(_unreadable(f"is longer than {self._max_line_bytes} bytes (BOX_MAX_MESSAGE_BYTES)"))
+            return
+        try:
+            message, nulled = repair.read(line)
+        except RpcError:
+            self._log.noise(line)
+        except RecursionError:
+            self.close(_unreadable("is nested too deeply"))
+        else:
+            if nulled:
+                self._log.warning("non_finite_number_replaced: NaN or Infinity was delivered as null")
+            self.heard += 1
+            self._dispatch(message)
+
+    def _dispatch(self, message: Message) -> None:
+        if not message.method:
+            if (pending := self._pending.pop(bytes(message.id).strip(b'"'), None)) is not None:
+                pending.answer = message
+                pending.done.set()
+        elif message.id and message.method == "ping":
+            self._send(jsonrpc.response(message.id, b"{}"))
+        elif message.id:
+            refused = RpcError(jsonrpc.METHOD_NOT_FOUND, "This client has no capabilities.")
+            self._send(jsonrpc.error_response(message.id, refused))
+        elif message.method == "notifications/progress":
+            params = jsonrpc.members(message.params) or {}
+            pending = self._pending.get(bytes(params.get("progressToken", b"")).strip(b'"'))
+            if pending is not None and pending.progress is not None:
+                pending.progress(params)
+        elif (listener := self.on_notification.get(message.method)) is not None:
+            listener(bytes(message.params))
+
+    def _send(self, message: bytes) -> None:
+        if self.reason is None and not self.outbox.full:
+            self.outbox.put(jsonrpc.as_line(message))
+
+    def _raise_if_closed(self) -> None:
+        if (reason := self.reason) is not None:
+            # A new one for each asker: an exception collects the traceback of whoever raises it.
+            raise Refusal(reason.code, reason.message, reason.hint, **reason.extra)
+
+
+def _unreadable(fault: str) -> Refusal:
+    return Refusal(
+        "upstream_error",
+        f"The server wrote a message that {fault}, and is being restarted.",
+        "The call may have run. Ask for less data, or ask the operator to raise the limit.",
+    )

@@ -1,0 +1,75 @@
+"""The supervisor's rules. They take the time as an argument and do no I/O."""
+
+from dataclasses import dataclass
+
+FIRST_BACKOFF_SECONDS = 1
+MAX_BACKOFF_SECONDS = 60
+STABLE_SECONDS = 60
+MAX_FAILED_STARTS = 5
+MAX_MISSED_PINGS = 3
+
+
+@dataclass
+class Backoff:
+    """How one edition of a profile has fared."""
+
+    edition: str
+    not_before: float = float("-inf")
+    failed_starts: int = 0
+    restarts: int = 0
+    _delay: float = FIRST_BACKOFF_SECONDS
+
+    @property
+    def gave_up(self) -> bool:
+        return self.failed_starts >= MAX_FAILED_STARTS
+
+    def started(self) -> None:
+        self.failed_starts = 0
+
+    def start_failed(self, now: float) -> None:
+        self.failed_starts += 1
+        self.crashed(now, ran_seconds=0)
+
+    def crashed(self, now: float, ran_seconds: float) -> None:
+        if ran_seconds >= STABLE_SECONDS:
+            self._delay = FIRST_BACKOFF_SECONDS
+        self.not_before = now + self._delay
+        self._delay = min(self._delay * 2, MAX_BACKOFF_SECONDS)
+        self.restarts += 1
+
+
+class Silence:
+    """Counts missed pings since the child last said anything.
+
+    A child that serves one request at a time cannot answer during a call, so misses are excused
+    until the oldest call's deadline. That is granted once, or steady traffic would hide a frozen child.
+    """
+
+    def __init__(self) -> None:
+        self.misses = 0
+        self._excused_until: float | None = None
+
+    def missed(self, now: float, oldest_deadline: float | None) -> bool:
+        """Whether this miss counts."""
+        if self._excused_until is None:
+            self._excused_until = oldest_deadline
+        if self._excused_until is not None and now < self._excused_until:
+            return False
+        self.misses += 1
+        return True
+
+
+class TokenBucket:
+    def __init__(self, per_second: float, burst: int, now: float) -> None:
+        self._per_second = per_second
+        self._burst = burst
+        self._tokens = float(burst)
+        self._filled_at = now
+
+    def take(self, now: float) -> bool:
+        self._tokens = min(self._burst, self._tokens + (now - self._filled_at) * self._per_second)
+        self._filled_at = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True

@@ -1,0 +1,159 @@
+"""Starting a child for an account. Leaving `start` is the only way it stops, and then nothing of it remains."""
+
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from dataclasses import dataclass
+
+import trio
+
+from stdiobox.egress.shield import Guard, Shield
+from stdiobox.instances import pipes
+from stdiobox.instances.link import Link
+from stdiobox.instances.running import Running, lost, masked_error
+from stdiobox.instances.stderr import ChildLog
+from stdiobox.masking import Mask
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
+from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
+from stdiobox.store.opening import Store
+from stdiobox.system.children import Child, ChildLaunch, Spawner
+from stdiobox.system.slots import Slots
+from stdiobox.tally import Tally
+from stdiobox.tasks import beside
+from stdiobox.wire.jsonrpc import RpcError
+
+# After one sign of a child's end (exit, or a closed pipe), how long the others may take to follow.
+LAST_WORDS_SECONDS = 0.25
+
+
+class StartFailed(Refusal):
+    """The masked tail of stderr is for the log and for administrators, not for callers."""
+
+    def __init__(self, cause: str, stderr_tail: list[str]) -> None:
+        super().__init__(
+            "instance_unavailable",
+            f"The server could not start. {cause}",
+            "The end of its stderr usually says why.",
+            stderr_tail=stderr_tail,
+        )
+
+
+@dataclass(frozen=True)
+class Starter:
+    provider: Provider
+    spawner: Spawner
+    slots: Slots
+    shield: Shield
+    settings: Settings
+    tally: Tally
+
+    @asynccontextmanager
+    async def start(
+        self, account: Account, generation: int = 0, store: Store | None = None
+    ) -> AsyncIterator[Running]:
+        """Raises Refusal. With a `store`, a held CLI resumes and saves its login there."""
+        await self.spawner.prepare(self.provider.name)
+        with self.slots.claim() as slot:
+            async with (
+                self.shield.guard(self.provider, account) as guard,
+                self.spawner.child(slot, self._launch(account, guard)) as child,
+                beside() as tasks,
+            ):
+                everything = Mask([*account.values().values(), *guard.values.values(), *self._own_secrets()])
+                log = ChildLog(
+                    everything, self.tally, profile=account.profile, generation=generation, slot=slot.number
+                )
+                stdin, stdout = pipes.descriptor(child.stdin), pipes.descriptor(child.stdout)
+                link = Link(stdin, stdout, log, self.settings.max_message_bytes)
+                tasks.start_soon(log.drain, pipes.descriptor(child.stderr))
+                tasks.start_soon(log.report_suppressed)
+                tasks.start_soon(_run_link, link, child, log)
+                try:
+                    await self._handshake(link, log, everything)
+                    secrets = Mask([*(s.reveal() for s in account.secrets.values()), *self._own_secrets()])
+                    timeout = self.settings.call_timeout_seconds
+                    async with self._held_login(link, account, guard, store):
+                        yield Running(account.profile, link, slot, child.pid, secrets, log, timeout)
+                finally:
+                    link.close(lost("was stopped during the call"))
+
+    def _launch(self, account: Account, guard: Guard) -> ChildLaunch:
+        server = self.provider.server
+        env: dict[str, str] = {}
+        arguments: list[str] = []
+        # Our own children (the bridge, the CLI holder) get their values from the guard or over stdin.
+        if isinstance(server, StdioServer):
+            env.update(server.static_env)
+            for field in account.variant.fields:
+                if field.name in guard.values and field.arg:
+                    arguments += (field.arg, guard.values[field.name])
+                elif field.name in guard.values:
+                    env[field.name] = guard.values[field.name]
+        return ChildLaunch(self.provider.name, tuple(arguments), {**env, **guard.env}, guard.proxy_port)
+
+    def _own_secrets(self) -> list[str]:
+        """An unshielded child is given the company proxy's URL, and its password with it."""
+        credentials, at, _ = self.settings.https_proxy.reveal().rpartition("@")
+        return [credentials.rpartition(":")[2]] if at else []
+
+    async def _handshake(self, link: Link, log: ChildLog, mask: Mask) -> None:
+        seconds = self.settings.start_timeout_seconds
+        cause = f"It did not answer initialize within {seconds} seconds (BOX_START_TIMEOUT_SECONDS)."
+        try:
+            with trio.move_on_after(seconds):
+                await link.handshake()
+                return
+        except RpcError as error:
+            cause = f"It refused initialize: {masked_error(error, mask).message}"
+        except Refusal as refusal:
+            cause = refusal.message
+        raise StartFailed(cause, log.tail())
+
+    def _held_login(
+        self, link: Link, account: Account, guard: Guard, store: Store | None
+    ) -> AbstractAsyncContextManager[object]:
+        if isinstance(self.provider.server, StdioServer | RemoteServer):
+            return nullcontext()
+        from stdiobox.holder.session import attend
+
+        return attend(link, self.provider, account, guard.values, store, self.settings.max_message_bytes)
+
+
+async def _run_link(link: Link, child: Child, log: ChildLog) -> None:
+    """Move the link's bytes until the child exits or closes a pipe, then close the link with the reason."""
+    status: int | None = None
+
+    def wind_down() -> None:
+        # A grandchild may hold the pipes open, and a child may close one and live on.
+        tasks.cancel_scope.deadline = min(
+            tasks.cancel_scope.deadline, trio.current_time() + LAST_WORDS_SECONDS
+        )
+
+    async def write() -> None:
+        await link.outbox.run()
+        wind_down()
+
+    async def wait() -> None:
+        nonlocal status
+        status = await child.wait()
+        wind_down()
+        await output_ended.wait()
+        await log.ended.wait()
+        tasks.cancel_scope.cancel()
+
+    output_ended = trio.Event()
+    async with trio.open_nursery() as tasks:
+        tasks.start_soon(write)
+        tasks.start_soon(wait)
+        await link.read()
+        output_ended.set()
+        wind_down()
+    link.close(lost(_ending(status)))
+
+
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "closed its stdin or stdout"
+    return f"exited with status {status}" if status >= 0 else f"was killed ({signal.strsignal(-status)})"

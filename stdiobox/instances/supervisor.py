@@ -1,0 +1,327 @@
+"""Which children run: one serving child a profile, within the limit, with backoff after a failure."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
+from itertools import count
+
+import trio
+
+from stdiobox import logs
+from stdiobox.instances.instance import Instance, InstanceView, State
+from stdiobox.instances.link import ToolCall
+from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
+from stdiobox.instances.running import Running
+from stdiobox.instances.starter import Starter, StartFailed
+from stdiobox.provider import snapshot
+from stdiobox.provider.account import Account
+from stdiobox.provider.catalog import Catalog
+from stdiobox.refusals import Refusal
+from stdiobox.store.opening import Store
+from stdiobox.store.records import AuditRow
+from stdiobox.tasks import beside
+
+IDLE_PASS_SECONDS = 30
+ONE_OFFS_AT_ONCE = 4
+ONE_OFF_WAIT_SECONDS = 30
+# The tool lists are compared after the first call, so as not to delay it, or after this long.
+DRIFT_DELAY_SECONDS = 1
+
+log = logs.get("instances")
+
+
+class Supervisor:
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        starter: Starter,
+        catalog: Catalog,
+        record: Callable[[AuditRow], None],
+        store: Store | None = None,
+    ) -> None:
+        self._nursery = nursery
+        self._starter = starter
+        self._catalog = catalog
+        self._record = record
+        self._store = store
+        self._tally = starter.tally
+        self.limit = starter.settings.max_instances
+        self._serving: dict[str, Instance] = {}
+        # Those too that drain or are being stopped.
+        self._alive: set[Instance] = set()
+        self._backoffs: dict[str, Backoff] = {}
+        # Held until a child is really gone, so that an evicted one and its successor never run together.
+        self._seats = trio.Semaphore(self.limit)
+        self._one_offs = trio.Semaphore(ONE_OFFS_AT_ONCE)
+        self._generations = count(1)
+
+    async def call(self, account: Account, call: ToolCall) -> bytes:
+        """The raw result, masked. Raises Refusal."""
+        instance = self._instance_for(account)
+        with instance:
+            try:
+                return await instance.call(call)
+            except Refusal as refusal:
+                refusal.extra.pop("stderr_tail", None)
+                raise
+
+    async def probe(self, account: Account) -> InstanceView:
+        """Start the child now, whatever went wrong before. A Refusal has the tail of its stderr."""
+        if account.profile not in self._serving:
+            self._backoffs.pop(account.profile, None)
+        instance = self._instance_for(account)
+        with instance:
+            await self._compare_tools(instance, await instance.ready())
+            return self._view(instance)
+
+    @asynccontextmanager
+    async def one_off(self, account: Account) -> AsyncIterator[Running]:
+        """A child of its own for a check or a snapshot. It serves no caller."""
+        with trio.move_on_after(ONE_OFF_WAIT_SECONDS) as waiting:
+            await self._one_offs.acquire()
+        if waiting.cancelled_caught:
+            raise _exhausted(
+                f"{ONE_OFFS_AT_ONCE} checks or snapshots are running already.", "Try again shortly."
+            )
+        try:
+            async with self._starter.start(account, next(self._generations)) as running:
+                yield running
+        finally:
+            self._one_offs.release()
+
+    def view(self, profile: str) -> InstanceView | None:
+        if (instance := self._serving.get(profile)) is not None:
+            return self._view(instance)
+        if (backoff := self._backoffs.get(profile)) is not None and (
+            backoff.gave_up or backoff.not_before > trio.current_time()
+        ):
+            return InstanceView(State.FAILED if backoff.gave_up else State.BACKOFF, restarts=backoff.restarts)
+        return next((self._view(each) for each in self._alive if each.account.profile == profile), None)
+
+    def profiles(self) -> set[str]:
+        """Those with a child, or with a failure on record."""
+        return {instance.account.profile for instance in self._alive} | self._backoffs.keys()
+
+    def forget(self, profile: str) -> None:
+        """Stop its children at once, draining ones too."""
+        for instance in self._alive:
+            if instance.account.profile == profile:
+                self._stop(instance, "profile_gone")
+        self._backoffs.pop(profile, None)
+
+    def stop_all(self) -> None:
+        for instance in self._alive:
+            self._stop(instance, "shutdown")
+
+    def reconcile(self, asked: set[str], revision: int, editions: Mapping[str, str]) -> None:
+        """Follow the store. `editions` has those of the `asked` profiles that could run at `revision`."""
+        for profile in asked:
+            instance, edition = self._serving.get(profile), editions.get(profile)
+            if instance is not None and instance.account.revision > revision:
+                continue
+            if edition is None:
+                self.forget(profile)
+            elif instance is not None and instance.account.edition != edition:
+                self._retire(instance)
+            elif (backoff := self._backoffs.get(profile)) is not None and backoff.edition != edition:
+                del self._backoffs[profile]
+
+    async def stop_idle_forever(self) -> None:
+        while True:
+            await trio.sleep(IDLE_PASS_SECONDS)
+            cutoff = trio.current_time() - self._starter.settings.idle_seconds
+            for instance in list(self._serving.values()):
+                if not instance.users and instance.last_used < cutoff:
+                    self._stop(instance, "idle")
+
+    def _instance_for(self, account: Account) -> Instance:
+        # Nothing here waits, so twenty callers at once still find one instance.
+        if (instance := self._serving.get(account.profile)) is not None:
+            current = instance.account
+            if current.edition == account.edition:
+                return instance
+            if current.revision > account.revision:
+                # Routed just before a rotation: the newer child serves it, if it offers the same tools.
+                if current.variant == account.variant:
+                    return instance
+                raise _unavailable(f"The account {account.profile} has just been changed.", 1)
+            self._retire(instance)
+        backoff = self._backoffs.get(account.profile)
+        if backoff is None or backoff.edition != account.edition:
+            backoff = Backoff(account.edition)
+        if backoff.gave_up or backoff.not_before > trio.current_time():
+            raise _held_back(account.profile, backoff)
+        self._make_room()
+        self._backoffs[account.profile] = backoff
+        self._serving[account.profile] = instance = Instance(account, next(self._generations))
+        self._alive.add(instance)
+        self._nursery.start_soon(self._live, instance, backoff)
+        return instance
+
+    def _make_room(self) -> None:
+        if len(self._serving) < self.limit:
+            return
+        idle = [instance for instance in self._serving.values() if not instance.users]
+        if not idle:
+            raise _exhausted(
+                f"All {self.limit} instances of this box have a call in flight.",
+                "Try again shortly, or ask the operator to raise BOX_MAX_INSTANCES.",
+            )
+        self._tally.instance_evictions_total += 1
+        self._stop(min(idle, key=lambda instance: instance.last_used), "evicted")
+
+    def _stop(self, instance: Instance, reason: str) -> None:
+        self._withdraw(instance)
+        instance.stop(reason)
+
+    def _retire(self, instance: Instance) -> None:
+        """Let its calls finish. Its successor does not wait for that."""
+        if not instance.users:
+            self._stop(instance, "replaced")
+            return
+        self._withdraw(instance)
+        instance.draining = True
+        self._leave_seat(instance)
+
+    def _withdraw(self, instance: Instance, *, failed: bool = False) -> None:
+        profile = instance.account.profile
+        if self._serving.get(profile) is instance:
+            del self._serving[profile]
+            if not failed:
+                self._backoffs.pop(profile, None)
+
+    def _leave_seat(self, instance: Instance) -> None:
+        if instance.has_seat:
+            instance.has_seat = False
+            self._seats.release()
+
+    async def _live(self, instance: Instance, backoff: Backoff) -> None:
+        """An instance from start to end. Nothing that goes wrong in it reaches the nursery."""
+        try:
+            with instance.scope:
+                await self._seats.acquire()
+                instance.has_seat = True
+                if instance.draining:
+                    self._leave_seat(instance)
+                async with self._starter.start(instance.account, instance.generation, self._store) as running:
+                    await self._serve(instance, running, backoff)
+        except Exception as error:
+            self._start_failed(instance, backoff, error)
+        finally:
+            self._withdraw(instance)
+            self._alive.remove(instance)
+            self._leave_seat(instance)
+            instance.fail_waiters(_unavailable("The server was stopped before it had started.", 1))
+            log.info("instance_stopped", **_labels(instance), reason=instance.stop_reason or "shutdown")
+
+    async def _serve(self, instance: Instance, running: Running, backoff: Backoff) -> None:
+        began = trio.current_time()
+        backoff.started()
+        instance.started(running)
+        self._tally.instance_starts_total += 1
+        self._note(instance, "instance_started", slot=running.slot.number, pid=running.pid)
+        async with trio.open_nursery() as tasks:
+            tasks.start_soon(running.keep_pinging)
+            tasks.start_soon(self._look_for_drift, instance, running)
+            await running.link.closed.wait()
+            # The callers have their refusal, and the next one may come before the child is gone.
+            backoff.crashed(trio.current_time(), trio.current_time() - began)
+            self._withdraw(instance, failed=True)
+            instance.state, instance.stop_reason = State.STOPPING, "crashed"
+            self._tally.instance_crashes_total += 1
+            self._note(instance, "instance_crashed", running.link.reason)
+            tasks.cancel_scope.cancel()
+
+    def _start_failed(self, instance: Instance, backoff: Backoff, error: Exception) -> None:
+        if not isinstance(error, Refusal):
+            log.bug("instance_error", error, **_labels(instance))
+            error = StartFailed("The box's log says where it went wrong.", [])
+        instance.stop_reason = instance.stop_reason or "start_failed"
+        if error.code == "instances_exhausted":
+            instance.fail_waiters(error)
+            return
+        backoff.start_failed(trio.current_time())
+        self._withdraw(instance, failed=True)
+        self._note(instance, "instance_start_failed", error, **error.extra)
+        told = _held_back(instance.account.profile, backoff, f"{error.message} ")
+        told.extra["stderr_tail"] = error.extra.get("stderr_tail", [])
+        instance.fail_waiters(told)
+
+    async def _look_for_drift(self, instance: Instance, running: Running) -> None:
+        with trio.move_on_after(DRIFT_DELAY_SECONDS):
+            await instance.used_once.wait()
+        if instance.tools is None:
+            with suppress(Refusal):
+                await self._compare_tools(instance, running)
+
+    async def _compare_tools(self, instance: Instance, running: Running) -> None:
+        seconds = self._starter.settings.call_timeout_seconds
+        try:
+            with trio.move_on_after(seconds) as listing:
+                live = await running.link.list_tools()
+            if listing.cancelled_caught:
+                raise Refusal(
+                    "upstream_timeout", f"The server did not list its tools within {seconds} seconds."
+                )
+        except Refusal as refusal:
+            log.warning("tools_list_failed", **_labels(instance), reason=refusal.message)
+            raise
+        # A server may list only the tools that its account's variant can use.
+        allows = instance.account.variant.allows
+        instance.tools = len(live)
+        found = snapshot.drift(
+            *([t for t in tools if allows(t["name"])] for tools in (self._catalog.listed, live))
+        )
+        if found:
+            instance.drift = snapshot.Drift(
+                *(tuple(map(running.mask.text, names)) for names in asdict(found).values())
+            )
+            log.warning("tools_snapshot_drift", **_labels(instance), **asdict(instance.drift))
+
+    def _note(self, instance: Instance, event: str, fault: Refusal | None = None, /, **more: object) -> None:
+        profile = instance.account.profile
+        if fault is None:
+            log.info(event, **_labels(instance), **more)
+        else:
+            log.warning(event, **{**more, **_labels(instance), "reason": fault.message})
+        self._record(AuditRow("instance", "error" if fault else "ok", profile_id=profile, code=event))
+
+    def _view(self, instance: Instance) -> InstanceView:
+        backoff = self._backoffs.get(instance.account.profile)
+        return instance.view(backoff.restarts if backoff else 0)
+
+
+@asynccontextmanager
+async def open_supervisor(
+    starter: Starter, catalog: Catalog, record: Callable[[AuditRow], None], store: Store | None = None
+) -> AsyncIterator[Supervisor]:
+    """Leaving it stops every child."""
+    async with beside() as nursery:
+        supervisor = Supervisor(nursery, starter, catalog, record, store)
+        nursery.start_soon(supervisor.stop_idle_forever)
+        yield supervisor
+
+
+def _labels(instance: Instance) -> dict[str, object]:
+    return {"profile": instance.account.profile, "generation": instance.generation}
+
+
+def _held_back(profile: str, backoff: Backoff, cause: str = "") -> Refusal:
+    if backoff.gave_up:
+        return Refusal(
+            "instance_failed",
+            f"{cause}The server for {profile} failed to start {MAX_FAILED_STARTS} times in a row.",
+            "Ask an administrator to run creds_check on this account, or to rotate it.",
+        )
+    seconds = max(1, math.ceil(backoff.not_before - trio.current_time()))
+    return _unavailable(f"{cause}The server for {profile} is waiting to be restarted.", seconds)
+
+
+def _unavailable(message: str, seconds: int) -> Refusal:
+    hint = f"This call did not run. Try again in {seconds} s; if it goes on, ask an administrator to run creds_check."
+    return Refusal("instance_unavailable", message, hint, retryable=True, retry_after_seconds=seconds)
+
+
+def _exhausted(message: str, hint: str) -> Refusal:
+    return Refusal("instances_exhausted", message, hint, retryable=True)
