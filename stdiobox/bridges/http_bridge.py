@@ -77,7 +77,7 @@ class Bridge:
             found = [(line, request) for line, request in self._requests.items() if request.id == wanted]
         for line, _ in found:
             line.hang_up()
-        return any(request.stateless_version is None for _, request in found)
+        return all(request.stateless_version is None for _, request in found)
 
     def _start(self, message: Message, work: Callable[[], None]) -> None:
         # A client may write its handshake and its first request in one go; the server must see them in

@@ -37,7 +37,7 @@ class Connection:
         self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=MAX_HEAD_BYTES)
 
     def ask(self, method: str, target: str, headers: Mapping[str, str], body: bytes = b"") -> h11.Response:
-        encoded = [(name, value.encode()) for name, value in headers.items()]
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         head = h11.Request(method=method, target=target, headers=encoded)
         events = [head, h11.Data(body), h11.EndOfMessage()] if body else [head, h11.EndOfMessage()]
         self.socket.sendall(b"".join(self._http.send(event) or b"" for event in events))

@@ -1,0 +1,4 @@
+schema_version: 1
+egress:
+  swap:
+    - {field: GITLAB_PERSONAL_ACCESS_TOKEN, to: "{GITLAB_API_URL}"}

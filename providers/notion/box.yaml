@@ -1,0 +1,4 @@
+schema_version: 1
+egress:
+  swap:
+    - {field: NOTION_TOKEN, to: "https://api.notion.com/v1"}

@@ -1,0 +1,4 @@
+schema_version: 1
+# The server sends its key in the request's body as well, where the shield swaps nothing.
+egress:
+  hosts: [api.tavily.com]

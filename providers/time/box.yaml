@@ -1,0 +1,4 @@
+schema_version: 1
+# The server reads the clock and its own zone data. It gets no network.
+egress:
+  hosts: []

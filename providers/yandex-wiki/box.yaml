@@ -1,0 +1,5 @@
+schema_version: 1
+egress:
+  swap:
+    # The server sends a token that starts with "t1." as Bearer, and any other as OAuth.
+    - {field: YA_WIKI_TOKEN, to: "https://api.wiki.yandex.net/v1", keep_prefixes: ["t1."]}
