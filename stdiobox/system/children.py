@@ -26,8 +26,8 @@ HURRIED_GRACE_SECONDS = 1
 class ChildLaunch:
     """The spawner adds the program, PATH, HOME, TMPDIR, LANG, USER and LOGNAME.
 
-    `arguments` follow the program: those of the server's command, then the argument fields. With a
-    `proxy_port`, a spawner that can confine lets the child reach that loopback port and nothing else.
+    `arguments` follow those of the server's command. With a `proxy_port`, a spawner that can confine
+    lets the child reach that loopback port and nothing else.
     """
 
     provider: str

@@ -28,7 +28,7 @@ class Recipe:
     """`files` are held as read, so that what is installed is what the key was made from."""
 
     provider: str
-    kind: Kind
+    command: Command
     server: StdioServer
     files: Mapping[str, bytes]
     installer: str
@@ -37,14 +37,14 @@ class Recipe:
 
     @property
     def key(self) -> str:
-        digest = hashlib.sha256(json.dumps([self.kind, *self.versions, os.uname().machine]).encode())
+        digest = hashlib.sha256(json.dumps([self.command.kind, *self.versions, os.uname().machine]).encode())
         for name in sorted(self.files):
             digest.update(hashlib.sha256(self.files[name]).digest())
         return digest.hexdigest()[:KEY_CHARACTERS]
 
     def steps(self, tree: Path) -> Steps:
         """The commands that fill `tree`, where `files` already lie. No package runs code of its own."""
-        if self.kind is Kind.NPX:
+        if self.command.kind is Kind.NPX:
             quiet = ["--no-audit", "--no-fund", "--no-update-notifier"]
             return [[self.installer, "ci", "--ignore-scripts", "--omit=dev", f"--prefix={tree}", *quiet]]
         uv = [self.installer, "--no-config", "--no-progress", "--color=never"]
@@ -57,12 +57,12 @@ class Recipe:
         ]
 
     def executable(self, tree: Path) -> Path:
-        return tree / ("bin" if self.kind is Kind.UVX else "node_modules/.bin") / self.server.bin
+        return tree / ("bin" if self.command.kind is Kind.UVX else "node_modules/.bin") / self.server.bin
 
     def program(self, tree: Path) -> Program:
         executable = self.executable(tree)
-        argv = [str(executable)]
-        if self.kind is Kind.UVX and _is_python_script(executable):
+        argv = [str(executable), *self.command.arguments]
+        if self.command.kind is Kind.UVX and _is_python_script(executable):
             # Its first line names the place where it was installed, and a cache may have been moved.
             argv.insert(0, str(executable.with_name("python")))
         return Program(argv, [str(executable.parent), os.path.dirname(self.runtime)], self.server.static_env)
@@ -76,7 +76,7 @@ def recipe_for(provider: Provider, server: StdioServer, command: Command) -> Rec
         for name in names
     }
     installer, runtime, versions = _python_tools() if command.kind is Kind.UVX else _node_tools()
-    return Recipe(provider.name, command.kind, server, files, installer, runtime, versions)
+    return Recipe(provider.name, command, server, files, installer, runtime, versions)
 
 
 def install_failed(reason: str, hint: str) -> Refusal:

@@ -6,17 +6,15 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from stdiobox import logs
+from stdiobox.provider.command import Command, parse_command
 from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
+from stdiobox.provider.locks import check_lock
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.system.forking import Program
-from stdiobox.system.handover import Server
-
-if TYPE_CHECKING:
-    from stdiobox.provider.command import Command
+from stdiobox.system.handover import Install, Server
 
 log = logs.get("install")
 
@@ -27,7 +25,6 @@ def provide(settings: Settings, provider: Provider, installer_uid: int | None = 
         return Server(program)
     # Imported late: the wrapper of a launched box never installs, and need not carry this.
     from stdiobox.system import helper, installer
-    from stdiobox.system.handover import Install
     from stdiobox.system.install_env import install_env
     from stdiobox.system.recipe import recipe_for
 
@@ -47,8 +44,10 @@ def ready_program(settings: Settings, provider: Provider) -> Program | None:
     """The program, unless it is one that must be installed."""
     server, ours = provider.server, os.path.dirname(sys.executable)
     if settings.debug and settings.child_argv_override:
-        static_env = server.static_env if isinstance(server, StdioServer) else {}
-        return Program(_override(settings.child_argv_override), [ours], static_env)
+        argv = _override(settings.child_argv_override)
+        if not isinstance(server, StdioServer):
+            return Program(argv, [ours], {})
+        return Program([*argv, *_command(settings, provider, server).arguments], [ours], server.static_env)
     if isinstance(server, StdioServer):
         return None
     # -P: the child's working directory is its home, and no source of modules.
@@ -59,16 +58,18 @@ def ready_program(settings: Settings, provider: Provider) -> Program | None:
     return Program([sys.executable, "-P", "-m", "stdiobox.holder.server"], [*path, ours], {})
 
 
-def locked_command(settings: Settings, provider: Provider) -> "Command":
-    """BOX_COMMAND for the provider that BOX_PROVIDER names, else the descriptor's. Raises Refusal."""
-    from stdiobox.provider.command import parse_command
-    from stdiobox.provider.locks import check_lock
-
+def locked_command(settings: Settings, provider: Provider) -> Command:
+    """The command that is to run, once the lock is seen to pin it. Raises Refusal."""
     assert isinstance(provider.server, StdioServer)
-    applies = settings.command and settings.provider in ("", provider.name)
-    command = parse_command(settings.command if applies else provider.server.command)
+    command = _command(settings, provider, provider.server)
     check_lock(provider, command)
     return command
+
+
+def _command(settings: Settings, provider: Provider, server: StdioServer) -> Command:
+    """BOX_COMMAND is meant for the provider that the settings name, if they name one."""
+    named = settings.provider in ("", provider.name) or settings.provider_dir == provider.directory
+    return parse_command(settings.command if settings.command and named else server.command)
 
 
 def _override(text: str) -> list[str]:
