@@ -1,0 +1,164 @@
+"""Asking the vendor whether an account's values are good."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from stdiobox import stamps
+from stdiobox.egress.fetch import Unreachable, UrlRefused, auth_header, fetch
+from stdiobox.egress.outbound import Outbound
+from stdiobox.masking import Mask, hide_token_shapes
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import HttpCheck, ToolCheck, fill
+from stdiobox.refusals import Refusal
+from stdiobox.store.records import LastCheck
+
+MAX_IDENTITY_CHARACTERS = 120
+MAX_REASON_CHARACTERS = 400
+
+# Gives the child's raw result, or raises a Refusal.
+CallTool = Callable[[ToolCheck], Awaitable[bytes]]
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    REJECTED = "rejected"
+    UNREACHABLE = "unreachable"
+    SKIPPED = "skipped"
+
+    @property
+    def ok(self) -> bool | None:
+        return {Outcome.OK: True, Outcome.REJECTED: False}.get(self)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one check. Its texts are masked."""
+
+    outcome: Outcome
+    http_status: int | None = None
+    identity: str | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The findings in the order of the checks; none means that checking was skipped."""
+
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def worst(self) -> Finding:
+        order = (Outcome.REJECTED, Outcome.UNREACHABLE, Outcome.OK)
+        return min(
+            self.findings, key=lambda each: order.index(each.outcome), default=Finding(Outcome.SKIPPED)
+        )
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.worst.outcome
+
+    @property
+    def identity(self) -> str | None:
+        return self.findings[0].identity if self.outcome is Outcome.OK else None
+
+    def last_check(self) -> LastCheck:
+        return LastCheck(stamps.now(), self.outcome.ok, self.identity) if self.findings else LastCheck()
+
+    def rejection(self, title: str) -> str:
+        why = f"HTTP {self.worst.http_status}" if self.worst.http_status else self.worst.reason
+        return f"{title} did not accept these values ({why})."
+
+    def require_accepted(self, title: str) -> None:
+        """Only a rejection stops a save: a vendor that is down must not block its own repair."""
+        if self.outcome is Outcome.REJECTED:
+            hint = "Nothing was saved. Check the values, and that the token is still valid."
+            raise Refusal("check_failed", self.rejection(title), hint, http_status=self.worst.http_status)
+
+
+SKIPPED = Verdict()
+
+
+async def run_checks(outbound: Outbound, account: Account, call_tool: CallTool | None) -> Verdict:
+    """The first rejection ends the run. Without `call_tool`, a tool check is unreachable."""
+    findings = []
+    for check in account.variant.checks:
+        if isinstance(check, HttpCheck):
+            finding = await _over_http(outbound, account, check)
+        else:
+            finding = await _by_tool(account, check, call_tool)
+        findings.append(finding)
+        if finding.outcome is Outcome.REJECTED:
+            break
+    return Verdict(tuple(findings))
+
+
+async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> Finding:
+    values = account.values()
+    if missing := [field.name for field in account.variant.fields if field.name not in values]:
+        return Finding(Outcome.REJECTED, reason=f"the account has no {', '.join(missing)}")
+    headers = {name: fill(template, account.public) for name, template in check.headers.items()}
+    headers.update([auth_header(check.auth, values)] if check.auth else [])
+    try:
+        reply = await fetch(
+            outbound,
+            check.method,
+            fill(check.url, account.public, quote=True),
+            headers,
+            allowed_hosts=account.variant.allowed_hosts,
+            timeout_seconds=check.timeout_seconds,
+        )
+    except UrlRefused as reason:
+        return Finding(Outcome.REJECTED, reason=_reason(account, str(reason)))
+    except Unreachable as reason:
+        return Finding(Outcome.UNREACHABLE, reason=_reason(account, str(reason)))
+    if reply.status not in check.expect_status:
+        return Finding(Outcome.REJECTED, reply.status)
+    return Finding(
+        Outcome.OK, reply.status, _identity(account, _object(reply.body).get(check.identity or ""))
+    )
+
+
+async def _by_tool(account: Account, check: ToolCheck, call_tool: CallTool | None) -> Finding:
+    if call_tool is None:
+        return Finding(Outcome.UNREACHABLE, reason="only a running box can call a tool; creds_check does")
+    try:
+        result = _object(await call_tool(check))
+    except Refusal as refusal:
+        return Finding(Outcome.UNREACHABLE, reason=_reason(account, refusal.message))
+    if result.get("isError"):
+        return Finding(Outcome.REJECTED, reason=f"the tool {check.name} answered with an error")
+    structured = result.get("structuredContent")
+    named = structured.get("identity") if isinstance(structured, dict) else None
+    return Finding(Outcome.OK, identity=_identity(account, named))
+
+
+def _object(body: bytes) -> dict[str, Any]:
+    try:
+        parsed = json.loads(body)
+    except (ValueError, RecursionError):
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def _identity(account: Account, named: object) -> str | None:
+    return _harmless(account, named, MAX_IDENTITY_CHARACTERS) or None if isinstance(named, str) else None
+
+
+def _reason(account: Account, text: str) -> str:
+    return _harmless(account, text, MAX_REASON_CHARACTERS)
+
+
+def _harmless(account: Account, text: str, max_characters: int) -> str:
+    """A vendor may echo what it was sent. Masking comes before cutting, which could leave half a secret."""
+    values = account.values()
+    sent = [
+        auth_header(check.auth, values)[1].rpartition(" ")[2]
+        for check in account.variant.checks
+        if isinstance(check, HttpCheck) and check.auth and len(values) == len(account.variant.fields)
+    ]
+    mask = Mask([*(secret.reveal() for secret in account.secrets.values()), *sent])
+    cut = hide_token_shapes(mask.text(text))[:max_characters]
+    return "".join(letter if letter.isprintable() else " " for letter in cut).strip()

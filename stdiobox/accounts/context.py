@@ -1,0 +1,145 @@
+"""What every account operation works with, and how a change reaches the disk with its audit row."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from stdiobox import stamps
+from stdiobox.accounts import children, fields, names
+from stdiobox.accounts.checks import Verdict, run_checks
+from stdiobox.accounts.fields import Values
+from stdiobox.egress.outbound import Outbound, UrlRefused
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import FieldType, Provider, Variant
+from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
+from stdiobox.store.opening import Store
+from stdiobox.store.records import AuditRow, Profile, ProfileState
+from stdiobox.store.transaction import Transaction
+from stdiobox.tally import Tally
+
+if TYPE_CHECKING:
+    from stdiobox.instances.supervisor import Supervisor
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Actor:
+    """Who asks, for one request. `audited` turns true once that request has its own audit row."""
+
+    sub: str
+    jti: str | None = None
+    tool: str | None = None
+    audited: bool = False
+
+
+@dataclass(frozen=True)
+class Change:
+    """One write transaction, and the audit rows that are committed with it."""
+
+    tx: Transaction
+    actor: Actor
+    rows: list[AuditRow] = field(default_factory=list)
+
+    def record(self, action: str, profile_id: str | None = None, **detail: object) -> None:
+        """The request's own row."""
+        self.note(action, profile_id, **detail)
+        self.rows[-1].jti, self.rows[-1].tool = self.actor.jti, self.actor.tool
+
+    def note(self, action: str, profile_id: str | None = None, **detail: object) -> None:
+        """One more row, for a request that touches several profiles."""
+        detail = {"action": action, **detail}
+        self.rows.append(AuditRow("admin", "ok", self.actor.sub, profile_id=profile_id, detail=detail))
+
+    def save(self, profile: Profile, values: Values, verdict: Verdict) -> Profile:
+        """Give a profile that is in the store its next version. Its instance is replaced."""
+        if profile.version:
+            profile = replace(profile, rotated_at=stamps.now(), rotated_by=self.actor.sub)
+        profile = replace(
+            profile,
+            variant=values.variant.name,
+            public_fields=values.public,
+            state=ProfileState.READY,
+            last_check=verdict.last_check(),
+        )
+        self.tx.profiles.update(profile)
+        return replace(profile, version=self.tx.secrets.save(profile.id, values.secrets))
+
+
+@dataclass(frozen=True)
+class Context:
+    """`credsctl` has no supervisor. `observers` see each audit row once it is on disk."""
+
+    store: Store
+    provider: Provider
+    settings: Settings
+    outbound: Outbound
+    supervisor: Supervisor | None
+    tally: Tally
+    observers: Sequence[Callable[[AuditRow], None]]
+
+    async def read(self, work: Callable[[Transaction], Result]) -> Result:
+        def in_thread() -> Result:
+            with self.store.read() as tx:
+                return work(tx)
+
+        return await self.store.run(in_thread)
+
+    async def change(self, actor: Actor, work: Callable[[Change], Result]) -> Result:
+        """All of `work` or none of it; on disk, with its audit rows, before this returns."""
+
+        def in_thread() -> tuple[Result, list[AuditRow]]:
+            with self.store.write() as tx:
+                change = Change(tx, actor)
+                result = work(change)
+                tx.audit.add(*change.rows)
+            return result, change.rows
+
+        result, rows = await self.store.run(in_thread)
+        for row in rows:
+            actor.audited = True
+            for observe in self.observers:
+                observe(row)
+        return result
+
+    def running_supervisor(self) -> Supervisor:
+        if self.supervisor is None:
+            raise Refusal(
+                "not_available", "Only a running box can start the server.", "Ask through the door."
+            )
+        return self.supervisor
+
+    def profile(self, tx: Transaction, profile_id: str) -> Profile:
+        profile = tx.profiles.get(names.profile_id(self.provider.name, profile_id))
+        if profile is None or profile.provider != self.provider.name:
+            hint = "creds_profiles and credsctl profile list show the ids."
+            raise Refusal("profile_not_found", f"There is no profile {profile_id}.", hint, profile=profile_id)
+        return profile
+
+    def variant_of(self, profile: Profile) -> Variant:
+        if variant := self.provider.variant(profile.variant):
+            return variant
+        raise names.invalid(
+            f"{profile.id} has the variant {profile.variant}, which {self.provider.title} no longer has.",
+            "Import it again with credsctl, or delete it and create it with another variant.",
+        )
+
+    async def vet_urls(self, variant: Variant, public: Mapping[str, str]) -> None:
+        for each in variant.public_fields:
+            if each.type is FieldType.URL and each.name in public:
+                try:
+                    await self.outbound.vet(public[each.name], variant.allowed_hosts)
+                except UrlRefused as reason:
+                    raise fields.url_refused(each, reason) from None
+
+    async def try_out(self, profile_id: str, values: Values) -> Verdict:
+        """Check values that are not saved yet. A tool check gets a child of its own."""
+        edition = f"unsaved-{secrets.token_hex(8)}"
+        account = Account(profile_id, edition, 0, values.variant, values.public, values.secrets)
+        call_tool = partial(children.call_one_off, self.supervisor, account) if self.supervisor else None
+        return await run_checks(self.outbound, account, call_tool)

@@ -1,0 +1,176 @@
+"""The rules for an account's values. No I/O, and no refusal shows a value."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from stdiobox.accounts.names import invalid
+from stdiobox.egress.addresses import UrlRefused, parse_url
+from stdiobox.masking import hide_token_shapes
+from stdiobox.provider.descriptor import (
+    Field,
+    FieldType,
+    HttpCheck,
+    Provider,
+    RemoteServer,
+    Variant,
+    references,
+)
+from stdiobox.provider.held import CliServer
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+
+MAX_DESCRIPTION_CHARACTERS = 200
+NAMES_SHOWN = 20
+
+# Line breaks, and whatever else an environment variable or a header cannot carry.
+_NOT_ONE_LINE = re.compile("[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
+_LOOKS_LIKE_A_NAME = re.compile(r"[A-Za-z][A-Za-z_ -]{0,40}|[A-Z][A-Z0-9_]{0,63}|[a-z][a-z0-9_]{0,24}")
+
+
+@dataclass(frozen=True)
+class Values:
+    """Every field of one variant, each valid."""
+
+    variant: Variant
+    public: Mapping[str, str]
+    secrets: Mapping[str, Secret]
+
+
+def complete_values(variant: Variant, given: Mapping[str, str]) -> Values:
+    require(variant, variant.fields, given)
+    values = {field.name: checked(field, given[field.name]) for field in variant.fields}
+    return Values(
+        variant,
+        {field.name: values[field.name] for field in variant.public_fields},
+        {field.name: Secret(values[field.name]) for field in variant.secret_fields},
+    )
+
+
+def checked(field: Field, text: str) -> str:
+    """The value as it is stored: without the spaces and line ends that come with pasting."""
+    value = text.strip()
+    if not value:
+        raise Refusal("missing_fields", f"{field.name} is empty.", field.hint, fields=[field.name])
+    if len(value) > field.max_length:
+        raise invalid(f"{field.name} is longer than {field.max_length} characters.", field.hint)
+    if _NOT_ONE_LINE.search(value):
+        raise invalid(f"{field.name} has a line break or a control character in it.", "Give it as one line.")
+    if field.type is FieldType.URL and not field.secret:
+        try:
+            parse_url(value)
+        except UrlRefused as reason:
+            raise url_refused(field, reason) from None
+    return value
+
+
+def url_refused(field: Field, reason: UrlRefused) -> Refusal:
+    return invalid(f"{field.name} is refused: {reason}.", field.hint)
+
+
+def require(variant: Variant, fields: Iterable[Field], given: Collection[str]) -> None:
+    if missing := [field for field in fields if field.name not in given]:
+        raise Refusal(
+            "missing_fields",
+            f"The variant {variant.name} needs {', '.join(field.name for field in missing)}.",
+            "; ".join(f"{field.name}: {field.hint}" for field in missing),
+            fields=[field.name for field in missing],
+        )
+
+
+def refuse_secrets(provider: Provider, given: Iterable[str]) -> None:
+    """A secret that was typed into a chat has been seen by others; the box at least does not keep it."""
+    named = {name.strip().upper() for name in given}
+    if secret := [field.name for field in provider.fields if field.secret and field.name in named]:
+        raise Refusal(
+            "secret_field_in_chat",
+            f"{', '.join(secret)}: a secret cannot be given in a chat. The value was discarded.",
+            "Call again without it; the owner of the account types it on the one-time form. "
+            "If it was a real token, have it revoked, because the chat has seen it.",
+            fields=secret,
+        )
+
+
+def public_values(provider: Provider, variant: Variant, given: Mapping[str, str]) -> dict[str, str]:
+    """Check some of the variant's non-secret fields, named in any letter case."""
+    refuse_secrets(provider, given)
+    known = {field.name: field for field in variant.public_fields}
+    if unknown := [name for name in given if name.upper() not in known]:
+        raise invalid(
+            f"The variant {variant.name} has no field {shown(unknown)}.",
+            f"Its non-secret fields are {', '.join(known)}." if known else "It has no non-secret fields.",
+        )
+    values = {name.upper(): checked(known[name.upper()], text) for name, text in given.items()}
+    if len(values) < len(given):
+        raise invalid("A field is given twice, in different letter cases.", "Give each field once.")
+    return values
+
+
+def description(text: str | None) -> str | None:
+    if text and (len(text) > MAX_DESCRIPTION_CHARACTERS or _NOT_ONE_LINE.search(text.strip())):
+        hint = f"Write one line of at most {MAX_DESCRIPTION_CHARACTERS} characters."
+        raise invalid("The description is too long, or has a line break or a control character.", hint)
+    return (text or "").strip() or None
+
+
+def named_variant(provider: Provider, name: str | None) -> Variant:
+    """The name may be left out when there is only one."""
+    if name is None and len(provider.variants) == 1:
+        return provider.variants[0]
+    if variant := provider.variant(name or ""):
+        return variant
+    problem = "has several variants" if name is None else f"has no variant {shown([name])}"
+    choices = ", ".join(each.name for each in provider.variants)
+    raise invalid(f"{provider.title} {problem}.", f"Name one of these as the variant: {choices}.")
+
+
+def variant_with(provider: Provider, given: Collection[str]) -> Variant:
+    """The variant that has exactly these fields."""
+    wanted = set(given)
+    for variant in provider.variants:
+        if wanted == {field.name for field in variant.fields}:
+            return variant
+    needs = (
+        f"{each.name} ({', '.join(f.name for f in each.fields) or 'none'})" for each in provider.variants
+    )
+    raise Refusal(
+        "variant_ambiguous",
+        f"No variant has exactly the fields that are given: {', '.join(sorted(wanted)) or 'none'}.",
+        f"Name the variant, or give the fields of one of these: {'; '.join(needs)}.",
+    )
+
+
+def moved_addresses(
+    provider: Provider, variant: Variant, before: Mapping[str, str], after: Mapping[str, str]
+) -> list[str]:
+    """The changed fields that have a say in where the secrets go. Stored secrets never follow those."""
+    templates = [
+        template
+        for check in variant.checks
+        if isinstance(check, HttpCheck)
+        for template in (check.url, *check.headers.values())
+    ]
+    if egress := provider.egress:
+        templates += [*egress.hosts, *egress.env.values(), *(rule.to for rule in egress.swap)]
+    if isinstance(provider.server, RemoteServer):
+        templates.append(provider.server.url)
+    steering = {name for template in templates for name in references(template)}
+    # A held CLI logs in with its fields, and nothing tells which of them names the server.
+    all_steer = isinstance(provider.server, CliServer)
+    return [
+        field.name
+        for field in variant.public_fields
+        if before.get(field.name) != after.get(field.name)
+        and (all_steer or field.type is FieldType.URL or field.name in steering)
+    ]
+
+
+def shown(names: Collection[str]) -> str:
+    """Names that a person or a model typed, for a message. What could be a token is left out."""
+    safe = [hide_token_shapes(name) if _LOOKS_LIKE_A_NAME.fullmatch(name) else "***" for name in names]
+    return listed(safe)
+
+
+def listed(names: Collection[str]) -> str:
+    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
+    return ", ".join(list(names)[:NAMES_SHOWN]) + more

@@ -1,0 +1,48 @@
+"""The one layer behind `credsctl`, the `creds_*` tools and the form."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from stdiobox.accounts.bindings import Bindings
+from stdiobox.accounts.context import Actor, Context
+from stdiobox.accounts.links import Links
+from stdiobox.accounts.listing import Listing
+from stdiobox.accounts.probing import check_profile
+from stdiobox.accounts.profiles import Profiles
+from stdiobox.accounts.snapshots import Snapshots
+from stdiobox.egress.outbound import Outbound
+from stdiobox.provider.descriptor import Provider
+from stdiobox.settings import Settings
+from stdiobox.store.opening import Store
+from stdiobox.store.records import AuditRow
+from stdiobox.tally import Tally
+
+if TYPE_CHECKING:
+    from stdiobox.instances.supervisor import Supervisor
+
+
+class Accounts:
+    """The operations, grouped by job. Each answers with the JSON object that its faces show."""
+
+    def __init__(
+        self,
+        store: Store,
+        provider: Provider,
+        settings: Settings,
+        outbound: Outbound,
+        supervisor: Supervisor | None = None,
+        tally: Tally | None = None,
+        observers: Sequence[Callable[[AuditRow], None]] = (),
+    ) -> None:
+        self.provider = provider
+        self.context = Context(store, provider, settings, outbound, supervisor, tally or Tally(), observers)
+        self.links = Links(self.context)
+        self.profiles = Profiles(self.context, self.links)
+        self.listing = Listing(self.context)
+        self.bindings = Bindings(self.context)
+        self.snapshots = Snapshots(self.context)
+
+    async def check(self, actor: Actor, profile_id: str) -> dict[str, Any]:
+        return await check_profile(self.context, actor, profile_id)

@@ -1,0 +1,92 @@
+"""Trying a saved account in a running box: `creds_check`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from stdiobox.accounts import children
+from stdiobox.accounts.checks import Finding, Outcome, Verdict, run_checks
+from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.directory import needs_reentry, open_account
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import ToolCheck
+from stdiobox.refusals import Refusal
+from stdiobox.store.records import ProfileState
+
+if TYPE_CHECKING:
+    from stdiobox.instances.supervisor import Supervisor
+
+_INSTANCE_KEYS = ("state", "slot", "generation", "tools")
+# These say that the box is full, and nothing about the account.
+_NO_ROOM = ("instances_exhausted", "instance_busy")
+
+
+async def check_profile(context: Context, actor: Actor, profile_id: str) -> dict[str, Any]:
+    """Run the checks and start the instance. Their failure is an answer, not a refusal."""
+    account = await context.read(
+        lambda tx: open_account(tx, context.provider, context.profile(tx, profile_id))
+    )
+    if account is None:
+        raise needs_reentry(profile_id)
+    probe = _Probe(context.running_supervisor(), account)
+    checks = await run_checks(context.outbound, account, probe.call_tool)
+    if checks.outcome is not Outcome.REJECTED:
+        await probe.start()
+    verdict = Verdict((*checks.findings, probe.finding()))
+    await context.change(actor, lambda change: _remember(change, account, verdict))
+    answer: dict[str, Any] = {
+        "profile": profile_id,
+        "ok": verdict.outcome is Outcome.OK,
+        "identity": verdict.identity,
+        "checks": [_finding_json(each) for each in checks.findings],
+        "instance": probe.instance,
+    }
+    if probe.failure:
+        answer["error"] = probe.failure.as_json()
+    return answer
+
+
+class _Probe:
+    """Starts the profile's instance once, when a tool check or the end of the checks needs it."""
+
+    def __init__(self, supervisor: Supervisor, account: Account) -> None:
+        self._supervisor = supervisor
+        self._account = account
+        self.instance: dict[str, object] | None = None
+        self.failure: Refusal | None = None
+
+    async def start(self) -> None:
+        if self.instance or self.failure:
+            return
+        try:
+            view = await self._supervisor.probe(self._account)
+            self.instance = {key: getattr(view, key) for key in _INSTANCE_KEYS}
+        except Refusal as refusal:
+            self.failure = refusal
+
+    async def call_tool(self, check: ToolCheck) -> bytes:
+        await self.start()
+        if self.failure:
+            raise self.failure
+        return await children.call_serving(self._supervisor, self._account, check)
+
+    def finding(self) -> Finding:
+        if self.failure is None:
+            return Finding(Outcome.OK)
+        return Finding(Outcome.UNREACHABLE if self.failure.code in _NO_ROOM else Outcome.REJECTED)
+
+
+def _remember(change: Change, account: Account, verdict: Verdict) -> None:
+    profile = change.tx.profiles.get(account.profile)
+    # The verdict is about the secrets that were checked, not about any that were saved meanwhile.
+    if profile and change.tx.secrets.editions([profile.id]).get(profile.id) == account.edition:
+        states = {Outcome.OK: ProfileState.READY, Outcome.REJECTED: ProfileState.CHECK_FAILED}
+        state = states.get(verdict.outcome, profile.state)
+        change.tx.profiles.update(replace(profile, state=state, last_check=verdict.last_check()))
+        change.record("profile_check", profile.id, check=verdict.outcome)
+
+
+def _finding_json(finding: Finding) -> dict[str, object]:
+    why = {"reason": finding.reason} if finding.reason else {}
+    return {"ok": finding.outcome.ok, "http_status": finding.http_status, **why}

@@ -1,0 +1,215 @@
+"""Creating, rotating, importing and deleting profiles."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from stdiobox.accounts import fields, names
+from stdiobox.accounts.checks import SKIPPED, Verdict
+from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.directory import needs_reentry, open_account
+from stdiobox.accounts.fields import Values
+from stdiobox.accounts.links import Links, form_unavailable
+from stdiobox.accounts.listing import last_check_json
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import Variant
+from stdiobox.refusals import Refusal
+from stdiobox.store.records import Profile
+from stdiobox.store.transaction import Transaction
+
+
+class Profiles:
+    def __init__(self, context: Context, links: Links) -> None:
+        self._context = context
+        self._provider = context.provider
+        self._links = links
+
+    async def create(
+        self,
+        actor: Actor,
+        name: str,
+        variant_name: str | None,
+        given: Mapping[str, str],
+        description: str | None = None,
+    ) -> dict[str, Any]:
+        """From non-secret fields. A variant with secret fields gets a link; another is checked and saved."""
+        fields.refuse_secrets(self._provider, given)
+        variant = fields.named_variant(self._provider, variant_name)
+        profile = Profile(
+            provider=self._provider.name,
+            name=names.profile_name(name),
+            variant=variant.name,
+            created_by=actor.sub,
+            public_fields=fields.public_values(self._provider, variant, given),
+            description=fields.description(description),
+        )
+        fields.require(variant, variant.public_fields, profile.public_fields)
+        await self._context.read(lambda tx: _require_absent(tx, profile.id))
+        await self._context.vet_urls(variant, profile.public_fields)
+        values = Values(variant, profile.public_fields, {})
+        verdict = SKIPPED if variant.secret_fields else await self._accepted(profile.id, values)
+
+        def write(change: Change) -> dict[str, Any] | None:
+            _require_absent(change.tx, profile.id)
+            change.tx.profiles.add(profile)
+            change.record("profile_create", profile.id, variant=variant.name)
+            if not variant.secret_fields:
+                return _saved(change.save(profile, values, verdict))
+            return self._links.issue(change, profile, {}) if self._links.available else None
+
+        if answer := await self._context.change(actor, write):
+            return answer
+        raise form_unavailable(profile.id)
+
+    async def rotate(
+        self, actor: Actor, profile_id: str, given: Mapping[str, str], replace_secrets: bool = True
+    ) -> dict[str, Any]:
+        """The profile stays as it is until the new values have passed their check."""
+        fields.refuse_secrets(self._provider, given)
+        profile, account = await self._context.read(lambda tx: self._opened(tx, profile_id))
+        variant = self._context.variant_of(profile)
+        changed = fields.public_values(self._provider, variant, given)
+        public = {**profile.public_fields, **changed}
+        fields.require(variant, variant.public_fields, public)
+        await self._context.vet_urls(variant, changed)
+        if variant.secret_fields and replace_secrets:
+            return await self._ask_for_secrets(actor, profile, changed)
+        values = self._with_stored_secrets(profile, account, variant, public)
+        verdict = await self._accepted(profile.id, values)
+
+        def write(change: Change) -> dict[str, Any]:
+            current = self._unchanged(change.tx, profile, account)
+            change.record("profile_rotate", profile.id, fields=sorted(changed), check=verdict.outcome)
+            return _saved(change.save(current, values, verdict))
+
+        return await self._context.change(actor, write)
+
+    async def put(
+        self,
+        actor: Actor,
+        profile_id: str,
+        values: Values,
+        *,
+        description: str | None = None,
+        if_absent: bool = False,
+        check: bool = True,
+    ) -> tuple[str, Verdict]:
+        """Create or rotate from complete values, as an operator does. Returns which, and the verdict."""
+        name = names.name_within(self._provider.name, profile_id)
+        described = fields.description(description)
+        if if_absent:
+            await self._context.read(lambda tx: _require_absent(tx, profile_id))
+        verdict = await self._accepted(profile_id, values) if check else SKIPPED
+
+        def write(change: Change) -> str:
+            if if_absent:
+                _require_absent(change.tx, profile_id)
+            known = change.tx.profiles.get(profile_id)
+            profile = known or add_profile(change, self._provider.name, name, values.variant)
+            if description is not None:
+                profile = replace(profile, description=described)
+            overwrite(change, profile, values, verdict)
+            action = "rotated" if known else "created"
+            change.record("profile_import", profile_id, result=action, check=verdict.outcome)
+            return action
+
+        return await self._context.change(actor, write), verdict
+
+    async def delete(self, actor: Actor, profile_id: str) -> dict[str, Any]:
+        def write(change: Change) -> None:
+            self._context.profile(change.tx, profile_id)
+            if subjects := [each.subject for each in change.tx.bindings.of_profile(profile_id)]:
+                raise in_use(profile_id, subjects)
+            change.tx.profiles.delete(profile_id)
+            change.record("profile_delete", profile_id)
+
+        await self._context.change(actor, write)
+        if self._context.supervisor:
+            self._context.supervisor.forget(profile_id)
+        return {"profile": profile_id, "deleted": True}
+
+    async def _ask_for_secrets(
+        self, actor: Actor, profile: Profile, parked: Mapping[str, str]
+    ) -> dict[str, Any]:
+        if not self._links.available:
+            raise form_unavailable(profile.id)
+
+        def write(change: Change) -> dict[str, Any]:
+            current = self._context.profile(change.tx, profile.id)
+            if current.variant != profile.variant:
+                raise _changed_meanwhile(profile.id)
+            change.record("profile_rotate", profile.id, fields=sorted(parked), link=True)
+            return self._links.issue(change, current, parked)
+
+        return await self._context.change(actor, write)
+
+    def _with_stored_secrets(
+        self, profile: Profile, account: Account | None, variant: Variant, public: Mapping[str, str]
+    ) -> Values:
+        if not variant.secret_fields:
+            return Values(variant, public, {})
+        if moved := fields.moved_addresses(self._provider, variant, profile.public_fields, public):
+            raise Refusal(
+                "secret_reentry_required",
+                f"Changing {', '.join(moved)} would send the stored secrets to a new address.",
+                "Call again with replace_secrets true. The change takes effect when the form is saved.",
+                fields=moved,
+            )
+        if account is None:
+            raise needs_reentry(profile.id)
+        return Values(variant, public, account.secrets)
+
+    async def _accepted(self, profile_id: str, values: Values) -> Verdict:
+        verdict = await self._context.try_out(profile_id, values)
+        verdict.require_accepted(self._provider.title)
+        return verdict
+
+    def _opened(self, tx: Transaction, profile_id: str) -> tuple[Profile, Account | None]:
+        profile = self._context.profile(tx, profile_id)
+        return profile, open_account(tx, self._provider, profile)
+
+    def _unchanged(self, tx: Transaction, before: Profile, account: Account | None) -> Profile:
+        """Saving what was read before the check must not undo a save that was made during it."""
+        profile, now = self._opened(tx, before.id)
+        if (now and now.edition, profile.variant) != (account and account.edition, before.variant):
+            raise _changed_meanwhile(profile.id)
+        return profile
+
+
+def add_profile(change: Change, provider: str, name: str, variant: Variant) -> Profile:
+    profile = Profile(provider=provider, name=name, variant=variant.name, created_by=change.actor.sub)
+    change.tx.profiles.add(profile)
+    return profile
+
+
+def overwrite(change: Change, profile: Profile, values: Values, verdict: Verdict) -> None:
+    """Save an operator's values. An open form goes: it showed an address that may no longer hold."""
+    change.tx.links.revoke(profile.id)
+    change.save(profile, values, verdict)
+
+
+def in_use(profile_id: str, subjects: list[str]) -> Refusal:
+    return Refusal(
+        "profile_in_use",
+        f"{profile_id} is still bound to {fields.listed(subjects)}.",
+        "Unbind those subjects, or bind them to another profile, and then delete it.",
+        profile=profile_id,
+        bindings=subjects,
+    )
+
+
+def _require_absent(tx: Transaction, profile_id: str) -> None:
+    if tx.profiles.get(profile_id):
+        hint = "Choose another name, or rotate that profile."
+        raise Refusal("profile_exists", f"The profile {profile_id} exists already.", hint, profile=profile_id)
+
+
+def _changed_meanwhile(profile_id: str) -> Refusal:
+    return names.invalid(
+        f"Someone else changed {profile_id} just now, so nothing was saved.",
+        "Look at it with creds_profiles, and call again if your change is still wanted.",
+    )
+
+
+def _saved(profile: Profile) -> dict[str, Any]:
+    return {"profile": profile.id, "state": profile.state.value, "last_check": last_check_json(profile)}

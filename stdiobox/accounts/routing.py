@@ -1,0 +1,57 @@
+"""Which binding applies to a caller. No I/O, and a profile's state plays no part."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from stdiobox.accounts import names
+from stdiobox.store.records import Binding
+
+
+class Tier(StrEnum):
+    USER = "user"
+    ROLE = "role"
+    DEFAULT = "default"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    sub: str
+    sub_type: str = "human"
+    roles: tuple[str, ...] = ()
+    rbac: str = "off"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`not_used` holds the caller's role bindings that lost, highest first."""
+
+    profile: str
+    tier: Tier
+    binding: Binding
+    not_used: tuple[Binding, ...] = ()
+
+
+def tier_of(subject: str) -> Tier:
+    return Tier(subject.partition(":")[0])
+
+
+def subjects_of(caller: Caller) -> set[str]:
+    """Every subject under which a binding could reach this caller."""
+    roles = () if caller.rbac == "off" else caller.roles
+    return {names.user_subject(caller.sub), *(names.ROLE + role for role in roles), names.DEFAULT}
+
+
+def choose(bindings: Iterable[Binding], caller: Caller) -> Choice | None:
+    """Pick the caller's account: their own binding, then roles in order, then the default."""
+    subjects = subjects_of(caller)
+    matching = sorted((each for each in bindings if each.subject in subjects), key=_precedence)
+    if not matching:
+        return None
+    winner, *losers = matching
+    not_used = tuple(each for each in losers if tier_of(each.subject) is Tier.ROLE)
+    return Choice(winner.profile_id, tier_of(winner.subject), winner, not_used)
+
+
+def _precedence(binding: Binding) -> tuple[int, int]:
+    return list(Tier).index(tier_of(binding.subject)), binding.position or 0

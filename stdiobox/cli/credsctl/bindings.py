@@ -1,0 +1,114 @@
+"""`credsctl bind|unbind|bindings|explain`."""
+
+import re
+from argparse import Namespace
+
+from stdiobox.accounts import fields, names
+from stdiobox.accounts.directory import Directory
+from stdiobox.accounts.explaining import explain
+from stdiobox.accounts.routing import Caller
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, facts, table
+from stdiobox.cli.credsctl.session import Session
+from stdiobox.provider.catalog import Tool, load_catalog
+from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.problems import suggestion
+
+_SUBJECT_HELP = "user:<email>, user:svc:<name>, role:<name> or default"
+
+
+def add_commands(subparsers: Subparsers) -> None:
+    parser = add_command(
+        subparsers,
+        "bind",
+        bind,
+        "credsctl bind user:ann@example.com notion/ann",
+        "credsctl bind role:editor notion/team --replace --position 1",
+    )
+    parser.add_argument("subject", help=_SUBJECT_HELP)
+    parser.add_argument("profile", help="<provider>/<name>")
+    parser.add_argument("--replace", action="store_true", help="change the subject's binding if it has one")
+    parser.add_argument("--position", metavar="N", help="a role's place in the order; 1 is first")
+
+    parser = add_command(subparsers, "unbind", unbind, "credsctl unbind role:editor")
+    parser.add_argument("subject", help=_SUBJECT_HELP)
+
+    add_command(subparsers, "bindings", list_bindings, "credsctl bindings --json")
+
+    parser = add_command(
+        subparsers,
+        "explain",
+        explain_caller,
+        "credsctl explain ann@example.com --role editor --role reader",
+        "credsctl explain svc:backend --tool jira_search",
+    )
+    parser.add_argument("subject", help="an email or svc:<name>, with or without user: before it")
+    parser.add_argument("--role", action="append", default=[], metavar="R", help="a role that the caller has")
+    parser.add_argument("--tool", metavar="T", help="also say whether the account includes this tool")
+
+
+def bind(args: Namespace, session: Session) -> Output:
+    """Give a user, a role or everyone else a profile."""
+    # Not argparse's job: a bad position is invalid input, not bad usage.
+    if args.position is not None and not re.fullmatch(r"-?[0-9]{1,18}", args.position):
+        raise names.invalid("The position must be a whole number.", "1 is first.")
+    position = None if args.position is None else int(args.position)
+    result = session.with_accounts(
+        lambda accounts: accounts.bindings.bind(
+            session.actor, args.subject, args.profile, args.replace, position
+        )
+    )
+    text = f"{'Rebound' if result['replaced'] else 'Bound'} {result['subject']} to {result['profile']}."
+    if "order" in result:
+        text += "\n\n" + table(
+            ("position", "subject", "profile"), (each.values() for each in result["order"])
+        )
+    return Output(result, text)
+
+
+def unbind(args: Namespace, session: Session) -> Output:
+    """Remove a binding. The roles below it move up."""
+    result = session.with_accounts(lambda accounts: accounts.bindings.unbind(session.actor, args.subject))
+    return Output(result, f"Unbound {result['subject']} from {result['removed_profile']}.")
+
+
+def list_bindings(args: Namespace, session: Session) -> Output:
+    """List the bindings in the order in which a call is resolved."""
+    result = session.with_accounts(lambda accounts: accounts.bindings.in_order())
+    default = [{"subject": names.DEFAULT, **result["default"]}] if result["default"] else []
+    columns = ("subject", "position", "profile", "state")
+    rows = ([each.get(key) for key in columns] for each in (*result["user"], *result["role"], *default))
+    return Output(result, table(columns, rows, "No bindings, so every call is refused. See: credsctl bind"))
+
+
+def explain_caller(args: Namespace, session: Session) -> Output:
+    """Say which account a caller would get, and why."""
+    if args.subject.startswith(names.ROLE):
+        raise names.invalid(
+            "A role is not a caller.", "Name a person or svc:<name>, and pass --role for roles."
+        )
+    sub = names.subject(names.USER + args.subject.removeprefix(names.USER)).removeprefix(names.USER)
+    roles = tuple(role.removeprefix(names.ROLE) for role in args.role)
+    caller = Caller(sub, "service" if sub.startswith("svc:") else "human", roles, "enforce")
+    tool = None if args.tool is None else _published(session.provider, args.tool)
+    result = session.with_accounts(
+        lambda accounts: explain(Directory(accounts.context.store, accounts.provider), caller, tool)
+    )
+    shown = {
+        "caller": sub,
+        "roles": roles,
+        "profile": result["profile"],
+        "binding": result["binding"] and result["binding"]["subject"],
+        "not used": [each["subject"] for each in result["not_used"]],
+        "tools": result["tools"],
+        "a call": f"is refused: {result['would_refuse']}" if result["would_refuse"] else "goes through",
+        "why": result["hint"],
+    }
+    return Output(result, facts(shown))
+
+
+def _published(provider: Provider, name: str) -> Tool:
+    tools = load_catalog(provider).tools
+    if name not in tools:
+        message = f"{provider.title} publishes no tool {fields.shown([name])}{suggestion(name, tools) or '.'}"
+        raise names.invalid(message, "Give the name without the door's namespace.")
+    return tools[name]

@@ -1,0 +1,140 @@
+"""Manages the accounts of one box. It needs BOX_PROVIDER and BOX_STORE_KEY, and never prints a secret."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NoReturn
+
+from stdiobox import __version__, logs
+from stdiobox.cli.credsctl.output import Output, printable
+from stdiobox.cli.credsctl.session import Session
+from stdiobox.refusals import Refusal, sole_cause
+from stdiobox.settings import ConfigError
+
+MODULES = ("profile", "bindings", "sync", "snapshot", "store", "audit", "status", "watch")
+
+EXIT_INVALID = 3
+EXIT_CODES = {
+    "check_failed": 1,
+    "usage": 2,
+    "profile_exists": 4,
+    "store_unavailable": 5,
+    "store_schema_newer": 5,
+    "partially_applied": 6,
+    "internal_error": 70,
+    "interrupted": 130,
+}
+
+_EPILOG = """\
+examples:
+  credsctl profile import atlassian/shared --from-file jira.env
+  credsctl bind default atlassian/shared
+  credsctl explain ann@example.com --role editor
+  credsctl --dev time profile list
+
+exit codes:
+  0  done                           4  --if-absent, and the profile exists
+  1  the provider rejected values   5  the store cannot be opened
+  2  usage or settings              6  sync applied only a part
+  3  invalid input
+"""
+
+
+class _Parser(argparse.ArgumentParser):
+    """Every level takes `--json` and `--dev`, so that they may stand anywhere."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+        anywhere = self.add_argument_group("anywhere")
+        anywhere.add_argument("--json", action="store_true", help="print one object: ok, code, error, result")
+        anywhere.add_argument(
+            "--dev",
+            metavar="PROVIDER",
+            default=argparse.SUPPRESS,
+            help="use the box of `stdio-box dev PROVIDER`",
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise Refusal("usage", f"{message}.", f"See: {self.prog} --help")
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:], os.environ))
+
+
+def run(argv: list[str], environ: Mapping[str, str]) -> int:
+    as_json = "--json" in argv
+    try:
+        output = _run(argv, environ, as_json)
+    except BrokenPipeError:
+        return _reader_left()
+    except (Exception, BaseExceptionGroup, KeyboardInterrupt) as error:
+        return _finish(None, _as_refusal(sole_cause(error)), as_json)
+    return _finish(output, output.failure, as_json) if output else 0
+
+
+def _run(argv: list[str], environ: Mapping[str, str], as_json: bool) -> Output | None:
+    """A command that prints as it goes returns None."""
+    parser = _Parser(prog="credsctl", description=__doc__, epilog=_EPILOG)
+    parser.add_argument("--version", action="version", version=f"credsctl {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in MODULES:
+        if find_spec(f"{__package__}.{name}"):
+            import_module(f"{__package__}.{name}").add_commands(commands)
+    args, extra = parser.parse_known_args(argv)
+    if extra:
+        # Only options are named: anything else could be a secret that was meant for a file.
+        options = [each.partition("=")[0] if each.startswith("--") else "***" for each in extra]
+        parser.error(f"unrecognized arguments: {' '.join(options)}")
+    if "dev" in args:
+        from stdiobox.cli import dev_state
+
+        environ = {**environ, **dev_state.environment(args.dev)}
+    output: Output | None = args.run(args, Session(environ, as_json))
+    return output
+
+
+def _as_refusal(error: BaseException) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case ConfigError():
+            return Refusal("usage", " ".join(f"config error: {problem}." for problem in error.problems))
+        case KeyboardInterrupt():
+            return Refusal("interrupted", "Interrupted.", "A change is made whole or not at all; look which.")
+    logs.get("credsctl").bug("internal_error", error)
+    return Refusal("internal_error", "credsctl failed unexpectedly.", "Please report the log line on stderr.")
+
+
+def _finish(output: Output | None, failure: Refusal | None, as_json: bool) -> int:
+    code = EXIT_CODES.get(failure.code, EXIT_INVALID) if failure else 0
+    error = failure and {"id": failure.code, "message": f"{failure.message} {failure.hint}".rstrip()}
+    try:
+        if as_json:
+            result = output.result if output else None
+            print(json.dumps({"ok": not failure, "code": code, "error": error, "result": result}), flush=True)
+        elif output and output.text:
+            sys.stdout.flush()
+            sys.stdout.buffer.write(output.text.encode(errors="backslashreplace") + b"\n")
+            sys.stdout.buffer.flush()
+    except BrokenPipeError:
+        _reader_left()
+    if error and not as_json:
+        print(f"error: {error['id']}: {printable(error['message'])}", file=sys.stderr)
+    return code
+
+
+def _reader_left() -> int:
+    """As after `| head`. Python would try to flush again at exit, and complain."""
+    with suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""`credsctl profile import|list|delete`."""
+
+from argparse import Namespace
+
+from stdiobox.accounts import envfile, fields, names
+from stdiobox.accounts.checks import Outcome
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, add_group, table, warn
+from stdiobox.cli.credsctl.session import Session, read_file
+from stdiobox.refusals import Refusal
+
+_CHECKED = {True: "ok", False: "failed", None: "not checked"}
+
+
+def add_commands(subparsers: Subparsers) -> None:
+    group = add_group(subparsers, "profile", "import, list and delete accounts")
+    add_command(group, "list", list_profiles, "credsctl profile list --json")
+
+    parser = add_command(
+        group,
+        "import",
+        import_profile,
+        "credsctl profile import notion/team --from-file notion.env",
+        "credsctl profile import atlassian/shared --from-file - --if-absent --ignore-unknown < deploy.env",
+    )
+    parser.add_argument("id", help="<provider>/<name>")
+    parser.add_argument("--from-file", required=True, metavar="PATH", help="an env file of mode 0600, or -")
+    parser.add_argument("--variant", metavar="NAME", help="default: the one with exactly the file's fields")
+    parser.add_argument("--description", metavar="TEXT", help="what the account is for")
+    parser.add_argument("--if-absent", action="store_true", help="exit 4 if the profile exists")
+    parser.add_argument("--ignore-unknown", action="store_true", help="skip names that are no fields")
+    parser.add_argument("--no-check", action="store_true", help="do not ask the provider first")
+    parser.add_argument("--unquote", action="store_true", help="strip quotes and ' # comments' from values")
+
+    parser = add_command(group, "delete", delete_profile, "credsctl profile delete notion/team")
+    parser.add_argument("id", help="<provider>/<name>")
+
+
+def list_profiles(args: Namespace, session: Session) -> Output:
+    """List the profiles."""
+    result = session.with_accounts(lambda accounts: accounts.listing.for_operator())
+    rows = (
+        (
+            *(each[key] for key in ("id", "variant", "state", "version")),
+            _CHECKED[each["last_check_ok"]],
+            *(each[key] for key in ("last_check_identity", "managed_by", "description")),
+        )
+        for each in result["profiles"]
+    )
+    columns = ("id", "variant", "state", "version", "last check", "identity", "managed by", "description")
+    return Output(result, table(columns, rows, "No profiles. Add one with: credsctl profile import"))
+
+
+def import_profile(args: Namespace, session: Session) -> Output:
+    """Create or rotate a profile from an env file.
+
+    The provider checks the values first; when it rejects them, nothing is written.
+    Importing binds nobody: that is `credsctl bind`.
+    """
+    provider = session.provider
+    names.name_within(provider.name, args.id)
+    data = read_file(args.from_file, envfile.MAX_ENV_FILE_BYTES, private=True)
+    env = envfile.parse_env(data, {field.name for field in provider.fields}, unquote=args.unquote)
+    for warning in env.warnings:
+        warn(warning)
+    if env.unknown and not args.ignore_unknown:
+        raise Refusal(
+            "unknown_fields",
+            f"These are not fields of {provider.title}: {fields.listed(env.unknown)}.",
+            f"Its fields are {', '.join(field.name for field in provider.fields)}. "
+            "Pass --ignore-unknown to skip the others.",
+        )
+    if args.variant is None:
+        variant = fields.variant_with(provider, env.values)
+    else:
+        variant = fields.named_variant(provider, args.variant)
+    values = fields.complete_values(variant, env.values)
+    action, verdict = session.with_accounts(
+        lambda accounts: accounts.profiles.put(
+            session.actor,
+            args.id,
+            values,
+            description=args.description,
+            if_absent=args.if_absent,
+            check=not args.no_check,
+        )
+    )
+    ignored = sorted({*env.unknown, *env.values} - {field.name for field in variant.fields})
+    result = {
+        "profile": args.id,
+        "variant": variant.name,
+        "action": action,
+        "check": verdict.outcome.value,
+        "ignored": ignored,
+    }
+    detail = verdict.identity if verdict.outcome is Outcome.OK else verdict.worst.reason
+    lines = [
+        f"{action.capitalize()} {args.id} (variant {variant.name}).",
+        f"check: {verdict.outcome.value}" + (f" ({detail})" if detail else ""),
+        *([f"ignored: {', '.join(ignored)}"] if ignored else []),
+    ]
+    return Output(result | ({"warnings": list(env.warnings)} if env.warnings else {}), "\n".join(lines))
+
+
+def delete_profile(args: Namespace, session: Session) -> Output:
+    """Delete a profile that nothing is bound to."""
+    result = session.with_accounts(lambda accounts: accounts.profiles.delete(session.actor, args.id))
+    return Output(result, f"Deleted {args.id}.")

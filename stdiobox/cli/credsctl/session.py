@@ -1,0 +1,123 @@
+"""One run of `credsctl`. A command reads its files first: opening the store gives up root."""
+
+import os
+import stat
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+import trio
+
+from stdiobox import logs
+from stdiobox import settings as box_settings
+from stdiobox.accounts.context import Actor
+from stdiobox.accounts.names import invalid
+from stdiobox.accounts.operations import Accounts
+from stdiobox.egress.outbound import Outbound
+from stdiobox.provider import shipped
+from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.loading import load_provider
+from stdiobox.refusals import ungrouped
+from stdiobox.settings import PACKAGES_DIR, STORE, Settings
+from stdiobox.store.opening import Store, open_store
+
+Result = TypeVar("Result")
+
+SUBJECT = "cli:credsctl"
+STDIN = "-"
+
+# Python loads these on first use, and its library may be in a directory that only root can read.
+_LOADED_LATE = (
+    "_strptime",
+    "encodings.idna",
+    "encodings.ascii",
+    "encodings.latin_1",
+    "encodings.utf_8_sig",
+    "encodings.utf_16",
+    "encodings.utf_16_be",
+    "encodings.utf_16_le",
+    "encodings.utf_32",
+    "encodings.utf_32_be",
+    "encodings.utf_32_le",
+)
+
+
+class Session:
+    def __init__(self, environ: Mapping[str, str], as_json: bool) -> None:
+        self.environ = environ
+        self.as_json = as_json
+        self.actor = Actor(SUBJECT)
+
+    @cached_property
+    def settings(self) -> Settings:
+        settings = box_settings.load(self.environ, required=STORE)
+        logs.setup(settings.log_level)
+        return settings
+
+    @cached_property
+    def provider(self) -> Provider:
+        directory, name = self.settings.provider_dir, self.settings.provider
+        # Outside the image, the shipped providers are inside the package.
+        if directory == PACKAGES_DIR / name and not directory.exists() and name in shipped.provider_names():
+            directory = shipped.PROVIDERS / name
+        return load_provider(directory)
+
+    def open_store(self) -> Store:
+        """As root, become the owner of the data directory first, so that the box can use every new file."""
+        settings = self.settings
+        _become_owner(settings)
+        return open_store(settings)
+
+    def with_accounts(self, work: Callable[[Accounts], Awaitable[Result]]) -> Result:
+        provider, outbound = self.provider, Outbound(self.settings)
+        with self.open_store() as store, ungrouped():
+            return trio.run(work, Accounts(store, provider, self.settings, outbound))
+
+
+def read_file(path: str | Path, max_bytes: int, *, private: bool = False) -> bytes:
+    """Read a file, or stdin for `-`. A `private` one holds secrets and must be closed to group and others."""
+    name = "stdin" if path == STDIN else str(path)
+    try:
+        with open(0 if path == STDIN else path, "rb", closefd=path != STDIN) as file:
+            if private and path != STDIN:
+                _require_private(file, name)
+            if file.isatty():
+                print("Reading from the terminal; end with Ctrl-D.", file=sys.stderr)
+            data = file.read(max_bytes + 1)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "not a valid path"
+        raise invalid(f"{name} cannot be read: {reason}.", "Check the path and its owner.") from None
+    if len(data) > max_bytes:
+        raise invalid(f"{name} is larger than {max_bytes} bytes.", "Check that it is the right file.")
+    return data
+
+
+def _require_private(file: BinaryIO, name: str) -> None:
+    mode = os.fstat(file.fileno()).st_mode
+    if stat.S_ISREG(mode) and mode & (stat.S_IRWXG | stat.S_IRWXO):
+        raise invalid(
+            f"{name} has mode {stat.S_IMODE(mode):04o}; a file with secrets must have mode 0600.",
+            f"Run: chmod 600 {name}",
+        )
+
+
+def _become_owner(settings: Settings) -> None:
+    if os.geteuid() != 0 or not settings.data_dir.is_dir():
+        return
+    owner = settings.data_dir.stat()
+    if owner.st_uid == 0:
+        return
+    for module in _LOADED_LATE:
+        import_module(module)
+    if settings.store_url:
+        with suppress(ImportError):  # Opening the store explains it.
+            import_module("stdiobox.store.postgres")
+    # Without the capability to change uid the box runs as root too, and root's files suit it.
+    with suppress(PermissionError):
+        os.setgroups([])
+        os.setgid(owner.st_gid)
+        os.setuid(owner.st_uid)

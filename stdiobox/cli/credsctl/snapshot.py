@@ -1,0 +1,27 @@
+"""`credsctl snapshot list|export`."""
+
+from argparse import Namespace
+
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, add_group, table
+from stdiobox.cli.credsctl.session import Session
+
+
+def add_commands(subparsers: Subparsers) -> None:
+    group = add_group(subparsers, "snapshot", "the tool lists that creds_snapshot_tools took")
+    add_command(group, "list", list_snapshots, "credsctl snapshot list")
+    parser = add_command(group, "export", export_snapshot, "credsctl snapshot export 3 > tools.snapshot.json")
+    parser.add_argument("id")
+
+
+def list_snapshots(args: Namespace, session: Session) -> Output:
+    """List the snapshots, newest first."""
+    result = session.with_accounts(lambda accounts: accounts.snapshots.newest_first())
+    rows = (each.values() for each in result["snapshots"])
+    empty = "No snapshots. The tool creds_snapshot_tools takes one."
+    return Output(result, table(("id", "sha256", "taken at", "profile"), rows, empty))
+
+
+def export_snapshot(args: Namespace, session: Session) -> Output:
+    """Print a snapshot as a tools.snapshot.json."""
+    result = session.with_accounts(lambda accounts: accounts.snapshots.export(args.id))
+    return Output(result, result["snapshot"].rstrip("\n"))
