@@ -75,7 +75,7 @@ async def open_box(settings: Settings, provider: Provider, spawner: Spawner) -> 
     async with open_core(settings, spawner) as core, core.host(provider) as host:
         creds = CredsTools(host.accounts, host.directory, partial(_facts, core, provider))
         door = Door(settings, host.calls, creds)
-        form = Form(host.accounts, provider, settings, core.store, core.tally)
+        form = Form(host.accounts)
         paths = site.Site(door.handle, form.handle, partial(core.health, provider), core.admission.ready)
         core.shield.own_ports.update(port for port in (settings.port, settings.ops_port) if port)
         yield Box(core, host, paths.handle)
