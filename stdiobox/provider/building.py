@@ -74,7 +74,7 @@ def _field(raw: Raw) -> Field:
 def _variant(raw: Raw, fields: tuple[Field, ...]) -> Variant:
     return Variant(
         name=raw["name"],
-        title=raw.get("title", raw["name"]),
+        title=raw.get("title") or raw["name"],
         fields=tuple(field for field in fields if field.name in raw["fields"]),
         tools=tuple(raw.get("tools", ())),
         allowed_hosts=tuple(raw.get("allowed_hosts", ())),

@@ -27,6 +27,10 @@ def renamed(naming: Naming, child_name: str) -> str:
     return naming.rename.get(name, name)
 
 
+def matches(name: str, hide_entry: str) -> bool:
+    return name == hide_entry or fnmatchcase(name, hide_entry)
+
+
 def fault(name: str) -> str | None:
     """Why a name cannot be published."""
     if not PUBLISHED_NAME.fullmatch(name):
@@ -42,7 +46,7 @@ def publish(naming: Naming, child_names: Iterable[str]) -> tuple[dict[str, str],
     problems = []
     for child_name in child_names:
         name = renamed(naming, child_name)
-        if any(name == pattern or fnmatchcase(name, pattern) for pattern in naming.hide):
+        if any(matches(name, pattern) for pattern in naming.hide):
             continue
         if reason := fault(name):
             cure = "tools.rename or tools.hide" if fault(snake(name)) else "tools.normalize: snake"

@@ -212,8 +212,8 @@ def _discovery(descriptor: Node, scope: Scope) -> Iterator[Problem]:
         for variant in descriptor["variants"].each()
     ]
     if lacking and all(lacking):
-        fewest = ", ".join(min(lacking, key=len))
-        yield env.problem(f"must supply every field of at least one variant; add {fewest}")
+        fewest = min(lacking, key=len)
+        yield env.problem(f"must supply every field of at least one variant; add {', '.join(fewest)}")
     for name, value in given.items():
         is_url = scope.is_url(name) or value.text.lower().startswith(("http://", "https://"))
         if is_url and not (http_host(value.text) or "").endswith(".invalid"):

@@ -102,7 +102,7 @@ def _syntax_error(error: MarkedYAMLError, text: str) -> YamlError:
     if text[mark.index : mark.index + 1] == "\t":
         return YamlError("has a tab, which YAML does not allow here; use spaces", mark.line + 1)
     # What the parser found instead is a piece of the text.
-    problem = re.split(r",? but (?:found|got)| ['\"]\w{2}", str(error.problem))[0]
+    problem = re.split(r",? but (?:found|got)| ['\"][^'\"]{2}", str(error.problem))[0]
     start = error.context_mark
     began = f" (in what begins on line {start.line + 1})" if start and start.line != mark.line else ""
     cure = "check the indentation, and quote text that has a colon or starts with punctuation"

@@ -1,0 +1,103 @@
+"""Starts a provider's server once, with no store, to read its tool list."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import trio
+
+from stdiobox.accounts.envfile import MAX_ENV_FILE_BYTES, parse_env
+from stdiobox.cli.box import open_starter
+from stdiobox.masking import Mask
+from stdiobox.provider import held
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import DiscoveryMode, Provider, StdioServer
+from stdiobox.provider.snapshot import Definition
+from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.secret import Secret
+from stdiobox.settings import ConfigError, Settings
+from stdiobox.wire import exact
+
+
+def read_env_file(path: str, provider: Provider, unquote: bool = False) -> dict[str, str]:
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(MAX_ENV_FILE_BYTES + 1)
+        found = parse_env(data, [field.name for field in provider.fields], unquote=unquote)
+    except OSError as error:
+        raise ConfigError([f"--env-file {path} cannot be read: {error.strerror}"]) from None
+    except Refusal as refusal:
+        raise ConfigError([f"--env-file {path}: {refusal.message} {refusal.hint}"]) from None
+    for warning in (*found.warnings, *(f"{name} is not a field, and is ignored." for name in found.unknown)):
+        print(f"warning: {path}: {warning}", file=sys.stderr)
+    return found.values
+
+
+def list_tools(settings: Settings, provider: Provider, real: Mapping[str, str] | None) -> list[Definition]:
+    """Under `real` values if there are any, else the descriptor's placeholders. Raises Refusal."""
+    if isinstance(provider.server, held.CliServer):
+        return held.tool_definitions(provider.server)
+    account = _account(provider, real)
+    if isinstance(provider.server, StdioServer):
+        fields = {field.name for field in provider.fields}
+        others = {name: value for name, value in provider.discovery.env.items() if name not in fields}
+        provider = replace(
+            provider, server=replace(provider.server, static_env={**provider.server.static_env, **others})
+        )
+    with _cache(settings) as cache, ungrouped():
+        # The snapshot will name the descriptor's command, so BOX_COMMAND must have no say.
+        tools = trio.run(_ask, replace(settings, cache_dir=cache, command=""), provider, account)
+    if real is None:
+        return tools
+    # The list is going to be committed.
+    mask = Mask(secret.reveal() for secret in account.secrets.values())
+    return list(exact.loads(mask.json(exact.dumps(tools))))
+
+
+def _account(provider: Provider, real: Mapping[str, str] | None) -> Account:
+    """Of the variants that the values fill, the one that shows the most."""
+    manual = provider.discovery.mode is DiscoveryMode.MANUAL
+    # Real secrets are never mixed with made-up addresses, nor the other way round.
+    values = {**(provider.discovery.env if manual or real is None else {}), **(real or {})}
+    lacking = {v.name: [f.name for f in v.fields if f.name not in values] for v in provider.variants}
+    filled = [variant for variant in provider.variants if not lacking[variant.name]]
+    if not filled:
+        fewest = min(lacking.values(), key=len)
+        why = "discovery.mode is manual, so pass --env-file with" if real is None else "--env-file lacks"
+        raise ConfigError([f"{why} {', '.join(fewest)}"])
+    variant = max(filled, key=lambda each: (not each.tools, len(each.fields)))
+    public = {field.name: values[field.name] for field in variant.public_fields}
+    secrets = {field.name: Secret(values[field.name]) for field in variant.secret_fields}
+    return Account(f"{provider.name}/discovery", "", 0, variant, public, secrets)
+
+
+@contextmanager
+def _cache(settings: Settings) -> Iterator[Path]:
+    """The box's cache where there is one, as in the image; else the user's; else one for this run."""
+    if os.environ.get("BOX_CACHE_DIR") or os.access(settings.cache_dir, os.W_OK):
+        yield settings.cache_dir
+        return
+    personal = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "stdio-box")
+    if personal.is_absolute():
+        with suppress(OSError):
+            personal.mkdir(parents=True, exist_ok=True)
+        if os.access(personal, os.W_OK):
+            yield personal
+            return
+    with tempfile.TemporaryDirectory(prefix="stdio-box-cache-") as temporary:
+        yield Path(temporary)
+
+
+async def _ask(settings: Settings, provider: Provider, account: Account) -> list[Definition]:
+    async with open_starter(settings, provider) as starter, starter.start(account) as running:
+        with trio.move_on_after(settings.call_timeout_seconds):
+            return await running.link.list_tools()
+    raise Refusal(
+        "upstream_timeout",
+        f"The server did not list its tools within {settings.call_timeout_seconds} seconds.",
+        "Raise BOX_CALL_TIMEOUT_SECONDS if it is only slow.",
+    )

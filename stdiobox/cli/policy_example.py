@@ -1,0 +1,46 @@
+"""Print roles for the door's policy: a reader, a writer and an administrator of the box."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+
+from stdiobox.cli import provider_option
+from stdiobox.front import creds_tools
+from stdiobox.provider import door_files
+from stdiobox.provider.catalog import load_catalog
+from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.problems import suggestion
+from stdiobox.settings import ConfigError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--namespace", required=True, help="the box's namespace at the door")
+    provider_option.add_argument(parser)
+    parser.add_argument(
+        "--critical", action="extend", nargs="+", default=[], metavar="TOOL", help="one more critical tool"
+    )
+    parser.add_argument("--manifest", action="store_true", help="print a keystone-service.yaml instead")
+
+
+def run(args: argparse.Namespace) -> int:
+    offer = offer_of(provider_option.load(args), args.namespace, args.critical)
+    text = door_files.manifest(offer) if args.manifest else door_files.policy(offer)
+    sys.stdout.buffer.write(text.encode())
+    return 0
+
+
+def offer_of(provider: Provider, namespace: str, critical: Iterable[str] = ()) -> door_files.Offer:
+    if not door_files.NAMESPACE.fullmatch(namespace):
+        example = door_files.default_namespace(provider.name)
+        raise ConfigError([f"--namespace must be up to 32 of a-z, 0-9 and single _, such as {example}"])
+    catalog = load_catalog(provider)
+    box_tools = tuple(tool["name"] for tool in creds_tools.DEFINITIONS)
+    known = [*catalog.tools, *box_tools]
+    # People copy names from the door too, where they carry the namespace.
+    named = tuple(name if name in known else name.removeprefix(f"{namespace}_") for name in critical)
+    if unknown := [name for name in named if name not in known]:
+        raise ConfigError(
+            [f"--critical {name} is not published{suggestion(name, known)}" for name in unknown]
+        )
+    changing = tuple(name for name in box_tools if name in creds_tools.CHANGING)
+    return door_files.Offer(provider, catalog, namespace, box_tools, changing, named)

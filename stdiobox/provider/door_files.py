@@ -1,0 +1,140 @@
+"""The two files that put a provider behind Keystone: an example policy and keystonectl's manifest."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from stdiobox import __version__
+from stdiobox.provider.catalog import Catalog
+from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.provider.naming import RESERVED_PREFIX
+from stdiobox.provider.problems import Node
+
+POLICY_FILE = "policy.example.yaml"
+MANIFEST_FILE = "keystone-service.yaml"
+NAMESPACE = re.compile(r"(?=.{1,32}$)[a-z][a-z0-9]*(_[a-z0-9]+)*")
+MAX_MANIFEST_TOOLS = 200
+# tools/pin_digest.py replaces an all-zero digest at the next release.
+UNRELEASED_IMAGE = f"ghcr.io/keystone-codes/stdio-box:{__version__}@sha256:{'0' * 64}"
+
+_FOR_EVERYONE = ("creds_whoami", "creds_providers")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """All that one box lists at the door. `changing` are the `box_tools` that change accounts."""
+
+    provider: Provider
+    catalog: Catalog
+    namespace: str
+    box_tools: tuple[str, ...]
+    changing: tuple[str, ...]
+    also_critical: tuple[str, ...] = ()
+
+    @property
+    def tools(self) -> list[str]:
+        return [*self.catalog.tools, *self.box_tools]
+
+    @property
+    def critical(self) -> list[str]:
+        return list(dict.fromkeys([*self.changing, *self.marked("destructiveHint"), *self.also_critical]))
+
+    def marked(self, hint: str) -> list[str]:
+        tools = self.catalog.tools.items()
+        return [name for name, tool in tools if Node(tool.definition)["annotations"][hint].value is True]
+
+
+def default_namespace(provider_name: str) -> str:
+    return re.sub(r"[-_]+", "_", provider_name).strip("_")
+
+
+def policy(offer: Offer) -> str:
+    ns, title = offer.namespace, offer.provider.title
+
+    def listed(names: Iterable[str], indent: int) -> str:
+        return _items((f"{ns}_{name}" for name in names), indent)
+
+    return f"""\
+# An example to merge into the door's policy, from: stdio-box policy-example --namespace {ns}
+# Roles list their tools because {ns}_* would also let them manage everyone's accounts.
+version: "2.0.0"
+default_deny: true
+roles:
+  {ns}_reader:
+    description: {_quoted(f"{title}: the tools that the server marks as read-only")}
+    allow:
+{listed([*offer.marked("readOnlyHint"), *_FOR_EVERYONE], 6)}
+  {ns}_writer:
+    description: {_quoted(f"{title}: every tool of the server")}
+    allow:
+{listed([*offer.catalog.tools, *_FOR_EVERYONE], 6)}
+  {ns}_box_admin:
+    description: {_quoted(f"{title}: manages everyone's accounts in the box")}
+    allow:
+{listed([f"{RESERVED_PREFIX}*"], 6)}
+critical_tools:
+{listed(offer.critical, 2)}
+requires_human_identity:
+{listed(offer.changing, 2)}
+"""
+
+
+def manifest(offer: Offer) -> str:
+    provider = offer.provider
+    package = default_namespace(provider.name).replace("_", "-")
+    variables = {"BOX_PROVIDER": provider.name}
+    if isinstance(provider.server, StdioServer):
+        variables["BOX_COMMAND"] = provider.server.command
+    return f"""\
+schema_version: 1
+kind: service
+name: {_word(package if len(package) >= 3 else f"{package}-box")}
+version: 0.1.0
+publisher: keystone-codes
+summary: {_quoted(f"{provider.title} in stdio-box, with an account for each person, role or service")}
+compat:
+  keystone_mcp: ">=0.6.1,<0.7"
+  contracts: [upstream-registry/1, identity-assertion/1]
+containers:
+  mcp:
+    image: {UNRELEASED_IMAGE}
+    port: 8081
+    env:
+{_items((f"{{name: {name}, default: {_quoted(value)}}}" for name, value in variables.items()), 6)}
+    secrets:
+      - {{name: BOX_STORE_KEY, generate: {{bytes: 32}}}}
+    volumes:
+      - {{name: store, path: /data}}
+      - {{name: cache, path: /cache}}
+    # The first start installs the server.
+    healthcheck: {{path: /healthz, start_period: 300s}}
+identity:
+  signed_assertion: required
+  secret_env: BOX_IDENTITY_SECRET
+  audience_env: BOX_IDENTITY_AUDIENCE
+public_paths: [/creds/]
+public_base_url_env: BOX_PUBLIC_BASE_URL
+recommended_policy: {POLICY_FILE}
+mcp:
+  container: mcp
+  namespace: {_word(offer.namespace)}
+  bearer_env: BOX_BEARER_TOKEN
+  tools:
+{_items(map(_word, offer.tools), 4)}
+  critical:
+{_items(map(_word, offer.critical), 4)}
+"""
+
+
+def _items(texts: Iterable[str], indent: int) -> str:
+    return "\n".join(f"{' ' * indent}- {text}" for text in texts)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _word(name: str) -> str:
+    """keystonectl reads YAML 1.1, in which these names would not be text."""
+    return _quoted(name) if name in ("yes", "no", "on", "off", "true", "false", "null") else name

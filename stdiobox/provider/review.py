@@ -1,0 +1,68 @@
+"""Compares a valid descriptor with its lock and snapshot, which may not be written yet."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from stdiobox.provider import held, naming, snapshot
+from stdiobox.provider.catalog import Catalog, load_catalog
+from stdiobox.provider.command import parse_command
+from stdiobox.provider.descriptor import Provider, StdioServer, ToolCheck
+from stdiobox.provider.loading import ProviderError
+from stdiobox.provider.locks import check_lock
+from stdiobox.provider.problems import Node, suggestion
+from stdiobox.refusals import Refusal
+from stdiobox.wire import exact
+
+DOOR_SCHEMA_BYTES = 64 * 1024
+
+
+def findings(provider: Provider) -> Iterator[str]:
+    """`path: message` lines: what would stop a box from starting, and what looks like a slip."""
+    if isinstance(provider.server, StdioServer):
+        try:
+            check_lock(provider, parse_command(provider.server.command))
+        except Refusal as refusal:
+            yield f"server.lock: {refusal.message}"
+    try:
+        catalog = load_catalog(provider)
+    except ProviderError as error:
+        yield from error.problems
+        return
+    yield from _naming(provider, catalog)
+    yield from _variants(provider, catalog)
+    for tool in catalog.tools.values():
+        if len(exact.dumps(tool.definition.get("inputSchema"))) > DOOR_SCHEMA_BYTES:
+            yield f"tools: the door leaves out {tool.name}, whose schema is over {DOOR_SCHEMA_BYTES} bytes"
+
+
+def _naming(provider: Provider, catalog: Catalog) -> Iterator[str]:
+    rules = provider.naming
+    before = [naming.normalised(rules, tool["name"]) for tool in catalog.listed]
+    after = [naming.renamed(rules, tool["name"]) for tool in catalog.listed]
+    for name in rules.rename:
+        if name not in before:
+            yield f"tools.rename: no tool is named {name!r} after normalising{suggestion(name, before)}"
+    for index, pattern in enumerate(rules.hide):
+        if not any(naming.matches(name, pattern) for name in after):
+            ending = suggestion(pattern, after)
+            yield f"tools.hide[{index}]: no tool is named {pattern!r} after renaming{ending}"
+
+
+def _variants(provider: Provider, catalog: Catalog) -> Iterator[str]:
+    listed = snapshot.by_name(catalog.listed)
+    for number, variant in enumerate(provider.variants):
+        for index, pattern in enumerate(variant.tools):
+            if not any(fnmatchcase(name, pattern) for name in listed):
+                yield f"variants[{number}].tools[{index}]: {pattern!r} matches none of the server's own names"
+        for index, check in enumerate(variant.checks):
+            if isinstance(check, ToolCheck) and check.name != held.HEALTH_TOOL:
+                yield from _tool_check(f"variants[{number}].checks[{index}].tool", check, listed)
+
+
+def _tool_check(path: str, check: ToolCheck, listed: dict[str, snapshot.Definition]) -> Iterator[str]:
+    if check.name not in listed:
+        yield f"{path}.name: the server has no tool {check.name!r}{suggestion(check.name, listed)}"
+        return
+    for required in Node(listed[check.name])["inputSchema"]["required"].each():
+        if required.text not in check.arguments:
+            yield f"{path}.arguments: {check.name} requires {required.text!r}, so the check would fail"

@@ -1,0 +1,13 @@
+# The shield: the server holds a placeholder instead of the secret, and reaches only what is listed here.
+# Delete this file if the server cannot work through a proxy.
+schema_version: 1
+egress:
+  swap:
+    - field: EXAMPLE_TOKEN
+      to: "{EXAMPLE_URL}"       # origin and path prefix: a url field or a literal URL
+      # header: Authorization
+      # methods: [GET, POST]
+      # keep_prefixes: [ex_]    # if the server looks at how the token starts
+  # Reached without any secret: a host pattern (port 443), an origin, or "{URL_FIELD}".
+  # hosts: [cdn.example.com]
+  # env: {EXAMPLE_ALLOWED_HOSTS: "{EXAMPLE_URL.host}"}

@@ -1,0 +1,56 @@
+"""fastjsonschema ignores keywords that it does not know, so jsonschema gives a second opinion."""
+
+import copy
+
+import pytest
+from jsonschema import Draft202012Validator
+from referencing import Registry, Resource
+
+from stdiobox.provider import drafting, schemas, shipped, yamlfile
+from support.descriptors import descriptor, remote_descriptor
+
+NAMES = sorted(path.stem for path in shipped.SCHEMAS.glob("*.json"))
+REGISTRY = Registry().with_resources((s["$id"], Resource.from_contents(s)) for s in map(schemas.load, NAMES))
+SWAP = {"field": "A", "to": "{B}", "header": "C", "methods": ["GET"], "keep_prefixes": ["t"]}
+BOX = {"schema_version": 1, "egress": {"hosts": ["a"], "swap": [SWAP], "env": {"A": "b"}}}
+CLI = yamlfile.parse(drafting.template_files("cli", "acme", "Acme")["provider.yaml"]).data
+WRONG_VALUES = [None, True, -1, 5000, "", "A b", "x" * 1100, [], ["A"] * 70, {}]
+
+
+def mutations(data):
+    """`data` with one value replaced, one key removed or one key added, at every place."""
+    yield from WRONG_VALUES
+    if isinstance(data, dict):
+        yield data | {"odd key": "x"}
+        for key in data:
+            yield {other: value for other, value in data.items() if other != key}
+            yield from (data | {key: value} for value in mutations(data[key]))
+    elif isinstance(data, list) and data:
+        yield from ([value, *data[1:]] for value in mutations(data[0]))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_schema_is_valid_draft_2020_12(name):
+    Draft202012Validator.check_schema(schemas.load(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "sample"),
+    [
+        ("provider-v1", descriptor()),
+        ("provider-v1", yamlfile.read(shipped.PROVIDERS / "time/provider.yaml").data),
+        ("provider-v1", yamlfile.read(shipped.PROVIDERS / "yandex-wiki/provider.yaml").data),
+        ("provider-v2", remote_descriptor()),
+        ("provider-v2", CLI),
+        ("box-v1", BOX),
+    ],
+)
+def test_both_validators_agree_on_every_small_change(name, sample):
+    second = Draft202012Validator(schemas.load(name), registry=REGISTRY)
+    assert schemas.problems(sample, name) == [] and second.is_valid(sample)
+    refused = 0
+    for data in mutations(copy.deepcopy(sample)):
+        found = schemas.problems(data, name)
+        assert bool(found) != second.is_valid(data), (data, found)
+        refused += bool(found)
+    assert refused > 100
