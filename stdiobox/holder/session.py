@@ -16,8 +16,9 @@ from stdiobox.holder.messages import Opening, Session
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.held import CliServer
-from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.refusals import Refusal
 from stdiobox.store.opening import Store
+from stdiobox.tasks import beside
 
 SAVE_RETRY_SECONDS = 5
 
@@ -57,11 +58,8 @@ async def attend(
         yield
         return
     link.on_notification[messages.SESSION_NOTIFICATION] = keeper.note
-    with ungrouped():
-        async with trio.open_nursery() as tasks:
-            tasks.start_soon(keeper.run)
-            yield
-            tasks.cancel_scope.cancel()
+    async with beside(keeper.run):
+        yield
 
 
 def locate(server: CliServer) -> str:

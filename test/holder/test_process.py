@@ -9,6 +9,7 @@ import trio
 
 from stdiobox.holder import process
 from stdiobox.holder.errors import HeldRefusal
+from support.waiting import alive
 
 SECONDS = 60
 PATIENCE_SECONDS = 30
@@ -29,13 +30,6 @@ async def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         await trio.to_thread.run_sync(time.sleep, 0.01)
-
-
-def ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 async def pids(tmp_path):
@@ -61,14 +55,14 @@ async def test_at_the_deadline_the_call_fails_and_the_whole_group_is_killed(
 ):
     async def pass_the_deadline():
         program, descendant = await pids(tmp_path)
-        await until(lambda: ended(program) or reason == "timeout")
-        assert not ended(descendant)
+        await until(lambda: not alive(program) or reason == "timeout")
+        assert alive(descendant)
         mock_clock.jump(SECONDS)
 
     nursery.start_soon(pass_the_deadline)
     assert await run(tmp_path, script) == reason
     group = await pids(tmp_path)
-    await until(lambda: all(map(ended, group)))
+    await until(lambda: not any(map(alive, group)))
 
 
 async def test_cancelling_kills_the_group_and_leaves_no_descriptor(tmp_path, mock_clock):
@@ -78,14 +72,14 @@ async def test_cancelling_kills_the_group_and_leaves_no_descriptor(tmp_path, moc
         program, descendant = await pids(tmp_path)
         tasks.cancel_scope.cancel()
     assert not psutil.pid_exists(program) and psutil.Process().num_fds() <= before
-    await until(lambda: ended(descendant))
+    await until(lambda: not alive(descendant))
 
 
 async def test_a_descendant_that_let_go_of_the_pipes_is_no_error_but_does_not_survive(tmp_path):
     finished = await run(tmp_path, f"sleep 100 >&- 2>&- & {REPORT}; echo done")
     assert (finished.status, finished.stdout) == (0, b"done\n")
     _, descendant = await pids(tmp_path)
-    await until(lambda: ended(descendant))
+    await until(lambda: not alive(descendant))
 
 
 async def test_output_written_by_a_descendant_after_the_program_ended_is_not_lost(tmp_path):

@@ -26,6 +26,7 @@ server:
       - name: upper
         description: Write a file in capital letters.
         argv: [upper, "{source}", "{target}"]
+        max_output_bytes: 1048576
         params:
           source: {type: input_file}
           target: {type: output_file}
