@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stdiobox.provider import shipped
-from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import MIN_KEY_BYTES
 
-AUDIENCE = "dev"
 PATH_DIGEST_CHARACTERS = 8
 
 
@@ -28,11 +27,10 @@ class DevState:
 
     def environment(self) -> dict[str, str]:
         """The settings that name this box. An empty one overrides what a shell set for a real box."""
-        server = self.provider.server
         return {
             "BOX_PROVIDER": self.provider.name,
             "BOX_PROVIDER_DIR": str(self.provider.directory),
-            "BOX_COMMAND": server.command if isinstance(server, StdioServer) else "",
+            "BOX_COMMAND": "",
             "BOX_DATA_DIR": str(self.directory / "data"),
             "BOX_CACHE_DIR": str(self.directory.parent / ".cache"),
             "BOX_STORE_KEY": self._key("store.key").reveal(),
