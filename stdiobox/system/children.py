@@ -1,7 +1,7 @@
 """What the rest of the box knows of a child process, whichever spawner started it."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +9,11 @@ from typing import Protocol
 
 import trio
 
-from stdiobox.refusals import Refusal, sole_cause
+from stdiobox.refusals import Refusal
 from stdiobox.system.confinement_relay import relay_sockets
 from stdiobox.system.handover import Install, Isolation
 from stdiobox.system.slots import Slot
+from stdiobox.tasks import beside
 
 __all__ = ["Child", "ChildLaunch", "Install", "Isolation", "Spawner"]
 
@@ -132,19 +133,6 @@ class Ladder:
             finally:
                 self._waits.remove(scope)
         return not scope.cancelled_caught
-
-
-@asynccontextmanager
-async def beside(task: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
-    """Run `task` for the length of a block. A lone exception leaves as itself, not in a group."""
-    try:
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(task)
-            yield
-            nursery.cancel_scope.cancel()
-    except BaseExceptionGroup as group:
-        cause = sole_cause(group)
-        raise cause from cause.__cause__
 
 
 def cannot_start(reason: str) -> Refusal:

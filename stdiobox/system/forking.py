@@ -14,6 +14,7 @@ from stdiobox.system import confinement, kernel
 from stdiobox.system.spawn_protocol import pack_fds
 
 MAX_PROCESSES = 512
+OWN_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "TMPDIR", "USER")
 SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
 
 # Variables with which whoever sets them chooses the code that runs.

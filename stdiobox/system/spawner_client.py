@@ -15,10 +15,11 @@ import trio
 from stdiobox import logs
 from stdiobox.refusals import Refusal
 from stdiobox.system import confinement, spawn_protocol
-from stdiobox.system.children import Child, ChildLaunch, Ladder, beside, cannot_start
+from stdiobox.system.children import Child, ChildLaunch, Ladder, cannot_start
 from stdiobox.system.handover import Handover, Install, Isolation
 from stdiobox.system.slots import Slot
 from stdiobox.system.spawn_protocol import Request
+from stdiobox.tasks import beside
 
 # Reaping takes 5 s at worst for processes; the rest is for deleting files.
 ANSWER_TIMEOUT_SECONDS = 30

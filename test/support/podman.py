@@ -1,4 +1,4 @@
-"""Podman as a stand-in for Docker: Docker's seccomp profile and capabilities, in a mount namespace of its own."""
+"""Podman as a stand-in for Docker: its seccomp profile and capabilities, in a private mount namespace."""
 
 import fcntl
 import os
