@@ -4,15 +4,13 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Protocol
 
-import trio
-
-from stdiobox.refusals import ungrouped
 from stdiobox.settings import Settings
 from stdiobox.store.admission_local import LocalAdmission
 from stdiobox.store.admission_shared import SharedAdmission
 from stdiobox.store.journal import Journal
 from stdiobox.store.opening import Store
 from stdiobox.store.sqlite import Sqlite
+from stdiobox.tasks import beside
 
 
 class Admission(Protocol):
@@ -37,8 +35,5 @@ async def open_admission(store: Store, journal: Journal, settings: Settings) -> 
     kind = LocalAdmission if isinstance(store.database, Sqlite) else SharedAdmission
     admission = kind(store, journal, settings.replay_max_entries)
     await store.run(admission.recall)
-    with ungrouped():
-        async with trio.open_nursery() as tasks:
-            tasks.start_soon(admission.run)
-            yield admission
-            tasks.cancel_scope.cancel()
+    async with beside(admission.run):
+        yield admission

@@ -27,8 +27,8 @@ class Bindings:
         return self._where("provider = ? AND position > 0", provider)
 
     def of_subjects(self, provider: str, subjects: Iterable[str]) -> list[Binding]:
-        subquery, wanted = self._sql.among(subjects)
-        return self._where(f"provider = ? AND subject IN {subquery}", provider, wanted)
+        is_wanted, wanted = self._sql.among(subjects)
+        return self._where(f"provider = ? AND subject {is_wanted}", provider, wanted)
 
     def of_profile(self, profile_id: str) -> list[Binding]:
         return self._where("profile_id = ?", profile_id)

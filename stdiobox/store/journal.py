@@ -2,17 +2,19 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 
 import trio
 
 from stdiobox import logs
-from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.store import retention
 from stdiobox.store.opening import Store
 from stdiobox.store.records import AuditRow
 from stdiobox.store.spent import SpentId
 from stdiobox.store.sql import unavailable
+from stdiobox.tasks import beside
 
 GATHER_SECONDS = 0.08
 BATCH_ROWS = 2000
@@ -129,13 +131,12 @@ class Journal:
 @contextlib.asynccontextmanager
 async def open_journal(store: Store, settings: Settings) -> AsyncIterator[Journal]:
     journal = Journal(store)
-    with ungrouped():
-        async with trio.open_nursery() as tasks:
-            tasks.start_soon(journal.run)
-            tasks.start_soon(retention.expire_audit, store, settings.audit_retention_days)
-            tasks.start_soon(retention.expire_spent_ids, store)
-            try:
-                yield journal
-            finally:
-                journal.close()
-                tasks.cancel_scope.cancel()
+    async with beside(
+        journal.run,
+        partial(retention.expire_audit, store, settings.audit_retention_days),
+        partial(retention.expire_spent_ids, store),
+    ):
+        try:
+            yield journal
+        finally:
+            journal.close()

@@ -42,9 +42,14 @@ DIALECT = Dialect(
     },
     list_relations="SELECT relname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace"
     " WHERE nspname = current_schema()",
+    # With IN the planner expects a hundred values, and reads the whole table for them.
+    is_among="= ANY (ARRAY({}))",
     json_rows="json_array_elements(CAST(? AS json))",
     json_cell="value ->> {}",
-    after_copy=["SELECT setval(pg_get_serial_sequence('audit', 'id'), MAX(id)) FROM audit", "ANALYZE audit"],
+    after_copy=[
+        "SELECT setval(pg_get_serial_sequence('audit', 'id'), MAX(id)) FROM audit",
+        "ANALYZE audit, profiles, profile_secrets, bindings",
+    ],
 )
 
 # Whatever the server's defaults, an acknowledged commit is on disk and a writer sees its predecessor's rows.

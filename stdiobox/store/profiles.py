@@ -36,8 +36,8 @@ class Profiles:
         if profile_ids is None:
             rows = self._sql.rows(statement, self._keys.id)
         else:
-            subquery, wanted = self._sql.among(profile_ids)
-            rows = self._sql.rows(f"{statement} WHERE p.id IN {subquery}", self._keys.id, wanted)
+            is_wanted, wanted = self._sql.among(profile_ids)
+            rows = self._sql.rows(f"{statement} WHERE p.id {is_wanted}", self._keys.id, wanted)
         return {profile_id: ProfileState(state) for profile_id, state in rows}
 
     def add(self, profile: Profile) -> None:

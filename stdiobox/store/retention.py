@@ -12,7 +12,8 @@ from stdiobox.store.transaction import Transaction
 
 AUDIT_EVERY_SECONDS = 3600
 SPENT_EVERY_SECONDS = 60
-PAUSE_SECONDS = 0.1
+# Longer than a writer that waits for SQLite's lock sleeps between its tries.
+PAUSE_SECONDS = 0.2
 SECONDS_A_DAY = 86400
 # A replica whose clock is ahead must not delete an id that another would still accept.
 CLOCK_MARGIN_SECONDS = 60

@@ -44,8 +44,8 @@ class Secrets:
 
     def editions(self, profile_ids: Iterable[str]) -> dict[str, str]:
         """Of those profiles whose secrets are sealed with this key."""
-        subquery, wanted = self._sql.among(profile_ids)
-        statement = f"SELECT p.id, s.nonce FROM {WITH_SECRETS} WHERE s.key_id = ? AND p.id IN {subquery}"
+        is_wanted, wanted = self._sql.among(profile_ids)
+        statement = f"SELECT p.id, s.nonce FROM {WITH_SECRETS} WHERE s.key_id = ? AND p.id {is_wanted}"
         return {profile: nonce.hex() for profile, nonce in self._sql.rows(statement, self._keys.id, wanted)}
 
     def save(self, profile_id: str, values: Mapping[str, Secret]) -> int:

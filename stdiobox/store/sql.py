@@ -33,6 +33,7 @@ class Dialect:
     list_relations: str
     json_rows: str
     json_cell: str
+    is_among: str
     after_copy: Sequence[str] = ()
 
 
@@ -91,9 +92,9 @@ class Sql:
         self.run(f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks(columns)})", *columns.values())
 
     def among(self, values: Iterable[str]) -> tuple[str, str]:
-        """A subquery for `IN`, of any length, and its one parameter."""
-        cell = self.dialect.json_cell.format(0)
-        return f"(SELECT {cell} FROM {self.dialect.json_rows})", _json_table([(value,) for value in values])
+        """What follows a column to test that it is one of any number of values, and its one parameter."""
+        subquery = f"SELECT {self.dialect.json_cell.format(0)} FROM {self.dialect.json_rows}"
+        return self.dialect.is_among.format(subquery), _json_table([(value,) for value in values])
 
     def append(
         self, table: str, columns: Mapping[str, type], rows: Sequence[Row], otherwise: str = ""

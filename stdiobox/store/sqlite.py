@@ -29,6 +29,7 @@ DIALECT = Dialect(
         "spent_key": "PRIMARY KEY (expires_at, digest)) WITHOUT ROWID",
     },
     list_relations="SELECT name FROM sqlite_master",
+    is_among="IN ({})",
     json_rows="json_each(?)",
     json_cell="json_extract(value, '$[{}]')",
 )

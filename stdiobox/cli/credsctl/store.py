@@ -1,0 +1,183 @@
+"""`credsctl store status|rekey|backup|copy`."""
+
+import os
+import shutil
+import sys
+import tempfile
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import BinaryIO
+
+from stdiobox.accounts.names import invalid
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, add_group, facts, table, warn
+from stdiobox.cli.credsctl.session import STDIN, Session, read_file
+from stdiobox.provider import textfile
+from stdiobox.secret import Secret
+from stdiobox.settings import MAX_SECRET_FILE_BYTES, UNSET, Settings
+from stdiobox.store import copying, schema
+from stdiobox.store.opening import open_postgres
+from stdiobox.store.records import AuditRow, ProfileState
+from stdiobox.store.sql import unavailable
+from stdiobox.store.sqlite import FILE_NAME
+from stdiobox.store.status import live_replicas
+
+STDOUT = "-"
+SQLITE_HEADER_BYTES = 100
+
+_CURE_MISMATCH = (
+    "Set the key that sealed them, or run `credsctl store rekey --old-key-file FILE`, "
+    "or enter the secrets again."
+)
+
+
+def add_commands(subparsers: Subparsers) -> None:
+    group = add_group(subparsers, "store", "the store as a whole: its key, backups and moves")
+    add_command(group, "status", store_status, "credsctl store status")
+    parser = add_command(group, "rekey", rekey, "credsctl store rekey --old-key-file - < old.key")
+    parser.add_argument("--old-key-file", required=True, metavar="PATH", help="the old key; - for stdin")
+    examples = ("credsctl store backup /backups/box.sqlite3", "credsctl store backup - > box.sqlite3")
+    parser = add_command(group, "backup", backup, *examples)
+    parser.add_argument("file", help="a new file; - for stdout")
+    examples = ("credsctl store copy --to postgresql://box@db/box", "credsctl store copy --to - < url.txt")
+    parser = add_command(group, "copy", copy, *examples)
+    parser.add_argument(
+        "--to", required=True, metavar="URL", help="- reads it from stdin, to hide a password"
+    )
+
+
+def store_status(args: Namespace, session: Session) -> Output:
+    """Say whether the key fits, and how many profiles need their secrets again."""
+    with session.open_store() as store, store.read() as tx:
+        states = list(tx.profiles.states().values())
+    result = {
+        "key_state": store.key_state,
+        "schema_version": schema.FORMAT,
+        "profiles": len(states),
+        "needs_reentry": states.count(ProfileState.NEEDS_REENTRY),
+    }
+    advice = f"\nThis key does not open every profile's secrets. {_CURE_MISMATCH}"
+    return Output(result, facts(result) + (advice if result["needs_reentry"] else ""))
+
+
+def rekey(args: Namespace, session: Session) -> Output:
+    """Seal with the present BOX_STORE_KEY what the old key sealed.
+
+    All rows change or none does. Those that have the present key already are left alone.
+    """
+    old_key = _read_line(args.old_key_file, "the old key")
+    with session.open_store() as store, store.write() as tx:
+        done = tx.secrets.rekey(old_key)
+        if done.unreadable and not done.rekeyed:
+            raise invalid(
+                f"That key opens none of the {done.unreadable} profile(s) that need it. Nothing was changed.",
+                "Give the value that BOX_STORE_KEY had before, alone on one line.",
+            )
+        tx.audit.add(_admin_row(session, "store_rekey", **asdict(done)))
+    result = {**asdict(done), "key_state": store.key_state}
+    advice = f"\nSome secrets have yet another key. {_CURE_MISMATCH}"
+    return Output(result, facts(result) + (advice if done.unreadable else ""))
+
+
+def backup(args: Namespace, session: Session) -> Output | None:
+    """Write a consistent copy of the store, while the box runs.
+
+    The copy is a SQLite store, also from PostgreSQL. Its secrets stay sealed: keep it apart from the key.
+    """
+    settings = session.settings
+    if not settings.store_url:
+        _require_sqlite_store(settings)
+    if args.file == STDOUT:
+        if session.as_json or sys.stdout.isatty():
+            raise invalid("A backup to stdout is binary.", "Redirect it to a file, and leave out --json.")
+        with _backup_draft(session, settings.data_dir) as draft:
+            shutil.copyfileobj(draft, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        return None
+    path = Path(args.file).absolute()
+    with _new_file(path) as file, _backup_draft(session, path.parent, settings.data_dir) as draft:
+        size = _write_header_last(draft, file)
+    return Output({"file": str(path), "bytes": size}, f"Wrote {size} bytes to {path}.")
+
+
+def copy(args: Namespace, session: Session) -> Output:
+    """Copy the SQLite store into an empty PostgreSQL database, and verify it.
+
+    The SQLite store stays as it is. Stop the box first, and keep its BOX_STORE_KEY for the replicas.
+    """
+    url = _read_line(STDIN, "the URL") if args.to == STDIN else Secret(args.to)
+    settings = session.settings = replace(session.settings, store_url=UNSET)
+    _require_sqlite_store(settings)
+    with open_postgres(url, settings.store_key) as target, session.open_store() as source:
+        counts = copying.copy_store(source, target, _admin_row(session, "store_copy"))
+        if live_replicas(source):
+            warn("A box is running on the SQLite store. What it writes from now on is not in the copy.")
+    last = "Copied and verified. Now set BOX_STORE_URL, with the same BOX_STORE_KEY."
+    return Output({"verified": True, "rows": counts}, f"{table(('table', 'rows'), counts.items())}\n{last}")
+
+
+def _admin_row(session: Session, action: str, **detail: object) -> AuditRow:
+    return AuditRow("admin", "ok", sub=session.actor.sub, detail={"action": action, **detail})
+
+
+def _read_line(path: str, what: str) -> Secret:
+    text = textfile.decode(read_file(path, MAX_SECRET_FILE_BYTES)).strip()
+    if not text or any(unwanted in text for unwanted in ("\n", "\0", textfile.UNDECODABLE)):
+        name = "stdin" if path == STDIN else path
+        raise invalid(f"{name} does not hold one line of text.", f"Give {what} alone, in UTF-8.")
+    return Secret(text)
+
+
+def _require_sqlite_store(settings: Settings) -> None:
+    """Opening would make an empty one, and its copy would look like success."""
+    path = settings.data_dir / FILE_NAME
+    try:
+        path.stat()
+    except OSError as error:
+        raise unavailable(f"{path}: {error.strerror}", "Check BOX_DATA_DIR.") from None
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[BinaryIO]:
+    """Opened before the store, which gives up root."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with open(descriptor, "wb") as file:
+                yield file
+        except BaseException:
+            with suppress(OSError):
+                path.unlink()
+            raise
+    except OSError as error:
+        raise invalid(
+            f"{path} cannot be written: {error.strerror}.",
+            "Name a new file, in a directory that has room. A backup never replaces a file.",
+        ) from None
+
+
+@contextmanager
+def _backup_draft(session: Session, *places: Path) -> Iterator[BinaryIO]:
+    """Made in the first of `places` that the store's owner may write to, or else in the usual one."""
+    with session.open_store() as store:
+        place = next((each for each in places if os.access(each, os.W_OK | os.X_OK)), None)
+        with tempfile.TemporaryDirectory(prefix=".box.backup-", dir=place) as directory:
+            path = Path(directory, FILE_NAME)
+            copying.back_up(store, path, session.settings.store_key)
+            with path.open("rb") as draft:
+                yield draft
+
+
+def _write_header_last(draft: BinaryIO, file: BinaryIO) -> int:
+    """So that a backup that was interrupted is no database at all, and not one with rows missing."""
+    header = draft.read(SQLITE_HEADER_BYTES)
+    file.seek(len(header))
+    shutil.copyfileobj(draft, file)
+    size = file.tell()
+    file.flush()
+    os.fsync(file.fileno())
+    os.pwrite(file.fileno(), header, 0)
+    os.fsync(file.fileno())
+    return size

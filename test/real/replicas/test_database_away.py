@@ -1,0 +1,145 @@
+"""The store and admission while PostgreSQL is down, silent, or not what the URL says."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
+
+import psutil
+import pytest
+import trio
+
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+from stdiobox.settings import Settings
+from stdiobox.store import admission_shared
+from stdiobox.store.admission import open_admission
+from stdiobox.store.journal import open_journal
+from stdiobox.store.opening import open_store
+from stdiobox.store.records import AuditRow
+from support.stores import KEY, add_profile, audit_rows, token_of
+
+
+@asynccontextmanager
+async def admitting(settings):
+    with open_store(settings) as store:
+        async with (
+            open_journal(store, settings) as journal,
+            open_admission(store, journal, settings) as admission,
+        ):
+            yield store, journal, admission
+
+
+@contextmanager
+def crashed(cluster):
+    cluster.stop()
+    try:
+        yield
+    finally:
+        cluster.start()
+
+
+@contextmanager
+def frozen(cluster):
+    os.kill(cluster.pid, signal.SIGSTOP)
+    backends = psutil.Process(cluster.pid).children()
+    try:
+        for backend in backends:
+            backend.suspend()
+        yield
+    finally:
+        for backend in backends:
+            backend.resume()
+        os.kill(cluster.pid, signal.SIGCONT)
+
+
+@pytest.mark.parametrize("away", [crashed, frozen])
+async def test_calls_are_refused_as_retryable_and_everything_recovers(settings, cluster, away, monkeypatch):
+    until = time.time() + 270
+    async with admitting(settings) as (store, journal, admission):
+        with store.write() as tx:
+            add_profile(tx, "a", "acknowledged")
+        await admission.spend("before", until)
+        with away(cluster), monkeypatch.context() as patch:
+            patch.setattr(admission_shared, "WAIT_SECONDS", 0.3)
+            journal.record(AuditRow("call", "ok", jti="during"))
+            assert not await admission.ready()
+            with pytest.raises(Refusal) as refused:
+                await admission.spend("during", until)
+        assert (refused.value.code, refused.value.extra) == ("store_unavailable", {"retryable": True})
+        with trio.fail_after(60):
+            while not await admission.ready():
+                await trio.sleep(0.05)
+        with pytest.raises(Refusal, match="already used"):
+            await admission.spend("before", until)
+        assert await admission.spend("during", until) == 1
+        await journal.flush()
+        assert token_of(store, "echo/a") == "acknowledged"
+        assert [row["jti"] for row in audit_rows(store)] == ["during"]
+
+
+async def test_a_restart_between_two_calls_costs_neither(settings, cluster):
+    async with admitting(settings) as (store, _, admission):
+        await admission.spend("first", time.time() + 270)
+        with crashed(cluster):
+            pass
+        assert await admission.spend("second", time.time() + 270) == 0
+        assert audit_rows(store) == []
+
+
+async def test_a_silent_database_holds_up_neither_an_operation_nor_the_exit(settings, cluster, capsys):
+    with ExitStack() as afterwards, trio.fail_after(60):
+        async with admitting(settings) as (store, journal, _):
+            store.database.patience_seconds = 0.3
+            afterwards.enter_context(frozen(cluster))
+            with pytest.raises(Refusal, match="did not answer"):
+                await store.run(audit_rows, store)
+            journal.record(AuditRow("call", "ok", tool="last"))
+    assert "audit_row_unwritten" in capsys.readouterr().err
+
+
+async def test_callers_that_arrive_together_share_one_round_trip(settings):
+    async with admitting(settings) as (store, _, admission):
+        async with trio.open_nursery() as callers:
+            for number in range(200):
+                callers.start_soon(admission.spend, str(number), time.time() + 270)
+        with store.read() as tx:
+            spent, commits = tx.sql.row("SELECT COUNT(*), COUNT(DISTINCT xmin::text) FROM spent_ids")
+    assert spent == 200 and commits <= 3
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://box:hunter2hunter2@127.0.0.1:{port}/postgres",
+        "postgresql://box:hunter2@hunter2@127.0.0.1:{port}/postgres",
+        "postgresql://box:hunter2/hunter2@127.0.0.1:{port}/postgres",
+        "postgresql://box:hunter2%zzhunter2@127.0.0.1:{port}/postgres",
+        "postgresql://box:hunter2 hunter2@127.0.0.1:{port}/postgres",
+        "postgresql://box:hunter2@127.0.0.1:{port}/postgres?no_such_option=1",
+        "postgresql://box:hunter2@127.0.0.1:{port}/postgres?connect_timeout=soon",
+        "mysql://box:hunter2@127.0.0.1:{port}/postgres",
+    ],
+)
+def test_a_wrong_url_is_refused_without_its_password(cluster, url):
+    with pytest.raises(Refusal) as refused:
+        open_store(Settings(store_key=KEY, store_url=Secret(url.format(port=cluster.port))))
+    assert refused.value.code == "store_unavailable"
+    assert "hunter2" not in str(refused.value.as_json())
+
+
+def test_the_same_scan_finds_a_user_name(settings, cluster):
+    url = Secret(cluster.url().replace("//box:", "//hunter2:"))
+    with pytest.raises(Refusal) as refused:
+        open_store(replace(settings, store_url=url))
+    assert "hunter2" in str(refused.value.as_json())
+
+
+def test_two_stores_share_a_database_in_schemas_of_their_own(settings):
+    with open_store(settings) as first, first.write() as tx:
+        add_profile(tx, "a")
+        tx.sql.run("CREATE SCHEMA second")
+    url = Secret(f"{settings.store_url.reveal()}?options=-csearch_path%3Dsecond")
+    with open_store(replace(settings, store_url=url)) as second, second.read() as tx:
+        assert tx.profiles.all() == []

@@ -1,0 +1,97 @@
+{{- if not (has "BOX_STORE_URL" .Values.secret.keys) }}
+{{- fail "secret.keys must list BOX_STORE_URL: pods keep nothing, so the store must be in PostgreSQL" }}
+{{- end }}
+{{- $box := list . "box" }}
+{{- $qualified := printf "%s.%s" .Release.Name .Release.Namespace }}
+{{- $hosts := list .Release.Name $qualified (printf "%s.svc" $qualified) (printf "%s.svc.%s" $qualified .Values.clusterDomain) }}
+{{- $env := dict
+  "BOX_PROVIDER" .Values.provider
+  "BOX_COMMAND" .Values.command
+  "BOX_IDENTITY_AUDIENCE" (default .Values.provider .Values.audience)
+  "BOX_PUBLIC_BASE_URL" .Values.publicBaseUrl
+  "BOX_ALLOWED_HOSTS" (concat $hosts .Values.allowedHosts | join ",")
+  "BOX_DRAIN_SECONDS" .Values.drainSeconds
+}}
+{{- range .Values.secret.keys }}
+{{- $_ := set $env (printf "%s_FILE" .) (printf "/etc/box-secrets/%s" .) }}
+{{- end }}
+{{- $env = mergeOverwrite $env .Values.env }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}
+  labels: {{- include "box.selector" $box | nindent 4 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  minReadySeconds: {{ .Values.minReadySeconds }}
+  {{- include "box.rollout" $box | nindent 2 }}
+  template:
+    metadata:
+      labels: {{- include "box.selector" $box | nindent 8 }}
+    spec:
+      {{- include "box.pod" $box | nindent 6 }}
+      securityContext:
+        # Root, because only root can give each child a uid of its own. Only the small spawner stays root.
+        runAsUser: 0
+        runAsGroup: 0
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: box
+          {{- with .Values.image }}
+          image: "{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ default $.Chart.AppVersion .tag }}{{ end }}"
+          imagePullPolicy: {{ .pullPolicy }}
+          {{- end }}
+          env:
+            {{- range $name, $value := $env }}
+            - name: {{ $name }}
+              {{- /* Helm reads numbers as floats, and would write a million as 1e+06. */}}
+              value: {{ kindIs "float64" $value | ternary (int64 $value) $value | quote }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8081}
+            {{- with $env.BOX_OPS_PORT }}
+            - {name: ops, containerPort: {{ int . }}}
+            {{- end }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID, SETUID]
+          # The box listens once its server is installed.
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            failureThreshold: {{ div (add (default 240 $env.BOX_INSTALL_TIMEOUT_SECONDS) 60) 2 }}
+          # A database that is away is no reason to restart: /healthz stays 200, and /readyz does not.
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 3
+            timeoutSeconds: 3
+          {{- include "box.leave" . | nindent 10 }}
+          resources: {{ toJson .Values.resources }}
+          volumeMounts:
+            - {name: secrets, mountPath: /etc/box-secrets, readOnly: true}
+            - {name: cache, mountPath: /cache}
+            - {name: tmp, mountPath: /tmp}
+            - {name: homes, mountPath: /tmp/box}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - name: secrets
+          secret:
+            secretName: {{ default .Release.Name .Values.secret.name }}
+            defaultMode: 256 # 0400: the box refuses a secret file that a child could read.
+        - name: cache
+          emptyDir: {sizeLimit: {{ .Values.cacheSize }}}
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 256Mi}
+        - name: homes
+          emptyDir: {sizeLimit: {{ .Values.homesSize }}}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
