@@ -28,13 +28,18 @@ Error = dict[str, Any]
 Write = Callable[[bytes], None]
 
 
-def read_lines(read: Callable[[int], bytes]) -> Iterator[bytes | Overlong]:
+def read_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
+    """A line over the limit is cut short, and so is not JSON."""
     framer = LineFramer(MAX_LINE_BYTES)
     # Linux reports a reset only after all that the peer wrote has been read, so it is an ordinary end.
     with suppress(ConnectionError):
         while data := read(READ_BYTES):
-            yield from framer.feed(data)
-    yield from framer.finish()
+            yield from map(_bytes_of, framer.feed(data))
+    yield from map(_bytes_of, framer.finish())
+
+
+def _bytes_of(line: bytes | Overlong) -> bytes:
+    return line.head if isinstance(line, Overlong) else line
 
 
 def error_line(request_id: str, error: Error) -> bytes:
@@ -45,19 +50,18 @@ def _error(code: int, reason: str, message: str) -> Error:
     return {"code": code, "message": message, "data": {"reason": reason}}
 
 
-def _messages(line: bytes | Overlong) -> list[dict[str, Any]]:
-    """The messages on a line, which may be a batch. Raises ValueError if it is not JSON."""
-    if isinstance(line, Overlong):
-        raise ValueError
+def _parse(line: bytes) -> dict[str, Any]:
+    """Raises ValueError if the line is not JSON. What is not an object is for the daemon to refuse."""
     try:
-        parsed = json.loads(line)
+        # `int` refuses NaN and Infinity, which Python would let pass.
+        parsed = json.loads(line.decode(), parse_constant=int)
     except RecursionError:
         raise ValueError from None
-    return [each for each in (parsed if isinstance(parsed, list) else [parsed]) if isinstance(each, dict)]
+    return parsed if isinstance(parsed, dict) else {}
 
 
 class Connection:
-    """One connection, and the ids (as JSON) of the requests that it has yet to answer."""
+    """One connection, and the size of each request that it has yet to answer, by its id as JSON."""
 
     def __init__(self, path: str, write: Write) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
@@ -67,7 +71,7 @@ class Connection:
             self._socket.close()
             raise
         self._write = write
-        self._pending: set[str] = set()
+        self._pending: dict[str, int] = {}
         self._sending = threading.Lock()
         self.last_word = _error(
             FAILED, "connection_lost", "The job's socket closed before it answered. The call may have run."
@@ -75,19 +79,20 @@ class Connection:
         self._reader = threading.Thread(target=self._relay, daemon=True)
         self._reader.start()
 
-    def send(self, line: bytes, ids: set[str]) -> bool:
+    def send(self, line: bytes, request_id: str | None) -> bool:
         """False means that the daemon cannot have run the line, so it is safe to send it again."""
         with self._sending:
-            self._pending |= ids
+            if request_id:
+                self._pending[request_id] = len(line)
             try:
                 self._socket.sendall(line + b"\n")
             except OSError:
-                self._pending -= ids
+                self.forget(request_id)
                 return False
         return True
 
-    def forget(self, request_id: str) -> None:
-        self._pending.discard(request_id)
+    def forget(self, request_id: str | None) -> None:
+        self._pending.pop(request_id or "", None)
 
     def finish(self) -> None:
         """Wait for the answers that are still due; the daemon closes after the last one."""
@@ -100,23 +105,29 @@ class Connection:
             self._deliver(line)
         with self._sending:
             self._socket.close()
-            for request_id in sorted(self._pending):
+            for request_id in list(self._pending):
                 self._write(error_line(request_id, self.last_word))
 
-    def _deliver(self, line: bytes | Overlong) -> None:
+    def _deliver(self, line: bytes) -> None:
         try:
-            messages = _messages(line)
+            message = _parse(line)
         except ValueError:
             return  # The daemon died in the middle of a line.
-        for message in messages:
-            if message.get("id") is not None:
-                self.forget(json.dumps(message["id"]))
-            elif message.get("error", {}).get("code") == REFUSED:
-                # The daemon says why it hangs up. That is the answer to whatever is still pending.
-                self.last_word = message["error"]
-                return
-        assert isinstance(line, bytes)
-        self._write(line)
+        if message.get("id") is None and message.get("error", {}).get("code") == REFUSED:
+            self._assign(message["error"])
+        else:
+            self.forget(json.dumps(message.get("id")))
+            self._write(line)
+
+    def _assign(self, refusal: Error) -> None:
+        """The daemon refused something whose id it never saw. Find the requests that it meant."""
+        if (limit := refusal["data"].get("limit_bytes")) is None:
+            self.last_word = refusal
+            return
+        for request_id, size in self._pending.copy().items():
+            if size > limit:
+                self.forget(request_id)
+                self._write(error_line(request_id, refusal))
 
 
 class Bridge:
@@ -125,19 +136,17 @@ class Bridge:
         self._write = write
         self._connection: Connection | None = Connection(path, write)
 
-    def forward(self, line: bytes | Overlong) -> None:
+    def forward(self, line: bytes) -> None:
         try:
-            messages = _messages(line)
+            message = _parse(line)
         except ValueError:
             self._write(error_line("null", {"code": PARSE_ERROR, "message": "The line is not JSON."}))
             return
-        assert isinstance(line, bytes)
-        ids = {json.dumps(each["id"]) for each in messages if "method" in each and each.get("id") is not None}
-        for message in messages:
-            self._note_cancellation(message)
-        if error := self._send(line, ids):
-            for request_id in sorted(ids):
-                self._write(error_line(request_id, error))
+        is_request = "method" in message and isinstance(message.get("id"), str | int | float)
+        request_id = json.dumps(message["id"]) if is_request else None
+        self._note_cancellation(message)
+        if (error := self._send(line, request_id)) and request_id:
+            self._write(error_line(request_id, error))
 
     def finish(self) -> None:
         if self._connection:
@@ -153,13 +162,13 @@ class Bridge:
         ):
             self._connection.forget(json.dumps(params.get("requestId")))
 
-    def _send(self, line: bytes, ids: set[str]) -> Error | None:
+    def _send(self, line: bytes, request_id: str | None) -> Error | None:
         for _ in range(SEND_ATTEMPTS):
             try:
                 connection = self._connection = self._connection or Connection(self._path, self._write)
             except OSError as error:
                 return _error(REFUSED, "detached", unreachable(self._path, error))
-            if connection.send(line, ids):
+            if connection.send(line, request_id):
                 return None
             self.finish()
         return connection.last_word

@@ -1,0 +1,171 @@
+"""Serve providers to sandboxed jobs, each of which gets sockets and no credential.
+
+It needs BOX_STORE_KEY and the store's place (BOX_DATA_DIR or BOX_STORE_URL), and no door. Accounts come
+from `credsctl`, and jobs from `holderctl attach`. Started as root, it gives each child a uid of its own
+and goes on as --uid.
+
+Exit status: 1 when a required provider fails or the directory is taken, 2 for a wrong setting,
+3 when a required provider cannot be installed as root.
+"""
+
+import argparse
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+from stdiobox import logs
+from stdiobox import settings as table
+from stdiobox.cli import spawning
+from stdiobox.front.jobs.runtime import Runtime
+from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.loading import ProviderError, find_provider, load_provider
+from stdiobox.settings import ConfigError, Settings
+from stdiobox.system.owners import INSTALLER_UID, WRAPPER_UID
+
+DEFAULT_IDLE_SECONDS = 30
+
+log = logs.get("hold")
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The providers that were asked for. `broken` has the problems of those that cannot be loaded."""
+
+    providers: list[Provider]
+    broken: dict[str, list[str]]
+    required: set[str]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("providers", nargs="+", metavar="PROVIDER", help="a shipped provider's name, or a directory")
+    add("--runtime", required=True, metavar="DIR", type=_directory, help="where the sockets go")
+    add(
+        "--required", action="append", default=[], metavar="NAME", help="exit if this provider fails to start"
+    )
+    add(
+        "--job-idle-timeout-secs",
+        type=_seconds,
+        default=DEFAULT_IDLE_SECONDS,
+        metavar="SECONDS",
+        help="close a job's connection that has been idle this long (default: %(default)s)",
+    )
+    add("--uid", type=_uid, metavar="N", help=f"as root, the uid of daemon and jobs (default: {WRAPPER_UID})")
+    add(
+        "--proxy-listen",
+        type=_address,
+        default="127.0.0.1:0",
+        metavar="HOST:PORT",
+        help="the placeholder endpoint for remote providers (default: a free port on loopback)",
+    )
+    add("--proxy-url", type=_url, metavar="URL", help="that endpoint's address as jobs see it")
+    add("--lock-fd", type=int, help=argparse.SUPPRESS)
+    spawning.add_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    runtime = Runtime(args.runtime)
+    if not os.environ.get("BOX_RUN_DIR"):
+        os.environ["BOX_RUN_DIR"] = str(runtime.run_dir)
+    settings = table.load(os.environ, ["BOX_STORE_KEY"])
+    logs.setup(settings.log_level)
+    lineup = _line_up(args.providers, args.required)
+    splits = os.geteuid() == 0 and not spawning.is_wrapper(args)
+    uid = os.geteuid() if not splits else WRAPPER_UID if args.uid is None else args.uid
+    if (lock := args.lock_fd) is None:
+        lock = runtime.claim(uid)
+        runtime.outwait_spawner()
+    if splits:
+        _split(settings, lineup, lock, uid)
+    os.set_inheritable(lock, False)
+    _check_uid(args.uid)
+    for name, nearest in table.unknown_names(os.environ):
+        log.warning("unknown_setting", name=name, hint=f"Did you mean {nearest}?")
+    # Imported late: none of the daemon is loaded while this process is root.
+    from stdiobox.cli.holding import hold
+
+    hold(args, settings, lineup, lock)
+    return 0
+
+
+def _line_up(asked: list[str], required: list[str]) -> Lineup:
+    providers, broken = [], {}
+    for directory in map(find_provider, asked):
+        try:
+            providers.append(load_provider(directory))
+        except ProviderError as error:
+            broken[directory.absolute().name] = error.problems
+    names = [*(provider.name for provider in providers), *broken]
+    problems = [f"the provider {name} is given twice" for name in sorted(set(names)) if names.count(name) > 1]
+    problems += [f"--required {name} is none of {', '.join(names)}" for name in required if name not in names]
+    for name, faults in broken.items():
+        if name in required or not providers:
+            problems += [f"{name}: {fault}" for fault in faults]
+    if problems:
+        raise ConfigError(problems)
+    return Lineup(providers, broken, set(required))
+
+
+def _split(settings: Settings, lineup: Lineup, lock: int, uid: int) -> NoReturn:
+    os.set_inheritable(lock, True)
+    spawning.split(
+        settings,
+        [provider.directory for provider in lineup.providers],
+        ["hold", "--lock-fd", str(lock), *sys.argv[2:]],
+        uid,
+        optional={provider.name for provider in lineup.providers} - lineup.required,
+        has_store=not settings.store_url,
+    )
+
+
+def _check_uid(wanted: int | None) -> None:
+    if wanted in (None, os.geteuid()):
+        return
+    if os.geteuid() == 0:
+        # Going on would open a job's files as root, and make sockets that the job cannot use.
+        raise ConfigError([f"--uid {wanted} cannot be had; the log line above, or --spawner, is the reason"])
+    log.warning("uid_unchanged", uid=os.geteuid(), hint="Only root can change to --uid.")
+
+
+def _directory(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(os.path.abspath(text))
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,8}(\.[0-9]+)?", text) or not float(text):
+        raise argparse.ArgumentTypeError("must be a number of seconds above 0")
+    return float(text)
+
+
+def _uid(text: str) -> int:
+    uid = int(text) if re.fullmatch(r"[0-9]{1,9}", text) else -1
+    taken = uid == INSTALLER_UID or table.FIRST_SLOT_UID <= uid <= table.LAST_SLOT_UID
+    if uid < 0 or (taken and os.geteuid() == 0):
+        children = f"{table.FIRST_SLOT_UID} to {table.LAST_SLOT_UID}"
+        raise argparse.ArgumentTypeError(f"must be a number, but not {INSTALLER_UID} or {children}")
+    return uid
+
+
+def _address(text: str) -> tuple[str, int]:
+    found = re.fullmatch(r"\[?([\w.:%-]+?)\]?:([0-9]{1,5})", text, re.ASCII)
+    if not found or int(found[2]) > 65535:
+        raise argparse.ArgumentTypeError("must be HOST:PORT, such as 127.0.0.1:8090")
+    return found[1], int(found[2])
+
+
+def _url(text: str) -> str:
+    url = urlsplit(text)
+    if (
+        url.scheme not in ("http", "https")
+        or not url.hostname
+        or url.port == 0
+        or re.search(r"[\s@?#]", text)
+    ):
+        raise argparse.ArgumentTypeError("must be an http:// or https:// URL, such as http://10.0.2.2:8090")
+    return text.rstrip("/")

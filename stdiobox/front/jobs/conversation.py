@@ -1,0 +1,123 @@
+"""MCP on one connection of a job's socket. It keeps no session, so a client may reconnect at any time."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import trio
+from msgspec import Raw
+
+from stdiobox import logs
+from stdiobox.front.jobs.job import refused
+from stdiobox.front.jobs.line_socket import LineSocket
+from stdiobox.wire import eras, jsonrpc
+from stdiobox.wire.eras import Era, Request
+from stdiobox.wire.jsonrpc import NULL, Members, RpcError
+from stdiobox.wire.lines import Overlong
+
+if TYPE_CHECKING:
+    from stdiobox.front.jobs.endpoint import Endpoint
+
+log = logs.get("jobs")
+
+
+@dataclass(eq=False)
+class _Pending:
+    request: Request
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+
+
+class Conversation:
+    def __init__(self, peer: LineSocket, endpoint: "Endpoint") -> None:
+        self._peer = peer
+        self._endpoint = endpoint
+        self._pending: set[_Pending] = set()
+
+    async def run(self) -> None:
+        """Returns when the peer has no more to ask and has all its answers. Only a detach cancels it."""
+        try:
+            async with trio.open_nursery() as self._calls:
+                await self._peer.read(self._take)
+                # Only in the stateless era does hanging up cancel a call.
+                if self._peer.peer_is_gone():
+                    for pending in self._pending:
+                        if pending.request.era is Era.STATELESS:
+                            pending.scope.cancel()
+        finally:
+            if self._endpoint.job.ended:
+                self._say_detached()
+
+    async def _take(self, line: bytes | Overlong) -> None:
+        if isinstance(line, Overlong):
+            limit = self._peer.max_line_bytes
+            message = f"A message may have {limit} bytes at most. Pass large content as a file."
+            await self._fail(NULL, refused("message_too_large", message, limit_bytes=limit))
+            return
+        try:
+            jsonrpc.check_text(line)
+            await self._dispatch(jsonrpc.decode(line))
+        except RpcError as error:
+            await self._fail(_id_of(line), error)
+
+    async def _dispatch(self, message: jsonrpc.Message) -> None:
+        if not message.id and message.method == "notifications/cancelled":
+            self._cancel((jsonrpc.members(message.params) or {}).get("requestId"))
+        if not (message.id and message.method):
+            return
+        request = eras.read_request(message)
+        eras.check_version(request)
+        if request.method != "tools/call":
+            await self._peer.send(jsonrpc.response(request.id, self._endpoint.answers.result(request)))
+            return
+        self._pending.add(pending := _Pending(request))
+        # No more is read meanwhile, which is what bounds a job's share of memory.
+        await self._endpoint.turns.acquire()
+        self._calls.start_soon(self._call, pending)
+
+    async def _call(self, pending: _Pending) -> None:
+        try:
+            with self._peer.busy(), self._endpoint.job.calling():
+                reply = None
+                with pending.scope:
+                    reply = await self._reply_to(pending.request)
+                self._pending.remove(pending)
+                if reply is not None:
+                    await self._peer.send(reply)
+        finally:
+            self._endpoint.turns.release()
+
+    async def _reply_to(self, request: Request) -> bytes:
+        def progress(params: Members) -> None:
+            self._peer.offer(eras.progress_notification(request, params))
+
+        try:
+            result = await self._endpoint.call(request, progress if "progressToken" in request.meta else None)
+            return jsonrpc.response(request.id, eras.tool_result(request.era, result))
+        except RpcError as error:
+            return jsonrpc.error_response(request.id, error)
+        except Exception as error:
+            log.bug("job_call_failed", error)
+            failure = RpcError(jsonrpc.INTERNAL_ERROR, "The box failed on this call. Its log says where.")
+            return jsonrpc.error_response(request.id, failure)
+
+    def _cancel(self, request_id: Raw | None) -> None:
+        for pending in self._pending:
+            if pending.request.id == request_id:
+                pending.scope.cancel()
+
+    async def _fail(self, request_id: Raw, error: RpcError) -> None:
+        await self._peer.send(jsonrpc.error_response(request_id, error))
+
+    def _say_detached(self) -> None:
+        error = refused("detached", "This job was detached. A call that was running may have had its effect.")
+        for request_id in [*(pending.request.id for pending in self._pending), NULL]:
+            self._peer.offer(jsonrpc.error_response(request_id, error))
+
+
+def _id_of(line: bytes) -> Raw:
+    """As much as can be told of a bad request, so that its sender does not wait for ever."""
+    with suppress(RecursionError):
+        found = (jsonrpc.members(line) or {}).get("id", NULL)
+        if jsonrpc.string(found) is not None or jsonrpc.first_byte(found) in b"-0123456789":
+            return found
+    return NULL

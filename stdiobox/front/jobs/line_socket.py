@@ -1,0 +1,126 @@
+"""Lines over a Unix socket, to and from a peer that may be silent, slow or gone."""
+
+import math
+import select
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import trio
+
+from stdiobox import logs
+from stdiobox.wire.jsonrpc import as_line
+from stdiobox.wire.lines import LineFramer, Overlong
+
+READ_BYTES = 64 * 1024
+# How far a reader may fall behind before `offer` drops lines.
+MAX_OFFERED_BYTES = 256 * 1024
+ACCEPT_RETRY_SECONDS = 0.5
+
+log = logs.get("jobs")
+
+
+async def accept(listener: socket.socket) -> socket.socket:
+    while True:
+        await trio.lowlevel.wait_readable(listener)
+        try:
+            connection, _ = listener.accept()
+        except (BlockingIOError, ConnectionAbortedError):
+            continue
+        except OSError as error:
+            log.warning("accept_failed", reason=error.strerror, hint="Raise the limit of open files.")
+            await trio.sleep(ACCEPT_RETRY_SECONDS)
+        else:
+            connection.setblocking(False)
+            return connection
+
+
+class LineSocket:
+    """Writing to a peer that is gone does nothing. The socket's owner closes it."""
+
+    def __init__(self, sock: socket.socket, max_line_bytes: int, idle_seconds: float) -> None:
+        self.max_line_bytes = max_line_bytes
+        self._socket = sock
+        self._idle_seconds = idle_seconds
+        self._unsent = bytearray()
+        self._flushing = trio.Lock()
+        self._busy = 0
+        self._idle_at = trio.current_time() + idle_seconds
+        self._waiting = trio.CancelScope()
+
+    async def read(self, take: Callable[[bytes | Overlong], Awaitable[None]]) -> None:
+        """Pass on each line until the peer stops writing or has been idle. Half a line is no activity."""
+        framer, timed_out = LineFramer(self.max_line_bytes), False
+        while True:
+            if not timed_out and not await self._wait_readable():
+                # From here on the peer's writes fail, and what it wrote before is still read. So a client
+                # always knows whether its request was taken, and can send it again on a new connection.
+                self._shut(socket.SHUT_RD)
+                timed_out = True
+            try:
+                data = self._socket.recv(READ_BYTES)
+            except BlockingIOError:
+                continue
+            except OSError:
+                return
+            for line in framer.feed(data) if data or timed_out else framer.finish():
+                with self.busy():
+                    await take(line)
+            if not data:
+                return
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """The connection is not idle during this."""
+        self._busy += 1
+        self._waiting.deadline = math.inf
+        try:
+            yield
+        finally:
+            self._busy -= 1
+            self._idle_at = trio.current_time() + self._idle_seconds
+            if not self._busy:
+                self._waiting.deadline = self._idle_at
+
+    def peer_is_gone(self) -> bool:
+        """False for a peer that has only stopped writing."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLHUP)
+        return bool(poll.poll(0))
+
+    async def send(self, message: bytes) -> None:
+        """A peer that takes nothing for the idle time is cut off."""
+        self._write(as_line(message))
+        if not self._unsent:
+            return
+        async with self._flushing:
+            while self._unsent:
+                with trio.move_on_after(self._idle_seconds) as stalled:
+                    await trio.lowlevel.wait_writable(self._socket)
+                if stalled.cancelled_caught:
+                    self._shut(socket.SHUT_RDWR)
+                self._write(b"")
+
+    def offer(self, message: bytes) -> None:
+        """Send a line that the peer can do without. Never waits."""
+        if len(self._unsent) <= MAX_OFFERED_BYTES:
+            self._write(as_line(message))
+
+    async def _wait_readable(self) -> bool:
+        self._waiting = trio.CancelScope(deadline=math.inf if self._busy else self._idle_at)
+        with self._waiting:
+            await trio.lowlevel.wait_readable(self._socket)
+        return not self._waiting.cancel_called
+
+    def _write(self, data: bytes) -> None:
+        self._unsent += data
+        try:
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent = bytearray()
+
+    def _shut(self, how: int) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(how)

@@ -1,0 +1,98 @@
+"""What an operator may ask for in `attach`, and the rules that it must pass."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import filter as matching
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from stdiobox.accounts.routing import Caller
+from stdiobox.refusals import Refusal
+from stdiobox.settings import YEAR_SECONDS
+
+DEFAULT_SUBJECT = "svc:job"
+DEFAULT_TTL_SECONDS = 2 * 3600
+MAX_NAME_CHARACTERS = 256
+MAX_LIST_ITEMS = 256
+
+_JOB_ID = re.compile(r"[a-z0-9_-]{1,64}")
+_Names = Annotated[tuple[str, ...], Meta(max_length=MAX_LIST_ITEMS)]
+
+
+def caller_for(subject: str = DEFAULT_SUBJECT, roles: tuple[str, ...] = ()) -> Caller:
+    sub = subject.lower().removeprefix("user:")
+    return Caller(sub, "service" if sub.startswith("svc:") else "human", roles, "enforce")
+
+
+@dataclass(frozen=True)
+class Order:
+    job_id: str
+    job_root: str
+    subject: str = DEFAULT_SUBJECT
+    roles: _Names = ()
+    # Patterns of published names. With none, the job has every tool that its account has.
+    tools: _Names = ()
+    ttl_seconds: int = DEFAULT_TTL_SECONDS
+
+    def __post_init__(self) -> None:
+        if not _JOB_ID.fullmatch(self.job_id):
+            raise _invalid("A job id is 1 to 64 of a-z, 0-9, _ and -.", "Choose another --job-id.")
+        if not os.path.isabs(self.job_root) or "\0" in self.job_root:
+            raise _invalid("The job root is not an absolute path.", "Give the whole path of a directory.")
+        if not 1 <= self.ttl_seconds <= YEAR_SECONDS:
+            raise _invalid("The time limit must be from 1s to 365d.", "Change --ttl, or leave it out for 2h.")
+        for flag, names in ("--as", [self.subject]), ("--role", self.roles), ("--tools", self.tools):
+            if not all(map(_is_name, names)):
+                rule = f"1 to {MAX_NAME_CHARACTERS} printable characters, with no space at either end"
+                raise _invalid(f"A value of {flag} must be {rule}.", f"Repeat {flag} for each value.")
+        # Such a subject would match no binding and so fall through to the default account.
+        if self.subject.lower().startswith("role:"):
+            raise _invalid("--as takes a person or a service, not a role.", "Use --role NAME.")
+
+    @property
+    def caller(self) -> Caller:
+        return caller_for(self.subject, tuple(role.removeprefix("role:") for role in self.roles))
+
+    def gives(self, tool: str) -> bool:
+        return not self.tools or any(matching([tool], pattern) for pattern in self.tools)
+
+    def doubts(self, root: Path, tools: list[str]) -> Iterator[str]:
+        """What is allowed, but probably not meant."""
+        if not os.access(root, os.W_OK | os.X_OK):
+            yield f"uid {os.geteuid()} cannot write to {root}, so output files will fail; chown it."
+        for pattern in self.tools:
+            if not matching(tools, pattern):
+                yield f"--tools {pattern} matches no tool; `holderctl tools` lists them."
+
+
+def check_apart(root: Path, guarded: Mapping[Path, str]) -> None:
+    """`guarded` says what each directory is. A job's sandbox mounts its root, and all that is in it."""
+    for directory, what in guarded.items():
+        if _contains(root, directory) or _contains(directory, root):
+            message = f"The job root {root} overlaps {what}, {directory}."
+            raise Refusal("job_root_overlaps", message, "Give the job a directory of its own.")
+
+
+def _contains(outer: Path, inner: Path) -> bool:
+    # By inode, since a bind mount gives one directory two real paths.
+    real = Path(os.path.realpath(inner))
+    return any(_same(outer, each) for each in (real, *real.parents))
+
+
+def _same(one: Path, other: Path) -> bool:
+    try:
+        return one.samefile(other)
+    except OSError:
+        return False
+
+
+def _is_name(text: str) -> bool:
+    return 0 < len(text) <= MAX_NAME_CHARACTERS and text.isprintable() and text == text.strip()
+
+
+def _invalid(message: str, hint: str) -> Refusal:
+    return Refusal("invalid_argument", message, hint)
