@@ -56,6 +56,23 @@ class Change:
         detail = {"action": action, **detail}
         self.rows.append(AuditRow("admin", "ok", self.actor.sub, profile_id=profile_id, detail=detail))
 
+    def add(self, profile_id: str, variant: Variant, public: Mapping[str, str]) -> Profile:
+        provider, _, name = profile_id.partition("/")
+        profile = Profile(
+            provider=provider,
+            name=name,
+            variant=variant.name,
+            public_fields=public,
+            created_by=self.actor.sub,
+        )
+        self.tx.profiles.add(profile)
+        return profile
+
+    def overwrite(self, profile: Profile, values: Values, verdict: Verdict) -> None:
+        """Save an operator's values. An open form goes: it showed an address that may no longer hold."""
+        self.tx.links.revoke(profile.id)
+        self.save(profile, values, verdict)
+
     def save(self, profile: Profile, values: Values, verdict: Verdict) -> Profile:
         """Give a profile that is in the store its next version. Its instance is replaced."""
         if profile.version:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from stdiobox.accounts.bindings import Bindings
 from stdiobox.accounts.context import Actor, Context
+from stdiobox.accounts.desired_sets import DesiredSets
 from stdiobox.accounts.links import Links
 from stdiobox.accounts.listing import Listing
 from stdiobox.accounts.probing import check_profile
 from stdiobox.accounts.profiles import Profiles
 from stdiobox.accounts.snapshots import Snapshots
+from stdiobox.accounts.sync import Sync
 from stdiobox.egress.outbound import Outbound
 from stdiobox.provider.descriptor import Provider
 from stdiobox.settings import Settings
@@ -43,6 +45,8 @@ class Accounts:
         self.listing = Listing(self.context)
         self.bindings = Bindings(self.context)
         self.snapshots = Snapshots(self.context)
+        self.sync = Sync(self.context, self.links)
+        self.desired = DesiredSets(self.context, self.sync)
 
     async def check(self, actor: Actor, profile_id: str) -> dict[str, Any]:
         return await check_profile(self.context, actor, profile_id)

@@ -95,7 +95,7 @@ class Profiles:
         check: bool = True,
     ) -> tuple[str, Verdict]:
         """Create or rotate from complete values, as an operator does. Returns which, and the verdict."""
-        name = names.name_within(self._provider.name, profile_id)
+        names.name_within(self._provider.name, profile_id)
         described = fields.description(description)
         if if_absent:
             await self._context.read(lambda tx: _require_absent(tx, profile_id))
@@ -105,10 +105,10 @@ class Profiles:
             if if_absent:
                 _require_absent(change.tx, profile_id)
             known = change.tx.profiles.get(profile_id)
-            profile = known or add_profile(change, self._provider.name, name, values.variant)
+            profile = known or change.add(profile_id, values.variant, values.public)
             if description is not None:
                 profile = replace(profile, description=described)
-            overwrite(change, profile, values, verdict)
+            change.overwrite(profile, values, verdict)
             action = "rotated" if known else "created"
             change.record("profile_import", profile_id, result=action, check=verdict.outcome)
             return action
@@ -174,18 +174,6 @@ class Profiles:
         if (now and now.edition, profile.variant) != (account and account.edition, before.variant):
             raise _changed_meanwhile(profile.id)
         return profile
-
-
-def add_profile(change: Change, provider: str, name: str, variant: Variant) -> Profile:
-    profile = Profile(provider=provider, name=name, variant=variant.name, created_by=change.actor.sub)
-    change.tx.profiles.add(profile)
-    return profile
-
-
-def overwrite(change: Change, profile: Profile, values: Values, verdict: Verdict) -> None:
-    """Save an operator's values. An open form goes: it showed an address that may no longer hold."""
-    change.tx.links.revoke(profile.id)
-    change.save(profile, values, verdict)
 
 
 def in_use(profile_id: str, subjects: list[str]) -> Refusal:

@@ -1,0 +1,82 @@
+"""`credsctl sync`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from stdiobox.accounts import envfile
+from stdiobox.accounts.desired import Sources, parse_desired
+from stdiobox.accounts.sync import Report
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, printable, table, warn
+from stdiobox.cli.credsctl.session import Session, read_file
+from stdiobox.provider import yamlfile
+from stdiobox.refusals import Refusal
+
+
+def add_commands(subparsers: Subparsers) -> None:
+    parser = add_command(
+        subparsers,
+        "sync",
+        sync,
+        "credsctl sync --file accounts.yaml --dry-run",
+        "credsctl sync --file accounts.yaml --prune",
+    )
+    parser.add_argument("--file", required=True, metavar="PATH", help="the desired set, or - for stdin")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="show the plan; ask no provider, write nothing"
+    )
+    parser.add_argument("--prune", action="store_true", help="remove synced profiles and bindings not listed")
+    parser.add_argument("--no-check", action="store_true", help="do not ask the provider first")
+    parser.add_argument("--unquote", action="store_true", help="strip quotes and comments in each env_file")
+
+
+def sync(args: Namespace, session: Session) -> Output:
+    """Make the profiles and bindings match a YAML file.
+
+    The file refers to secrets and never holds one. Its paths are relative to it.
+    A profile that the provider rejects is skipped, the rest is applied, and the exit code is 6.
+    """
+    directory = Path(args.file).parent
+    sources = Sources(
+        read=lambda path: read_file(directory / path, envfile.MAX_ENV_FILE_BYTES, private=True),
+        environ=session.environ,
+        warn=warn,
+        unquote=args.unquote,
+    )
+    desired = parse_desired(read_file(args.file, yamlfile.MAX_BYTES), session.provider, sources)
+    report = session.with_accounts(
+        lambda accounts: (
+            accounts.sync.preview(desired, args.prune)
+            if args.dry_run
+            else accounts.sync.apply(session.actor, desired, args.prune, check=not args.no_check)
+        )
+    )
+    result = {
+        "dry_run": args.dry_run,
+        "prune": args.prune,
+        "profiles": report.profiles,
+        "bindings": report.bindings,
+        "not_in_file": report.leftovers,
+        "errors": report.errors,
+    }
+    partial = Refusal("partially_applied", f"{len(report.errors)} step(s) failed; the rest was applied.")
+    return Output(
+        result, _text(report, args.dry_run), partial if report.errors and not args.dry_run else None
+    )
+
+
+def _text(report: Report, dry_run: bool) -> str:
+    sections = (
+        (("profile", "variant", "action", "check"), report.profiles),
+        (("subject", "profile", "action", "position"), report.bindings),
+        (("not in file", "action", "managed by"), report.leftovers),
+    )
+    parts = [table(columns, (row.values() for row in rows)) for columns, rows in sections if rows]
+    errors = (
+        f"{each.get('subject') or each['profile']}: {each['code']}: {each['message']}"
+        for each in report.errors
+    )
+    parts.append("\n".join(map(printable, errors)))
+    parts.append(
+        f"Dry run: {report.changes} change(s) planned." if dry_run else f"{report.changes} change(s)."
+    )
+    return "\n\n".join(part for part in parts if part)

@@ -1,0 +1,72 @@
+"""`credsctl store public-key|export|import`. Each loads PyNaCl itself, before the store is opened."""
+
+from argparse import Namespace
+
+from stdiobox.accounts import fields
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, table, warn
+from stdiobox.cli.credsctl.session import STDIN, Session, read_file
+
+
+def add_commands(subparsers: Subparsers) -> None:
+    add_command(subparsers, "public-key", public_key, "credsctl store public-key")
+
+    parser = add_command(subparsers, "export", export, "credsctl store export --to KEY > accounts.sealed")
+    parser.add_argument("--to", required=True, metavar="KEY", help="the new box's public key")
+
+    parser = add_command(
+        subparsers,
+        "import",
+        import_,
+        "credsctl store import accounts.sealed --dry-run",
+        "credsctl store import - < accounts.sealed",
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("file", nargs="?", help="the export; stdin without it, or with -")
+    source.add_argument("--from-file", metavar="PATH", help="the same, as for profile import")
+    parser.add_argument("--dry-run", action="store_true", help="show what would happen, and write nothing")
+    parser.add_argument("--replace", action="store_true", help="overwrite profiles and bindings that differ")
+
+
+def public_key(args: Namespace, session: Session) -> Output:
+    """Print the key to which another box can seal its accounts for this one.
+
+    It is no secret. It follows from BOX_STORE_KEY and this store, and changes when either does.
+    """
+    from stdiobox.accounts import transfer
+
+    with session.open_store() as store:
+        key = transfer.public_key(store.keys)
+    return Output({"public_key": key}, key)
+
+
+def export(args: Namespace, session: Session) -> Output:
+    """Print all profiles and bindings, sealed so that only one other box can open them."""
+    from stdiobox.accounts import transfer
+
+    result = session.with_accounts(
+        lambda each: transfer.export_accounts(each.context, session.actor, args.to)
+    )
+    if result["without_secrets"]:
+        warn(f"exported without secrets, which this box lacks: {fields.listed(result['without_secrets'])}")
+    return Output(result, result["export"])
+
+
+def import_(args: Namespace, session: Session) -> Output:
+    """Take in another box's export, all of it or nothing.
+
+    A sealed box does not prove its sender: look at it with --dry-run first.
+    """
+    from stdiobox.accounts import transfer
+
+    data = read_file(args.file or args.from_file or STDIN, transfer.MAX_EXPORT_BYTES)
+    result = session.with_accounts(
+        lambda each: transfer.import_accounts(
+            each.context, session.actor, data, dry_run=args.dry_run, overwrite=args.replace
+        )
+    )
+    parts = [
+        table(("profile", "action"), (row.values() for row in result["profiles"]), "No profiles."),
+        table(("subject", "profile", "action"), (row.values() for row in result["bindings"]), "No bindings."),
+        ("Dry run: nothing was written. " if args.dry_run else "Imported. ") + result["notice"],
+    ]
+    return Output(result, "\n\n".join(parts))

@@ -1,0 +1,105 @@
+"""From a tool's name and arguments to an account operation."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stdiobox.accounts.context import Actor
+from stdiobox.accounts.directory import Directory, refusal_for
+from stdiobox.accounts.explaining import explain, tool_patterns
+from stdiobox.accounts.operations import Accounts
+from stdiobox.accounts.routing import Caller
+from stdiobox.front.creds_tools.arguments import read_arguments
+from stdiobox.front.creds_tools.definitions import DEFINITIONS
+from stdiobox.provider.descriptor import StdioServer, Variant
+from stdiobox.provider.snapshot import origin
+
+Json = dict[str, Any]
+
+_BY_NAME = {definition["name"]: definition for definition in DEFINITIONS}
+
+
+@dataclass(frozen=True)
+class BoxFacts:
+    """`unswapped` names the secret fields that reach the child as they are."""
+
+    installed_key: str
+    isolation: str
+    shield: str
+    unswapped: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`audited` says that the call's audit row was written with its change."""
+
+    result: Json
+    audited: bool
+
+
+class CredsTools:
+    def __init__(self, accounts: Accounts, directory: Directory, describe: Callable[[], BoxFacts]) -> None:
+        self._accounts = accounts
+        self._directory = directory
+        self._describe = describe
+
+    async def run(self, name: str, arguments: Mapping[str, Any], caller: Caller, jti: str | None) -> Answer:
+        """`name` is one of DEFINITIONS. Raises Refusal."""
+        given = read_arguments(self._accounts.provider, _BY_NAME[name], arguments)
+        actor = Actor(caller.sub, jti, name)
+        result = await self._operations(actor, caller)[name](**given)
+        return Answer(result, actor.audited)
+
+    def _operations(self, actor: Actor, caller: Caller) -> dict[str, Callable[..., Awaitable[Json]]]:
+        accounts = self._accounts
+        return {
+            "creds_providers": self._providers,
+            "creds_profiles": accounts.listing.for_chat,
+            "creds_bindings": accounts.bindings.in_order,
+            "creds_profile_create": lambda name, variant, fields, description: accounts.profiles.create(
+                actor, name, variant, fields or {}, description
+            ),
+            "creds_profile_rotate": lambda profile, fields, replace_secrets: accounts.profiles.rotate(
+                actor, profile, fields or {}, replace_secrets
+            ),
+            "creds_profile_delete": lambda profile: accounts.profiles.delete(actor, profile),
+            "creds_bind": lambda subject, profile, replace, position: accounts.bindings.bind(
+                actor, subject, profile, replace, position
+            ),
+            "creds_unbind": lambda subject: accounts.bindings.unbind(actor, subject),
+            "creds_whoami": lambda: explain(self._directory, caller),
+            "creds_check": lambda profile: accounts.check(actor, profile),
+            "creds_snapshot_tools": lambda: self._snapshot(actor, caller),
+            "creds_desired_get": accounts.desired.get,
+            "creds_desired_set": lambda text, from_version: accounts.desired.set(actor, text, from_version),
+            # A model that fills in every argument sends an empty code to ask for the plan.
+            "creds_sync": lambda prune, confirm: accounts.desired.sync(actor, prune, confirm or None),
+        }
+
+    async def _providers(self) -> Json:
+        provider, facts = self._accounts.provider, self._describe()
+        command = provider.server.command if isinstance(provider.server, StdioServer) else None
+        described = {
+            "name": provider.name,
+            "title": provider.title,
+            "server": {"command": command, **origin(provider), "installed_key": facts.installed_key},
+            "variants": [_variant_json(variant) for variant in provider.variants],
+            "isolation": facts.isolation,
+            "shield": facts.shield,
+            "unswapped_secrets": list(facts.unswapped),
+        }
+        return {"providers": [described]}
+
+    async def _snapshot(self, actor: Actor, caller: Caller) -> Json:
+        found = await self._directory.resolve(caller)
+        if found.route is None:
+            raise refusal_for(self._accounts.provider, found.choice)
+        return await self._accounts.snapshots.take(actor, found.route.account)
+
+
+def _variant_json(variant: Variant) -> Json:
+    fields = [
+        {"name": field.name, "secret": field.secret, "type": field.type.value, "hint": field.hint}
+        for field in variant.fields
+    ]
+    return {"name": variant.name, "title": variant.title, "fields": fields, "tools": tool_patterns(variant)}
