@@ -62,7 +62,8 @@ def _parser() -> argparse.ArgumentParser:
 def _is_base_url(text: str) -> bool:
     try:
         url = urlsplit(text)
-        usable = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+        host = (url.hostname or "").encode("idna")
+        usable = url.scheme in ("http", "https") and bool(host) and url.port != 0
     except ValueError:
         return False
     return usable and not re.search(r"[^!-~]|[@?#]", text)

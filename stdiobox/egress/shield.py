@@ -24,7 +24,8 @@ from stdiobox.provider.descriptor import Egress, Provider, RemoteServer
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.store.records import AuditRow
-from stdiobox.system.children import Isolation, Spawner, beside
+from stdiobox.system.children import Isolation, Spawner
+from stdiobox.tasks import beside
 
 if TYPE_CHECKING:
     from stdiobox.egress.authority import Authority

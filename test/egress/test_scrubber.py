@@ -1,0 +1,114 @@
+import base64
+import html
+import json
+from itertools import pairwise
+from urllib.parse import quote, quote_plus
+
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from stdiobox.egress.placeholders import mint
+from stdiobox.egress.scrubber import Patterns, Scrubber
+
+PLACEHOLDER = b"boxph" + b"0123456789" * 4
+SECRET = 'tok/3n+"é\\%41=&😀'
+PATTERNS = Patterns([(SECRET.encode(), PLACEHOLDER)])
+
+
+def in_json(text):
+    return json.dumps(text)[1:-1]
+
+
+ESCAPES = [
+    str,
+    in_json,
+    lambda text: json.dumps(text, ensure_ascii=False)[1:-1].replace("/", "\\/"),
+    lambda text: in_json(in_json(text)),
+    lambda text: "".join(f"\\u{unit.upper()}" for unit in text.encode("utf-16-be").hex(" ", 2).split()),
+    quote,
+    quote_plus,
+    lambda text: quote(quote(text, safe=""), safe=""),
+    lambda text: "".join(f"%{byte:02x}" for byte in text.encode()),
+    html.escape,
+]
+
+secrets = st.text('abAB019-_./+=%\\"& é😀', min_size=6, max_size=40)
+cuts = st.lists(st.integers(0, 400))
+
+
+def streamed(patterns, data, positions, pause=False):
+    scrubber, pieces = Scrubber(patterns), []
+    for start, end in pairwise([0, *sorted(positions), None]):
+        pieces += [scrubber.feed(data[start:end]), scrubber.pause() if pause else b""]
+    return b"".join([*pieces, scrubber.finish()])
+
+
+@given(
+    secrets,
+    st.lists(st.tuples(st.sampled_from(ESCAPES), st.text("xyz\n{}", min_size=1))),
+    cuts,
+    st.booleans(),
+)
+def test_every_spelling_becomes_the_placeholder_and_nothing_else_changes(secret, parts, positions, pause):
+    data = "".join(escape(secret) + filler for escape, filler in parts).encode()
+    expected = b"".join(PLACEHOLDER + filler.encode() for _, filler in parts)
+    assert streamed(Patterns([(secret.encode(), PLACEHOLDER)]), data, positions, pause) == expected
+
+
+@given(secrets, st.data(), cuts, st.booleans())
+def test_among_pieces_of_itself_no_secret_gets_out_however_the_stream_is_cut(secret, draw, positions, pause):
+    assume(secret.encode() not in PLACEHOLDER * 2)
+    piece = st.builds(lambda escape, at: escape(secret)[at], st.sampled_from(ESCAPES), st.slices(60))
+    data = "".join(draw.draw(st.lists(piece | st.just(secret)))).encode()
+    patterns = Patterns([(secret.encode(), b"<>")])
+    output = streamed(patterns, data, positions, pause)
+    assert output == patterns.scrub(data) and secret.encode() not in output
+
+
+@given(st.lists(st.binary() | st.integers(0, 10).map(lambda n: SECRET[:n].encode())), cuts)
+def test_a_stream_without_the_secret_is_unchanged(pieces, positions):
+    data = b"|".join(pieces)
+    assert streamed(PATTERNS, data, positions) == data
+
+
+@pytest.mark.parametrize("escape", ESCAPES)
+def test_an_echo_may_be_split_at_every_byte(escape):
+    data = f"<{escape(SECRET)}>".encode()
+    for positions in [range(len(data)), *([at] for at in range(len(data)))]:
+        assert streamed(PATTERNS, data, positions, pause=True) == b"<" + PLACEHOLDER + b">"
+
+
+@given(st.binary(max_size=9), st.binary(max_size=9), st.sampled_from([b"+/", b"-_"]))
+def test_a_secret_inside_any_base64_is_replaced_and_the_base64_still_decodes(before, after, alphabet):
+    placeholder = mint(SECRET).encode()
+    scrubbed = Patterns([(SECRET.encode(), placeholder)]).scrub(
+        base64.b64encode(before + SECRET.encode() + after, alphabet)
+    )
+    decoded = base64.b64decode(scrubbed, alphabet)
+    assert decoded.startswith(before) and decoded.endswith(after) and placeholder[1:-1] in decoded
+
+
+def test_of_two_secrets_that_start_alike_the_longer_wins():
+    patterns = Patterns([(b"secret-1", b"<short>"), (b"secret-12", b"<long>")])
+    assert streamed(patterns, b"secret-12 secret-1", range(20)) == b"<long> <short>"
+
+
+def test_a_complete_event_is_never_kept_waiting():
+    assert Scrubber(PATTERNS).feed(b"data: tok\n\n") == b"data: tok\n\n"
+
+
+def test_after_a_pause_only_a_possible_beginning_is_held():
+    scrubber = Scrubber(PATTERNS)
+    assert scrubber.feed(b"text, then tok%2") + scrubber.pause() == b"text, then "
+
+
+@pytest.mark.parametrize("length", [10, 10_000])
+def test_chunk_sizes_do_not_tell_a_right_guess_from_a_wrong_one(length):
+    right, wrong = (Scrubber(PATTERNS).feed(b"x" * length + guess) for guess in (b"tok/", b"tok!"))
+    assert len(right) == len(wrong)
+
+
+def test_an_endless_line_is_held_in_bounded_memory():
+    scrubber = Scrubber(PATTERNS)
+    assert sum(len(scrubber.feed(b"tok" * 1000)) for _ in range(10)) == 30_000 - PATTERNS.window
