@@ -60,7 +60,7 @@ def launch(
         _become_shared_wrapper(
             settings, wrapper_argv, Handover(homes, ready, failures, why_shared=why_shared)
         )
-    control, spawner_pid = _start_spawner(ready, claimed, homes)
+    control, spawner_pid = start_spawner(ready, claimed, homes)
     handover = Handover(homes, ready, failures, spawner_pid)
     env = _secrets_in_memory(settings, uid) | {"HOME": homes.wrapper_dir}
     kernel.become(uid)
@@ -130,7 +130,7 @@ def _provide_all(
     return ready, failures
 
 
-def _start_spawner(ready: dict[str, Server], claimed: UidRange, homes: RunDir) -> tuple[int, int]:
+def start_spawner(ready: dict[str, Server], claimed: UidRange, homes: RunDir) -> tuple[int, int]:
     """A fresh interpreter with an empty environment: nothing that `launch` has read is in its memory."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_REQUEST_BYTES)

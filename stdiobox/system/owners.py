@@ -60,12 +60,16 @@ def check_reach(uid: int, paths: Iterable[Path]) -> None:
         ) from None
     if barred in map(str, our_code()):
         raise NoIsolation(
-            f"uid {uid} cannot read {os.path.realpath(barred)}, part of the Python that runs the box. "
+            f"uid {uid} cannot read {_with_target(barred)}, part of the Python that runs the box. "
             "Install stdio-box with a Python and into a directory that every user can read, "
             "such as /usr/bin/python3 and /opt, and not under root's home"
         )
     if barred:
         raise NoIsolation(f"uid {uid} cannot reach {barred}. Let every user read it and enter its parents")
+
+
+def _with_target(path: str) -> str:
+    return path if os.path.realpath(path) == path else f"{path} (which is {os.path.realpath(path)})"
 
 
 def _can_use(path: Path) -> bool:

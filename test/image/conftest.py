@@ -14,3 +14,10 @@ def podman():
 def image(podman):
     """The name of the image, built from the checkout as it is now."""
     return build_image(podman)
+
+
+@pytest.fixture
+def home(tmp_path):
+    """To be mounted, and read by every uid."""
+    tmp_path.chmod(0o755)
+    return tmp_path

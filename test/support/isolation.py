@@ -95,7 +95,7 @@ def check_child_is_kept_out(box, data_dir, wrapper_pid):
 
 
 def check_slot_is_emptied_between_owners(box, keep):
-    """The box must allow one instance at a time. `keep` is a file that the child links to."""
+    """Ann must be the first caller. `keep` is a file that her child links to."""
     litter = run(box, LITTER, keep=keep)
     before = run(box, LOOK, **litter, keep=keep)
     assert before["stray"] and before["paths"] == litter["paths"] and before["home"]
