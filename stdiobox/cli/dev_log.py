@@ -38,6 +38,8 @@ def plain(record: dict[str, Any]) -> str | None:
             return f"install: done in {duration_ms / 1000:.1f} s"
         case {"logger": "stdio_box.child.stderr", "line": line}:
             return f"server: {line}"
+        case {"event": "call", "tool": tool, "outcome": outcome, "code": code, "duration_ms": duration_ms}:
+            return f"call: {tool}: {code or outcome} in {duration_ms} ms"
         case {"event": "form_submitted", "profile": profile, "fate": fate}:
             return f"form: the secrets of {profile} were {'saved' if fate == 'saved' else 'not saved'}"
         case {"level": "WARNING" | "ERROR" | "CRITICAL" as level, "event": event}:

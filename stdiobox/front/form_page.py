@@ -7,7 +7,7 @@ from enum import Enum
 from functools import cache
 from html import escape
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from stdiobox.provider.descriptor import Field, FieldType, HttpCheck, Provider, Variant, fill
 
@@ -88,7 +88,7 @@ def destinations(entry: Entry, secret: Field) -> list[str]:
 def _host(address: str) -> tuple[str, str]:
     """An address's host, and how to show it: in ASCII, so that a look-alike name stands out."""
     url = urlsplit(address if "://" in address else f"https://{address}")
-    shown = url.netloc.rpartition("@")[2].lower()
+    shown = unquote(url.netloc.rpartition("@")[2]).lower()
     try:
         shown = shown.encode("idna").decode()
     except UnicodeError:

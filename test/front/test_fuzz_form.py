@@ -1,0 +1,106 @@
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stdiobox.front import form_page
+from stdiobox.front.form_page import Entry, Problem, Tone
+from stdiobox.front.form_rules import MEDIA_TYPE, FormRules, Unacceptable
+from stdiobox.provider.descriptor import (
+    Egress,
+    Field,
+    FieldType,
+    HeaderAuth,
+    HttpCheck,
+    Provider,
+    SwapRule,
+    Variant,
+)
+
+NONCE = "n" * 43
+TOKEN = Field("TOKEN", secret=True)
+URL = Field("URL", FieldType.URL)
+VARIANT = Variant("token", "Token", (URL, TOKEN))
+RULES = FormRules("https://box.example.com", b"key")
+HEADERS = {
+    "origin": "https://box.example.com",
+    "cookie": f"__Host-box_form={NONCE}",
+    "content-type": MEDIA_TYPE,
+}
+CSRF = RULES.csrf("link", NONCE)
+markup = st.lists(
+    st.sampled_from(['"', "'", "<script>", "</title>", "&", "{x}", " on=", ">"]) | st.text()
+).map("".join)
+
+
+def entry(variant=VARIANT, url="https://vendor.example", egress=None, text="text"):
+    provider = Provider("fake", text, Path(), None, variant.fields, (variant,), egress=egress)
+    return Entry(provider, variant, text, {"URL": url, "NAME": text}, 900, text)
+
+
+def skeleton(page):
+    parser, tags = HTMLParser(), []
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, [name for name, _ in attributes]))
+    parser.feed(page.decode())
+    return tags
+
+
+@given(st.sampled_from([b"", f"csrf={CSRF}&".encode(), f"csrf={CSRF}&TOKEN=".encode()]), st.binary())
+def test_any_body_is_refused_or_gives_one_line_for_each_secret(start, rest):
+    try:
+        typed = RULES.typed_secrets("link", VARIANT, HEADERS, start + rest)
+    except Unacceptable:
+        return
+    assert list(typed) == ["TOKEN"]
+    assert len(typed["TOKEN"].reveal().splitlines()) == 1
+
+
+@given(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1))
+def test_a_secret_arrives_as_it_was_typed(secret):
+    body = urlencode({"csrf": CSRF, "TOKEN": secret}).encode()
+    assert RULES.typed_secrets("link", VARIANT, HEADERS, body)["TOKEN"].reveal() == secret
+
+
+@given(markup)
+def test_no_text_adds_an_element_or_an_attribute_to_a_page(text):
+    def pages(words):
+        variant = Variant("v", words, (Field("NAME", hint=words), Field("TOKEN", secret=True, hint=words)))
+        form = form_page.form(entry(variant, text=words), Problem(words, words))
+        return skeleton(form), skeleton(form_page.notice(Tone.BAD, words, words, words))
+
+    assert pages(f"a{text}") == pages("a")
+
+
+@pytest.mark.parametrize(
+    ("base_url", "origin"),
+    [
+        ("https://Box.Example.com:443/behind/a/path", "https://box.example.com"),
+        ("https://box.example.com:8443", "https://box.example.com:8443"),
+        ("https://bücher.example", "https://xn--bcher-kva.example"),
+        ("https://[::1]:8443", "https://[::1]:8443"),
+    ],
+)
+def test_the_origin_is_compared_as_browsers_write_it(base_url, origin):
+    rules, body = FormRules(base_url, b"key"), f"csrf={CSRF}&TOKEN=t".encode()
+    assert rules.typed_secrets("link", VARIANT, HEADERS | {"origin": origin}, body)
+    assert rules.is_directed_here({"host": origin.removeprefix("https://")})
+
+
+def test_a_look_alike_host_is_shown_in_ascii():
+    shown = form_page.destinations(entry(url="https://\N{CYRILLIC SMALL LETTER A}cme.example/path"), TOKEN)
+    assert shown == ["xn--cme-5cd.example"]
+
+
+def test_each_secret_lists_its_own_checks_and_swap_rules():
+    checks = (
+        HttpCheck("GET", "{URL}/me", HeaderAuth("Authorization", None, "TOKEN")),
+        HttpCheck("GET", "https://other.example/me", HeaderAuth("Authorization", None, "OTHER")),
+    )
+    swap = tuple(SwapRule("TOKEN", to) for to in ("{URL}/api", "https://files.example", "{ANOTHER_VARIANTS}"))
+    shown = form_page.destinations(
+        entry(Variant("v", "V", (URL, TOKEN), checks=checks), egress=Egress(swap=swap)), TOKEN
+    )
+    assert shown == ["vendor.example", "files.example"]

@@ -1,0 +1,96 @@
+"""A vendor on loopback that checks tokens, and a visitor to the one-time form."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlencode, urlsplit
+
+import httpx
+
+LOOPBACK_VENDORS = {"BOX_ALLOW_HTTP_URLS": "true", "BOX_ALLOW_PRIVATE_URLS": "true"}
+OWNER = "Ann <b>Lee</b>"
+# Changes to the fake provider: an address, and a token that is checked there.
+DESCRIPTOR = {
+    "fields": [
+        {"name": "FAKE_URL", "type": "url", "secret": False, "hint": "The vendor's address"},
+        {
+            "name": "FAKE_TOKEN",
+            "type": "string",
+            "secret": True,
+            "hint": "From Settings, Tokens",
+            "max_length": 64,
+        },
+    ],
+    "variants": [
+        {
+            "name": "token",
+            "title": "Personal token",
+            "fields": ["FAKE_URL", "FAKE_TOKEN"],
+            "checks": [
+                {
+                    "http": {
+                        "method": "GET",
+                        "url": "{FAKE_URL}/me",
+                        "auth": {"bearer": "FAKE_TOKEN"},
+                        "expect_status": [200],
+                        "identity": "name",
+                    }
+                }
+            ],
+        }
+    ],
+    "discovery": {"mode": "manual"},
+}
+
+
+class _Vendor(BaseHTTPRequestHandler):
+    def do_GET(self):
+        token = self.headers["Authorization"].removeprefix("Bearer ")
+        self.server.tokens.append(token)
+        self.send_response(200 if token.startswith("good-") else 401)
+        self.end_headers()
+        self.wfile.write(json.dumps({"name": OWNER}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def loopback_vendor():
+    """Accepts a token that starts with `good-`. Has `.url`, and `.tokens`: every token that it was shown."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Vendor) as server:
+        server.tokens, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+class Visitor:
+    """Opens a link at `port` and posts as a browser does. A header that is set to None is left out."""
+
+    _client = httpx.Client(
+        trust_env=False, verify=False, timeout=120, limits=httpx.Limits(max_keepalive_connections=0)
+    )
+
+    def __init__(self, link, port):
+        url = urlsplit(link)
+        self.token = url.path.rpartition("/")[2]
+        self.url = f"http://127.0.0.1:{port}{url.path}"
+        self.page = self.request("GET")
+        self.csrf = re.search(r'name="csrf" value="(\w+)"', self.page.text)[1]
+        self.headers = {
+            "Origin": f"{url.scheme}://{url.netloc}",
+            "Cookie": self.page.headers["set-cookie"].partition(";")[0],
+            "Content-Type": "application/x-www-form-urlencoded",
+        }
+
+    def request(self, method, headers=None, body=None):
+        present = {name: value for name, value in (headers or {}).items() if value is not None}
+        # A request made by hand gets nothing from the client's cookie jar.
+        return self._client.send(httpx.Request(method, self.url, headers=present, content=body))
+
+    def post(self, token, headers=None, **fields):
+        body = urlencode({"csrf": self.csrf, "FAKE_TOKEN": token, **fields})
+        return self.request("POST", self.headers | (headers or {}), body)

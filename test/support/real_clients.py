@@ -1,0 +1,45 @@
+"""The official MCP clients and a real browser, each run in an environment of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from tools import testbed
+
+PROGRAMS = Path(__file__).parent.parent / "real/programs"
+RUN_TIMEOUT_SECONDS = 180
+
+
+def mcp_python():
+    return testbed.pip_env("mcp", "mcp==2.4.1") / "bin/python"
+
+
+def python_client(url, token, *calls, mode="auto"):
+    """List the tools and make each (name, arguments) call. Reports version, tools, results and progress."""
+    job = {"url": url, "token": token, "calls": calls, "mode": mode}
+    return _run([mcp_python(), PROGRAMS / "python_client.py"], job)
+
+
+def typescript_client(url, token, *calls):
+    modules = testbed.npm_env("ts-client", "@modelcontextprotocol/sdk@1.32.3") / "node_modules"
+    job = {"url": url, "token": token, "calls": calls}
+    return _run([testbed.node24() / "node", PROGRAMS / "typescript_client.cjs"], job, NODE_PATH=str(modules))
+
+
+def chromium(url, *attempts, **options):
+    """Open a form and submit each {label: text} in turn. Reports on every page that it was shown."""
+    testbed.apt("chromium", "fonts-dejavu-core")
+    python = testbed.pip_env("playwright", "playwright==1.65.2") / "bin/python"
+    job = {"browser": shutil.which("chromium"), "url": url, "attempts": attempts, **options}
+    return _run([python, PROGRAMS / "fill_form.py"], job)
+
+
+def _run(argv, job, **variables):
+    env = {"PATH": os.environ["PATH"], "HOME": os.environ.get("HOME", "/"), **variables}
+    done = subprocess.run(
+        argv, input=json.dumps(job), env=env, capture_output=True, text=True, timeout=RUN_TIMEOUT_SECONDS
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout)
