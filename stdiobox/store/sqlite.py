@@ -43,7 +43,7 @@ _CURES = {
     sqlite3.SQLITE_FULL: _MAKE_ROOM,
     sqlite3.SQLITE_IOERR: f"The disk may be full or read-only. {_MAKE_ROOM}",
     sqlite3.SQLITE_READONLY: _ALLOW_WRITES,
-    sqlite3.SQLITE_CANTOPEN: f"{_ALLOW_WRITES} Check that the disk is not full.",
+    sqlite3.SQLITE_CANTOPEN: f"The disk may be read-only or full. {_ALLOW_WRITES}",
     sqlite3.SQLITE_PERM: _ALLOW_WRITES,
     sqlite3.SQLITE_BUSY: f"Another process held the store for {LOCK_WAIT_SECONDS} s. Try again.",
 }

@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
 
@@ -18,6 +20,7 @@ from stdiobox.store.admission import open_admission
 from stdiobox.store.journal import open_journal
 from stdiobox.store.opening import open_store
 from stdiobox.store.records import AuditRow
+from stdiobox.store.spent import SpentId, SpentIds
 from support.stores import KEY, add_profile, audit_rows, token_of
 
 
@@ -107,6 +110,23 @@ async def test_callers_that_arrive_together_share_one_round_trip(settings):
         with store.read() as tx:
             spent, commits = tx.sql.row("SELECT COUNT(*), COUNT(DISTINCT xmin::text) FROM spent_ids")
     assert spent == 200 and commits <= 3
+
+
+def test_replicas_that_claim_the_same_ids_at_the_same_instant_share_them_out(settings):
+    rounds, together = 300, threading.Barrier(3, timeout=60)
+
+    def replica(number):
+        won = []
+        with open_store(settings) as store, store.pool.autocommit() as sql:
+            for turn in range(rounds):
+                wanted = [SpentId(f"{turn}-{each}", 2**40) for each in range(20)]
+                together.wait()
+                won += SpentIds(sql).claim(wanted[::-1] if number % 2 else wanted)[1]
+        return won
+
+    with ThreadPoolExecutor(3) as threads:
+        won = [digest for share in threads.map(replica, range(3)) for digest in share]
+    assert len(won) == len(set(won)) == rounds * 20
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,90 @@
+"""The Helm chart: what its own tools say, and whether a box accepts what it renders. No cluster runs."""
+
+import subprocess
+import tomllib
+
+import pytest
+from ruamel.yaml import YAML
+
+from stdiobox import settings as box_settings
+from stdiobox.provider.loading import find_provider, load_provider
+from tools import testbed
+
+CHART = testbed.CHECKOUT / "tools/helm"
+EVERY_OPTION = [
+    "--set=router.enabled=false,image.digest=sha256:0123,env.BOX_OPS_PORT=9090,secret.name=mine",
+    '--set-json=networkPolicy.opsFrom=[{"podSelector":{}}]',
+    '--set-json=extraVolumes=[{"name":"ca","configMap":{"name":"ca"}}]',
+    '--set-json=extraVolumeMounts=[{"name":"ca","mountPath":"/etc/ca"}]',
+]
+
+
+def run(*argv, **options):
+    done = subprocess.run(argv, capture_output=True, text=True, timeout=120, **options)
+    return done.returncode, done.stdout + done.stderr
+
+
+def helm(*arguments):
+    return run(testbed.conda_env("helm", "kubernetes-helm") / "bin/helm", *arguments)
+
+
+def render(*options):
+    status, text = helm("template", "box", CHART, *options)
+    assert status == 0, text
+    return text
+
+
+def resources(*options):
+    return {
+        (each["kind"], each["metadata"]["name"]): each for each in YAML(typ="safe").load_all(render(*options))
+    }
+
+
+def validate(text, tmp_path):
+    (tmp_path / "rendered.yaml").write_text(text)
+    program = testbed.pip_env("kubernetes-validate", "kubernetes-validate") / "bin/kubernetes-validate"
+    return run(program, "--strict", tmp_path / "rendered.yaml")
+
+
+@pytest.mark.parametrize("options", [[], EVERY_OPTION], ids=["defaults", "every option"])
+def test_the_chart_passes_lint_and_the_kubernetes_schemas(options, tmp_path):
+    status, text = helm("lint", "--strict", CHART, *options)
+    assert status == 0, text
+    status, text = validate(render(*options), tmp_path)
+    assert (status, text.count(" passed ")) == (0, len(resources(*options))), text
+
+
+def test_the_validator_notices_a_wrong_key(tmp_path):
+    assert validate(render().replace("livenessProbe", "livelinessProbe"), tmp_path)[0] != 0
+
+
+@pytest.mark.parametrize("wrong", ["--set=secret.keys={BOX_STORE_KEY}", "--set-json=networkPolicy.from=[]"])
+def test_values_that_would_lose_data_or_open_the_box_are_refused(wrong):
+    status, text = helm("template", "box", CHART, wrong)
+    assert status != 0 and wrong.split("=")[1] in text
+
+
+def test_a_box_accepts_the_rendered_settings_and_no_secret_is_among_them(tmp_path):
+    rendered = resources('--set-json=env={"BOX_REPLAY_MAX_ENTRIES":1000000}')
+    [container] = rendered["Deployment", "box"]["spec"]["template"]["spec"]["containers"]
+    env = {each["name"]: each["value"] for each in container["env"]}
+    assert not env.keys() & set(box_settings.SECRET_NAMES) and not list(box_settings.unknown_names(env))
+    for name in env:
+        if name.endswith("_FILE"):
+            env[name] = str(tmp_path / name)
+            (tmp_path / name).write_text("postgresql://" + "x" * 32)
+            (tmp_path / name).chmod(0o400)
+    settings = box_settings.load(env, box_settings.DOOR)
+    assert settings.store_url and settings.replay_max_entries == 1_000_000 and "box" in settings.allowed_hosts
+    assert settings.command == load_provider(find_provider(settings.provider)).server.command
+    version = tomllib.loads((testbed.CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
+    assert container["image"].endswith(f":{version}")
+
+
+def test_haproxy_accepts_the_routers_configuration(tmp_path):
+    testbed.apt("haproxy")
+    (tmp_path / "haproxy.cfg").write_text(resources()["ConfigMap", "box-router"]["data"]["haproxy.cfg"])
+    status, text = run(
+        "/usr/sbin/haproxy", "-c", "-f", tmp_path / "haproxy.cfg", env={"BOX_REPLICAS_DNS": "localhost"}
+    )
+    assert status == 0, text
