@@ -1,4 +1,4 @@
-"""Reads a desired set: the profiles and bindings that a box should have. Every problem is reported at once."""
+"""Reads a desired set: the profiles and bindings a box should have. It reports all problems at once."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping

@@ -84,7 +84,7 @@ class Leftover:
 
 @dataclass(frozen=True)
 class Plan:
-    """A listed binding that is in place has no step. `after` is every binding that there will be, in order."""
+    """A listed binding that is in place has no step. `after` is all bindings to come, in order."""
 
     profiles: list[ProfileStep]
     bindings: list[BindingStep]

@@ -70,7 +70,13 @@ class Core:
         starter = Starter(provider, self.spawner, self.slots, self.shield, self.settings, self.tally)
         async with open_supervisor(starter, catalog, self.journal.record, self.store) as supervisor:
             accounts = Accounts(
-                self.store, provider, self.settings, self.shield.outbound, supervisor, self.tally
+                self.store,
+                provider,
+                self.settings,
+                self.shield.outbound,
+                supervisor,
+                self.tally,
+                self.journal.observers,
             )
             calls = CallPath(
                 provider,

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from stdiobox.accounts.names import invalid
+from stdiobox.cli.credsctl import transfer
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, add_group, facts, table, warn
 from stdiobox.cli.credsctl.session import STDIN, Session, read_file
 from stdiobox.provider import textfile
@@ -46,6 +47,7 @@ def add_commands(subparsers: Subparsers) -> None:
     parser.add_argument(
         "--to", required=True, metavar="URL", help="- reads it from stdin, to hide a password"
     )
+    transfer.add_commands(group)
 
 
 def store_status(args: Namespace, session: Session) -> Output:

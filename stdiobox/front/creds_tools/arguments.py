@@ -37,7 +37,7 @@ def read_arguments(
     return arguments
 
 
-def _fits(value: Any, kind: str) -> bool:
-    if type(value) is not _TYPES[kind][0]:
+def _fits(value: object, kind: str) -> bool:
+    if isinstance(value, dict) and not all(isinstance(each, str) for each in value.values()):
         return False
-    return kind != "object" or all(isinstance(each, str) for each in value.values())
+    return type(value) is _TYPES[kind][0]

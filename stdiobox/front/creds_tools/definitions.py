@@ -1,4 +1,4 @@
-"""The tools as `tools/list` shows them. A model reads these texts, so each says when to call, and what next."""
+"""The tools as `tools/list` shows them. A model reads these: each says when to call it, and what next."""
 
 from enum import Enum
 from typing import Any
@@ -57,8 +57,8 @@ DEFINITIONS = [
         "creds_providers",
         "Describe the provider",
         _Effect.READS,
-        "Describe the service behind this box: its variants (the kinds of account), the fields that each needs "
-        "and which of them are secret. Call this before creds_profile_create.",
+        "Describe the service behind this box: its variants (the kinds of account), the fields that each "
+        "needs and which of them are secret. Call this before creds_profile_create.",
     ),
     _tool(
         "creds_profiles",
@@ -73,16 +73,17 @@ DEFINITIONS = [
         "creds_bindings",
         "List who gets which account",
         _Effect.READS,
-        "List everyone's bindings in the order in which a call is resolved: users, then roles by position, then "
-        "the default. The first match wins. For the present caller alone, use creds_whoami.",
+        "List everyone's bindings in the order in which a call is resolved: users, then roles by position, "
+        "then the default. The first match wins. For the present caller alone, use creds_whoami.",
     ),
     _tool(
         "creds_profile_create",
         "Add an account",
         _Effect.ADDS,
-        "Add an account (profile) from its non-secret fields. Never ask for a token or password in the chat: the "
-        "result has a one-time form_url, where the account's owner types the secrets. Nobody uses the account "
-        "until creds_bind binds it. For a new token of an existing account, use creds_profile_rotate.",
+        "Add an account (profile) from its non-secret fields. Never ask for a token or password in the chat: "
+        "the result has a one-time form_url, where the account's owner types the secrets. Nobody uses the "
+        "account until creds_bind binds it. For a new token of an existing account, use "
+        "creds_profile_rotate.",
         {
             "name": _of("string", "Lower-case letters, digits and hyphens, up to 40; without the provider."),
             "variant": _of("string", "A variant from creds_providers. Can be left out if there is only one."),
@@ -98,15 +99,15 @@ DEFINITIONS = [
         "Replace an account's secrets or fields",
         _Effect.OVERWRITES,
         "Get a new one-time form_url for an existing account, when its token must be replaced or a link has "
-        "expired; or change its non-secret fields. The account works as before until the form is saved, and any "
-        "earlier link stops working. Never ask for the secret in the chat.",
+        "expired; or change its non-secret fields. The account works as before until the form is saved, and "
+        "any earlier link stops working. Never ask for the secret in the chat.",
         {
             "profile": _PROFILE,
             "fields": _fields("Only the non-secret fields that change."),
             "replace_secrets": _of(
                 "boolean",
-                "false applies the fields at once and keeps the stored secrets. That is refused for a URL or any "
-                "other field that decides where the secrets go.",
+                "false applies the fields at once and keeps the stored secrets. That is refused for a URL or "
+                "any other field that decides where the secrets go.",
                 default=True,
             ),
         },
@@ -118,8 +119,9 @@ DEFINITIONS = [
         "creds_profile_delete",
         "Delete an account",
         _Effect.OVERWRITES,
-        "Delete an account and its secrets for good, and stop its instance. Its bindings must be removed first, "
-        "with creds_unbind. The token stays valid at the vendor. To take away one person's access, unbind instead.",
+        "Delete an account and its secrets for good, and stop its instance. Its bindings must be removed "
+        "first, with creds_unbind. The token stays valid at the vendor. To take away one person's access, "
+        "unbind instead.",
         {"profile": _PROFILE},
         required=("profile",),
     ),
@@ -128,8 +130,8 @@ DEFINITIONS = [
         "Give someone an account",
         _Effect.OVERWRITES,
         "Make a user, a service, a role or everyone else (default) use an account, from the next call on. A "
-        "user's own binding beats roles, and roles beat the default. To change a binding, or to move a role in the "
-        "order, call with replace true.",
+        "user's own binding beats roles, and roles beat the default. To change a binding, or to move a role "
+        "in the order, call with replace true.",
         {
             "subject": _SUBJECT,
             "profile": _PROFILE,
@@ -146,8 +148,8 @@ DEFINITIONS = [
         "creds_unbind",
         "Remove a binding",
         _Effect.OVERWRITES,
-        "Remove one binding; the account itself stays. Those callers fall to their next match, such as a role or "
-        "the default, and are refused only if there is none.",
+        "Remove one binding; the account itself stays. Those callers fall to their next match, such as a "
+        "role or the default, and are refused only if there is none.",
         {"subject": _SUBJECT},
         required=("subject",),
     ),
@@ -155,16 +157,16 @@ DEFINITIONS = [
         "creds_whoami",
         "Show my account",
         _Effect.READS,
-        "Show which account the present caller's calls use, which binding chose it, and whether a call would be "
-        "refused. Call this first when a tool is refused or seems to act as the wrong account.",
+        "Show which account the present caller's calls use, which binding chose it, and whether a call would "
+        "be refused. Call this first when a tool is refused or seems to act as the wrong account.",
     ),
     _tool(
         "creds_check",
         "Test an account",
         _Effect.ADDS,
-        "Test an account: ask the vendor whether its secrets are good, and start its server. Call it after a form "
-        "was saved, or when calls fail; it also clears instance_failed. A failed test is a normal result with ok "
-        "false: read checks and error.",
+        "Test an account: ask the vendor whether its secrets are good, and start its server. Call it after a "
+        "form was saved, or when calls fail; it also clears instance_failed. A failed test is a normal "
+        "result with ok false: read checks and error.",
         {"profile": _PROFILE},
         required=("profile",),
         reaches_vendor=True,
@@ -173,8 +175,9 @@ DEFINITIONS = [
         "creds_snapshot_tools",
         "Record the server's tool list",
         _Effect.ADDS,
-        "For those who maintain the provider: record the server's tool list under the caller's own account, for "
-        "an operator to fetch with credsctl snapshot export. It does not change the tools that this box offers.",
+        "For those who maintain the provider: record the server's tool list under the caller's own account, "
+        "for an operator to fetch with credsctl snapshot export. It does not change the tools that this box "
+        "offers.",
         idempotent=False,
         reaches_vendor=True,
     ),
@@ -182,16 +185,17 @@ DEFINITIONS = [
         "creds_desired_get",
         "Read the desired set",
         _Effect.READS,
-        "Read the desired set, a YAML list of the accounts and bindings that the box should have, and its recent "
-        "versions. Read it before editing it with creds_desired_set. creds_profiles shows what the box has now.",
+        "Read the desired set, a YAML list of the accounts and bindings that the box should have, and its "
+        "recent versions. Read it before editing it with creds_desired_set. creds_profiles shows what the "
+        "box has now.",
         {"version": _of("integer", "An earlier version. Without it, the latest.", minimum=1)},
     ),
     _tool(
         "creds_desired_set",
         "Store the desired set",
         _Effect.ADDS,
-        "Store a new version of the desired set, to manage many accounts at once. Give text or from_version. No "
-        "account changes until creds_sync applies it. The text never holds or refers to a secret.",
+        "Store a new version of the desired set, to manage many accounts at once. Give text or from_version. "
+        "No account changes until creds_sync applies it. The text never holds or refers to a secret.",
         {
             "text": _of(
                 "string",
@@ -211,9 +215,10 @@ DEFINITIONS = [
         "creds_sync",
         "Apply the desired set",
         _Effect.OVERWRITES,
-        "Make the accounts and bindings match the desired set, in two steps. Without confirm it changes nothing, "
-        "and returns a plan and a confirm code. Show the plan to the administrator; when they agree, call again "
-        "with that code and the same prune. Accounts that need secrets then get a one-time form_url.",
+        "Make the accounts and bindings match the desired set, in two steps. Without confirm it changes "
+        "nothing, and returns a plan and a confirm code. Show the plan to the administrator; when they "
+        "agree, call again with that code and the same prune. Accounts that need secrets then get a one-time "
+        "form_url.",
         {
             "prune": _of(
                 "boolean",
