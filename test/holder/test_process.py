@@ -46,6 +46,7 @@ REPORT = "echo $$ $! > new; mv new pids"
     [
         (f"trap '' TERM; sleep 100 & {REPORT}; wait", "timeout"),
         (f"exec >&- 2>&-; sleep 100 & {REPORT}; wait", "timeout"),
+        (f"sleep 100 & {REPORT}; exec setsid sleep 100", "timeout"),
         (f"sleep 100 2>&- & {REPORT}; echo partial", "descendant_holds_pipe"),
         (f"sleep 100 >&- & {REPORT}", "descendant_holds_pipe"),
     ],
