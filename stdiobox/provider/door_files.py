@@ -56,7 +56,7 @@ def policy(offer: Offer) -> str:
         return _items((f"{ns}_{name}" for name in names), indent)
 
     return f"""\
-# An example to merge into the door's policy, from: stdio-box policy-example --namespace {ns}
+# An example to merge into the door's policy, printed by `stdio-box policy-example`.
 # Roles list their tools because {ns}_* would also let them manage everyone's accounts.
 version: "2.0.0"
 default_deny: true

@@ -35,6 +35,7 @@ _WORDS = {
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,99})")
 _FRACTION = re.compile(r"-?(0|[1-9][0-9]*)\.[0-9]+([eE][-+]?[0-9]+)?")
 _NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
+_NO_BREAK_SPACE = re.compile("[\u00a0\u202f]")
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 _MERGE_KEY = "<<"
 
@@ -101,6 +102,10 @@ def _syntax_error(error: MarkedYAMLError, text: str) -> YamlError:
         return YamlError("is not valid YAML")
     if text[mark.index : mark.index + 1] == "\t":
         return YamlError("has a tab, which YAML does not allow here; use spaces", mark.line + 1)
+    if pasted := _NO_BREAK_SPACE.search(text):
+        line = text.count("\n", 0, pasted.start()) + 1
+        if line - 1 in (mark.line, mark.line - 1):
+            return YamlError("has a no-break space, as text pasted from a page may; type a plain one", line)
     # What the parser found instead is a piece of the text.
     problem = re.split(r",? but (?:found|got)| ['\"][^'\"]{2}", str(error.problem))[0]
     start = error.context_mark

@@ -47,6 +47,7 @@ WIDE_BY_ALIAS = f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 900}]"
     [
         ("a: 1\nb: 2\na: 3", "line 3: a is given twice, first on line 1"),
         ("a:\n\tb: 1", "line 2: has a tab"),
+        ("a:\u00a01\nb: 2", "line 1: has a no-break space"),
         ("a: 1\n---\nb: 2", "line 2: holds a second document"),
         ("a: !!python/object/apply:os.getpid []", "line 1: has a tag"),
         ("a: &a [*a]", "line 1: has an alias with no finished anchor"),

@@ -1,6 +1,10 @@
 """Small provider directories for the tests of descriptors, locks and catalogs."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -69,3 +73,17 @@ def problems(directory):
     with pytest.raises(ProviderError) as raised:
         load_provider(directory)
     return raised.value.problems
+
+
+def stdio_box(*arguments, cwd=None, **env):
+    """Run the command as a user with no BOX_* settings but `env` would."""
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("BOX_")}
+    return subprocess.run(
+        [Path(sys.executable).with_name("stdio-box"), *arguments],
+        cwd=cwd,
+        env=clean | {name: str(value) for name, value in env.items()},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=280,
+    )
