@@ -51,7 +51,7 @@ soak: .venv/.dev ## Mixed load and faults for SOAK_SECONDS (600)
 	SOAK_SECONDS=$${SOAK_SECONDS:-600} $(BIN)/pytest -q -s --timeout 1800 test/real/test_soak.py
 
 bench: .venv/.dev ## Measure the box beside its peers (root, Debian)
-	$(BIN)/python -m tools.bench $(BENCH)
+	PYTHONPATH=test $(BIN)/python -m tools.bench $(BENCH)
 
 check-providers: .venv/.dev ## Install every provider from its lock and look for drift
 	$(BIN)/python -m tools.check_providers

@@ -197,19 +197,22 @@ class CallPath:
         if trail.outcome == "refused":
             self.tally.refusals_total[trail.code or ""] += 1
         detail = {key: value for key, value in (("job", call.job), ("reason", trail.reason)) if value}
-        if not trail.written:
-            row = AuditRow(
-                "refusal" if trail.outcome == "refused" else "call",
-                trail.outcome,
-                sub=call.caller.sub,
-                jti=call.assertion.jti if call.assertion else None,
-                tool=tool,
-                profile_id=trail.profile,
-                tier=trail.tier,
-                code=trail.code,
-                duration_ms=milliseconds,
-                detail=detail or None,
-            )
+        row = AuditRow(
+            "refusal" if trail.outcome == "refused" else "call",
+            trail.outcome,
+            sub=call.caller.sub,
+            jti=call.assertion.jti if call.assertion else None,
+            tool=tool,
+            profile_id=trail.profile,
+            tier=trail.tier,
+            code=trail.code,
+            duration_ms=milliseconds,
+            detail=detail or None,
+        )
+        if trail.written:
+            for observe in self.journal.observers:
+                observe(row)
+        else:
             self.journal.record(row)
         if call.traceparent:
             detail = {**detail, "traceparent": call.traceparent}

@@ -216,7 +216,7 @@ def _text(row: Row, environ: Mapping[str, str]) -> str:
 
 def _read_secret_file(name: str, path: Path) -> str:
     try:
-        if _slot_could_read(path.resolve()):
+        if _slot_could_read(path):
             raise ConfigError([f"{name} names a file that a child's uid could read; chmod 600 it"])
         with path.open("rb") as file:
             data = file.read(MAX_SECRET_FILE_BYTES + 1)
@@ -232,7 +232,9 @@ def _read_secret_file(name: str, path: Path) -> str:
 
 
 def _slot_could_read(path: Path) -> bool:
-    return _open_to_slots(path, stat.S_IROTH) and all(_open_to_slots(p, stat.S_IXOTH) for p in path.parents)
+    # The path is looked at as given: one that names a pipe or a memory file resolves to nothing.
+    parents = path.resolve().parents
+    return _open_to_slots(path, stat.S_IROTH) and all(_open_to_slots(p, stat.S_IXOTH) for p in parents)
 
 
 def _open_to_slots(path: Path, other_bit: int) -> bool:

@@ -131,7 +131,7 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
             from stdiobox.front.operations import open_operations
 
             ops = stack.enter_context(listener_on(settings.host, settings.ops_port, "BOX_OPS_PORT"))
-            await stack.enter_async_context(open_operations(ops, settings.ops_token, box.host.calls))
+            await stack.enter_async_context(open_operations(ops, settings, box.host.calls))
         # What start-up allocated stays for good, so the collector need not look at it during calls.
         gc.collect()
         gc.freeze()

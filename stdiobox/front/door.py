@@ -78,7 +78,7 @@ class Door:
         if version != BATCH_VERSION or not 0 < len(items) <= MAX_BATCH_MESSAGES:
             raise RpcError(
                 jsonrpc.INVALID_REQUEST,
-                f"Invalid request: an array needs MCP {BATCH_VERSION} and 1 to {MAX_BATCH_MESSAGES} messages.",
+                f"Invalid request: arrays need MCP {BATCH_VERSION} and 1 to {MAX_BATCH_MESSAGES} messages.",
             )
         answers = []
         for item in items:

@@ -72,7 +72,7 @@ class Running:
         raise Refusal(
             "upstream_timeout",
             f"The server did not answer within {self.call_timeout_seconds} seconds.",
-            "The call may have run. Ask for less at once, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS.",
+            "The call may have run. Ask for less, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS.",
         )
 
     async def keep_pinging(self) -> None:

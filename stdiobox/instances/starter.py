@@ -1,4 +1,4 @@
-"""Starting a child for an account. Leaving `start` is the only way it stops, and then nothing of it remains."""
+"""Starting a child for an account. It stops only by leaving `start`, and then nothing of it remains."""
 
 import signal
 from collections.abc import AsyncIterator

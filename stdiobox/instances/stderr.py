@@ -68,7 +68,7 @@ class ChildLog:
                 stderr_log.info("child_stderr", line=self._shown(line), **self._labels)
 
     def _thin(self, data: bytes) -> bytes:
-        """Of a flood only the first lines can be logged and only the last kept, so the rest is just counted."""
+        """Of a flood only the first lines can be logged and the last kept; the rest is just counted."""
         if data.count(b"\n") <= BURST_LINES + TAIL_LINES + 1:
             return data
         *first, rest = data.split(b"\n", BURST_LINES)

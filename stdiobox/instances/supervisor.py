@@ -319,7 +319,7 @@ def _held_back(profile: str, backoff: Backoff, cause: str = "") -> Refusal:
 
 
 def _unavailable(message: str, seconds: int) -> Refusal:
-    hint = f"This call did not run. Try again in {seconds} s; if it goes on, ask an administrator to run creds_check."
+    hint = f"This call did not run. Try again in {seconds} s; creds_check shows an administrator why."
     return Refusal("instance_unavailable", message, hint, retryable=True, retry_after_seconds=seconds)
 
 

@@ -55,8 +55,7 @@ def whoami():
     }
 
 
-def misbehave(id, todo, meta):
-    """`raw` is a list of Latin-1 pieces for stdout, flushed apart, in which $ID is the request's id."""
+def chatter(todo, meta):
     for _ in range(todo.get("times", 1)):
         write(todo.get("stderr", "").replace("$TOKEN", os.environ.get("FAKE_TOKEN", "")).encode(), 2)
     for step in range(todo.get("progress", 0)):
@@ -67,6 +66,10 @@ def misbehave(id, todo, meta):
                 "message": todo.get("say", ""),
             }
             send(method="notifications/progress", params=params)
+
+
+def meddle(id, todo):
+    """`raw` is a list of Latin-1 pieces for stdout, flushed apart, in which $ID is the request's id."""
     if "ask" in todo:
         send(id=id, method=todo["ask"], params={})
         wait_until(lambda: id in answers)
@@ -78,6 +81,8 @@ def misbehave(id, todo, meta):
     for piece in todo.get("raw", []):
         write(piece.replace("$ID", str(id)).encode("latin-1"))
         time.sleep(0.01)
+    while "endless" in todo:
+        write(b"x" * 65536)
     if "exit" in todo:
         os._exit(todo["exit"])
 
@@ -89,7 +94,8 @@ def wait_until(condition):
 
 
 def act(id, todo, params):
-    misbehave(id, todo, params.get("_meta", {}))
+    chatter(todo, params.get("_meta", {}))
+    meddle(id, todo)
     if "error" in todo:
         send(id=id, error=todo["error"])
     elif "size" in todo:

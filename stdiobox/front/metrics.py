@@ -1,0 +1,74 @@
+"""Prometheus metrics. No label holds a subject, a profile or any text that a caller or a child chose."""
+
+from collections import Counter as Count
+from collections.abc import Collection, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from stdiobox.calls import CallPath
+from stdiobox.instances.instance import State
+from stdiobox.store.records import AuditRow
+
+LATENCY_BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+UNKNOWN_TOOL = "(unknown)"
+
+_TOTALS = {
+    "instance_starts_total": "Children that answered the handshake.",
+    "instance_crashes_total": "Children that exited, froze or wrote an unreadable line.",
+    "instance_evictions_total": "Idle children that were stopped to make room.",
+    "stderr_suppressed_total": "Lines from children that the rate limit kept out of the log.",
+    "forms_issued_total": "Form links issued.",
+    "forms_submitted_total": "Forms saved.",
+}
+
+
+class Metrics(Collector):
+    def __init__(self, calls: CallPath, own_tools: Collection[str], replay_limit: int) -> None:
+        self._calls = calls
+        self._tools = {*calls.catalog.tools, *own_tools}
+        self._replay_limit = replay_limit
+        self._registry = registry = CollectorRegistry()
+        self._by_tool = Counter("stdiobox_calls", "Identified calls.", ("tool", "outcome"), registry=registry)
+        self._latency = Histogram(
+            "stdiobox_call_duration_seconds",
+            "From admission to the answer.",
+            buckets=LATENCY_BUCKET_SECONDS,
+            registry=registry,
+        )
+        self._egress = Counter(
+            "stdiobox_egress_refusals", "Requests that the shield refused.", registry=registry
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def observe(self, row: AuditRow) -> None:
+        if row.tool is not None:
+            self._by_tool.labels(row.tool if row.tool in self._tools else UNKNOWN_TOOL, row.outcome).inc()
+            self._latency.observe((row.duration_ms or 0) / 1000)
+        elif row.event == "refusal" and row.detail and isinstance(count := row.detail.get("count"), int):
+            self._egress.inc(count)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        tally, supervisor = self._calls.tally, self._calls.supervisor
+        for name, meaning in _TOTALS.items():
+            yield CounterMetricFamily(f"stdiobox_{name}", meaning, getattr(tally, name))
+        refusals = CounterMetricFamily("stdiobox_refusals", "Refusals, identified or not.", labels=["code"])
+        for code, count in tally.refusals_total.items():
+            refusals.add_metric([code], count)
+        yield refusals
+        states = Count(view.state for view in map(supervisor.view, supervisor.profiles()) if view)
+        instances = GaugeMetricFamily("stdiobox_instances", "Instances by state.", labels=["state"])
+        for state in State:
+            instances.add_metric([state.value], states[state])
+        yield instances
+        yield GaugeMetricFamily("stdiobox_instances_limit", "BOX_MAX_INSTANCES.", supervisor.limit)
+        remembered = self._calls.admission.remembered
+        yield GaugeMetricFamily("stdiobox_replay_entries", "Spent assertions remembered.", remembered)
+        yield GaugeMetricFamily(
+            "stdiobox_replay_entries_limit", "BOX_REPLAY_MAX_ENTRIES.", self._replay_limit
+        )

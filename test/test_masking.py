@@ -1,0 +1,64 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stdiobox.masking import Mask, hide_token_shapes
+
+ALPHABET = 'abn0u"\\/=é\t😀 '
+SECRETS = st.text(ALPHABET, min_size=6, max_size=12)
+AROUND = st.text(ALPHABET, max_size=10)
+
+
+def spell(text, style):
+    """The inside of a JSON string, as one encoder or another writes it."""
+    if style == "every character":
+        return "".join("\\u" + unit.upper() for unit in text.encode("utf-16-be").hex(" ", 2).split())
+    return json.dumps(text, ensure_ascii=style == "ascii")[1:-1].replace(
+        "/", "\\/" if style == "php" else "/"
+    )
+
+
+STYLES = st.sampled_from(["ascii", "utf8", "php", "every character"])
+
+
+@given(SECRETS, AROUND, AROUND, STYLES, st.none() | STYLES)
+def test_a_secret_is_masked_however_json_spells_it(secret, before, after, outer, inner):
+    written = secret if inner is None else spell(secret, inner)
+    raw = f'{{"text":"{spell(f"{before}|{written}|{after}", outer)}","n":1.10}}'.encode()
+    assert written in json.loads(raw)["text"]
+    masked = Mask([secret]).json(raw)
+    assert "***" in json.loads(masked)["text"]
+    assert secret not in json.loads(masked)["text"]
+    assert written not in json.loads(masked)["text"]
+    assert masked.endswith(b',"n":1.10}')
+
+
+@given(st.text(ALPHABET), STYLES)
+def test_what_holds_no_secret_is_not_rewritten(text, style):
+    raw = f'["{spell(text, style)}", 1e999]'.encode()
+    assert Mask(["XXXXXXXX", "short"]).json(raw) == raw
+
+
+@given(SECRETS, st.integers(0, 300))
+def test_the_head_of_a_cut_line_shows_no_start_of_a_secret(tail, length):
+    secret = "SECRET" + tail
+    assert "S" not in Mask([secret]).head(((secret + "-" * 20) * 20)[:length])
+
+
+def test_masking_never_breaks_the_json_around_a_secret():
+    assert json.loads(Mask(["12345678"]).json(b'{"id":9912345678}')) == {"id": "99***"}
+    assert Mask(["nsecret"]).json(b'"a\\nsecret"') == b'"a\\nsecret"'
+    assert Mask(['a","b:']).json(b'["a","b:"]') == b'["a","b:"]'
+
+
+def test_values_under_six_characters_stay():
+    assert Mask(["12345", "abcdef"]).text("12345 abcdef") == "12345 ***"
+
+
+@pytest.mark.parametrize(
+    "prefix", ["ghp_", "github_pat_", "glpat-", "xoxb-", "AKIA", "AIza", "ATATT", "ntn_", "y0_", "tvly-"]
+)
+def test_well_known_token_shapes_are_hidden(prefix):
+    assert hide_token_shapes(f"got {prefix}{'A1' * (8 if prefix == 'AKIA' else 20)} here") == "got *** here"

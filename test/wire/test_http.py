@@ -1,0 +1,154 @@
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+import trio
+import trio.testing
+
+from stdiobox.tasks import beside
+from stdiobox.wire import http, server
+
+GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
+POST = b"POST / HTTP/1.1\r\nHost: a\r\n"
+
+
+@pytest.fixture
+def clock():
+    # Loopback delivery is not instant on a loaded machine, so the clock waits a little before it jumps.
+    return trio.testing.MockClock(autojump_threshold=0.02)
+
+
+async def handle(exchange):
+    if exchange.path == "/bug":
+        raise KeyError("a-secret-in-an-error")
+    if exchange.path == "/slow":
+        await trio.sleep(float(exchange.query))
+    await exchange.reply(200, b"x" * 2**25 if exchange.path == "/large" else await exchange.body(100))
+
+
+@asynccontextmanager
+async def serving():
+    listener = server.listen("127.0.0.1", 0)
+    address, running = listener.getsockname(), server.Server(listener, handle)
+
+    async def connect(data=b""):
+        sock = trio.socket.socket()
+        opened.append(sock)
+        await sock.connect(address)
+        stream = trio.SocketStream(sock)
+        await stream.send_all(data)
+        return stream
+
+    opened = []
+    async with beside(running.run):
+        yield connect, running
+    for sock in opened:
+        sock.close()
+
+
+async def everything(stream):
+    data = bytearray()
+    with suppress(trio.BrokenResourceError):
+        async for piece in stream:
+            data += piece
+    return bytes(data)
+
+
+def head_of(size):
+    return POST + b"X: " + b"y" * (size - len(POST) - 7) + b"\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (head_of(65536), 200),
+        (head_of(65537), 431),
+        (POST + b"X: " + b"y" * 200_000, 431),
+        (POST + b"Content-Length: 100\r\n\r\n" + b"x" * 100, 200),
+        (POST + b"Content-Length: 101\r\n\r\n", 413),
+        (POST + b"Transfer-Encoding: chunked\r\n\r\n65\r\n" + b"x" * 101, 413),
+        (POST + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n", 400),
+        (POST + b"Transfer-Encoding: gzip\r\n\r\n", 400),
+        (POST + b"Transfer-Encoding: chunked\r\nContent-Length: 5\r\n\r\n0\r\n\r\n", 400),
+        (b"GET / HTTP/1.1\r\n\r\n", 400),
+        (b"\x16\x03\x01 not HTTP\r\n\r\n", 400),
+        (POST, 408),
+        (POST + b"Content-Length: 5\r\n\r\nxx", 408),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+async def test_bad_http_gets_the_matching_status(data, status, clock):
+    async with serving() as (connect, _):
+        assert (await (await connect(data)).receive_some()).startswith(b"HTTP/1.1 %d " % status)
+
+
+async def test_a_request_that_trickles_in_has_thirty_seconds_in_all(clock):
+    async with serving() as (connect, _):
+        stream, began = await connect(POST), trio.current_time()
+        for _ in range(4):
+            await trio.sleep(7)
+            await stream.send_all(b"X: y\r\n")
+        assert b" 408 " in await stream.receive_some()
+        assert trio.current_time() - began == pytest.approx(30)
+
+
+async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_is_closed(clock):
+    async with serving() as (connect, _):
+        stream = await connect(
+            POST + b"Content-Length: 3\r\n\r\none" + POST + b"Content-Length: 3\r\n\r\ntwo"
+        )
+        assert [part[-3:] for part in (await everything(stream)).split(b"HTTP/1.1 200")] == [
+            b"",
+            b"one",
+            b"two",
+        ]
+        assert trio.current_time() == pytest.approx(http.KEEP_ALIVE_SECONDS)
+
+
+async def test_a_bug_in_a_handler_is_a_500_and_its_text_is_not_logged(capsys, clock):
+    async with serving() as (connect, _):
+        assert b" 500 " in await everything(await connect(GET.replace(b"/ ", b"/bug ")))
+        assert b" 200 " in await (await connect(GET)).receive_some()
+    logged = capsys.readouterr().err
+    assert "KeyError" in logged
+    assert "a-secret" not in logged
+
+
+async def test_at_the_cap_a_silent_connection_makes_room_and_busy_ones_do_not(monkeypatch, clock):
+    monkeypatch.setattr(server, "MAX_CONNECTIONS", 2)
+    slow = GET.replace(b"/ ", b"/slow?9 ")
+    async with serving() as (connect, _):
+        silent, first = await connect(), await connect(slow)
+        await trio.sleep(1)
+        second = await connect(slow)
+        assert await everything(silent) == b""
+        await trio.sleep(1)
+        assert b" 503 " in await everything(await connect())
+        assert b" 200 " in await first.receive_some()
+        assert b" 200 " in await second.receive_some()
+
+
+async def test_replies_that_nobody_reads_are_given_up_by_size_and_by_time(monkeypatch, clock):
+    monkeypatch.setattr(http, "MAX_STALLED_BYTES", 2**25 + 2**24)
+    async with serving() as (connect, running):
+        streams = []
+        for _ in range(2):
+            streams.append(await connect(GET.replace(b"/ ", b"/large ")))
+            await trio.sleep(1)
+        assert running._open == 1
+        await trio.sleep(http.REPLY_SECONDS)
+        assert running._open == 0
+        assert all([len(await everything(stream)) < 2**25 for stream in streams])
+
+
+async def test_a_drain_answers_what_finishes_in_time_and_closes_the_rest(clock):
+    async with serving() as (connect, running):
+        idle = await connect()
+        quick, endless = [await connect(GET.replace(b"/ ", b"/slow?%d " % seconds)) for seconds in (3, 99)]
+        await trio.sleep(1)
+        running.drain(5)
+        assert await everything(idle) == b""
+        with pytest.raises(ConnectionRefusedError):
+            await connect()
+        assert b"Connection: close" in await everything(quick)
+        assert await everything(endless) == b""
+        assert trio.current_time() == pytest.approx(6)

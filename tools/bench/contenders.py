@@ -1,0 +1,149 @@
+"""The box and its peers, each started as its documentation says, in front of the same child."""
+
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+import psutil
+
+from support import providers
+from support.box import BEARER, Box, tool_request
+from support.waiting import free_port, wait_for
+from tools import testbed
+from tools.bench import child
+from tools.bench.load import Request
+
+VERSION = "2025-06-18"
+USUAL = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+FASTMCP = """
+import sys
+from fastmcp.client.transports import StdioTransport
+from fastmcp.server import create_proxy
+create_proxy(StdioTransport(sys.argv[2], [])).run(
+    transport="http", host="127.0.0.1", port=int(sys.argv[1]), show_banner=False, log_level="error"
+)
+"""
+_ids = count(1000)
+
+
+@dataclass
+class Contender:
+    name: str
+    port: int
+    pid: int
+    headers: dict[str, str]
+    # Only the box has callers, and checks who they are.
+    subjects: Sequence[str] = field(default=())
+
+    def requests(self, tool: str, number: int, *, as_the_door: bool = False) -> list[Request]:
+        return [self._request(tool, next(_ids), as_the_door) for _ in range(number)]
+
+    def memory_mib(self) -> float:
+        """PSS of its own processes: all but the child, and a shell that only waits for the child."""
+        top = psutil.Process(self.pid)
+        ours = [top, *(p for p in top.children(recursive=True) if "fake-server" not in " ".join(p.cmdline()))]
+        return sum(process.memory_full_info().pss for process in ours) / 2**20
+
+    def _request(self, tool: str, id: int, as_the_door: bool) -> Request:
+        mark, meta = f"mark-{id}-", {"progressToken": id} if as_the_door else None
+        if self.subjects:
+            sub = self.subjects[id % len(self.subjects)]
+            body, signed = tool_request(
+                tool, {"text": mark}, id=id, meta=meta, stateless=as_the_door, sub=sub
+            )
+        else:
+            (body, _), signed = tool_request(tool, {"text": mark}, id=id, meta=meta, token="-"), {}
+        data = json.dumps(body).encode()
+        headers = {
+            "Host": f"127.0.0.1:{self.port}",
+            **USUAL,
+            **self.headers,
+            **signed,
+            "Content-Length": len(data),
+        }
+        head = "POST /mcp HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        return Request(head.encode() + b"\r\n" + data, mark.encode(), 10**6 if tool == "large" else 0)
+
+
+def peer_commands(program: Path) -> dict[str, list[str]]:
+    """Installs them. `PORT` stands for the port. The Python ones run on the interpreter that the box runs on."""
+    node = testbed.node24() / "node"
+    gateway = testbed.npm_env("supergateway", "supergateway@4.0.0") / "node_modules/.bin/supergateway"
+    npm_proxy = testbed.npm_env("npm-mcp-proxy", "mcp-proxy@6.7.19") / "node_modules/.bin/mcp-proxy"
+    pypi_proxy = testbed.pip_env("pypi-mcp-proxy", "mcp-proxy==0.13.0", python=testbed.SYSTEM_PYTHON)
+    fastmcp = testbed.pip_env("fastmcp", "fastmcp==4.2.10", python=testbed.SYSTEM_PYTHON)
+    stateful = ["--outputTransport", "streamableHttp", "--stateful", "--logLevel", "none"]
+    local = ["--host", "127.0.0.1", "--port", "PORT"]
+    commands = {
+        "supergateway": [node, gateway, "--stdio", program, *stateful, "--port", "PORT"],
+        "mcp-proxy (npm)": [node, npm_proxy, *local, "--", program],
+        "mcp-proxy (PyPI)": [pypi_proxy / "bin/mcp-proxy", *local, "--log-level", "ERROR", program],
+        "fastmcp": [fastmcp / "bin/python", "-c", FASTMCP, "PORT", program],
+    }
+    return {name: list(map(str, argv)) for name, argv in commands.items()}
+
+
+def write_child(home: Path) -> Path:
+    return providers.write_program(home, Path(child.__file__), testbed.SYSTEM_PYTHON)
+
+
+@contextmanager
+def peer(name: str, argv: list[str]) -> Iterator[Contender]:
+    port = free_port()
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    env = os.environ | {"FASTMCP_CHECK_FOR_UPDATES": "off"}
+    argv = [str(port) if word == "PORT" else word for word in argv]
+    with subprocess.Popen(argv, env=env, start_new_session=True, **quiet) as process:
+        try:
+            wait_for(lambda: _listens(port))
+            yield Contender(name, port, process.pid, _open_session(port))
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def new_box(home: Path, program: Path, tools: list[dict] = child.TOOLS, **env: object) -> Box:
+    """As the image runs it: `launch`, a uid for each child, a log line and an audit row for each call."""
+    override = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program, "BOX_REPLAY_MAX_ENTRIES": 5_000_000}
+    directory = providers.write_provider(home, tools=tools)
+    return Box(home, provider_dir=directory, argv=["launch"], bin=testbed.system_box(), env=override | env)
+
+
+def contender(name: str, box: Box, subjects: Sequence[str] = ("ann@example.com",)) -> Contender:
+    headers = {"Authorization": f"Bearer {BEARER}", "MCP-Protocol-Version": VERSION}
+    return Contender(name, box.port, box.process.pid, headers, subjects)
+
+
+def _listens(port: int) -> bool:
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
+
+
+def _open_session(port: int) -> dict[str, str]:
+    """One session, and so one child, for all callers: the peers' cheapest way."""
+    opening = {
+        "protocolVersion": VERSION,
+        "capabilities": {},
+        "clientInfo": {"name": "bench", "version": "1"},
+    }
+    headers = {}
+    for message in (
+        {"id": 0, "method": "initialize", "params": opening},
+        {"method": "notifications/initialized"},
+    ):
+        with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+            connection.request("POST", "/mcp", json.dumps({"jsonrpc": "2.0", **message}), USUAL | headers)
+            response = connection.getresponse()
+            response.read()
+        headers["MCP-Protocol-Version"] = VERSION
+        if session := response.headers.get("Mcp-Session-Id"):
+            headers["Mcp-Session-Id"] = session
+    return headers

@@ -1,0 +1,54 @@
+"""Alternating rounds and their medians."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from tools.bench import load
+from tools.bench.contenders import Contender
+
+ROUNDS = 5
+ROUND_SECONDS = 1.5
+# Long enough for Node's compiler to reach its top speed.
+WARM_UP_SECONDS = 3
+MOST_CALLS_PER_SECOND = 6000
+
+
+@dataclass(frozen=True)
+class Work:
+    title: str
+    tool: str = "echo"
+    callers: int = 8
+    as_the_door: bool = False
+
+    def run(self, contender: Contender, seconds: float) -> load.Result:
+        number = int(seconds * (MOST_CALLS_PER_SECOND if self.tool == "echo" else 600))
+        requests = contender.requests(self.tool, number, as_the_door=self.as_the_door)
+        return load.run(contender.port, requests, self.callers, seconds, reconnect=self.as_the_door)
+
+
+SMALL = Work("Small calls, 8 callers")
+
+
+def rates(work: Work, contenders: Sequence[Contender]) -> dict[str, float]:
+    """Calls a second. Each round starts with another contender, so that none always follows the same."""
+    for contender in contenders:
+        work.run(contender, WARM_UP_SECONDS)
+    found: dict[str, list[float]] = {contender.name: [] for contender in contenders}
+    for round in range(ROUNDS):
+        turn = round % len(contenders)
+        for contender in [*contenders[turn:], *contenders[:turn]]:
+            found[contender.name].append(work.run(contender, ROUND_SECONDS).per_second)
+    return {name: median(values) for name, values in found.items()}
+
+
+def row(*cells: object) -> None:
+    print(
+        "| " + " | ".join(f"{c:,.0f}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True
+    )
+
+
+def heading(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|" + "---|" * len(cells))
