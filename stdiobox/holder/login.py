@@ -50,6 +50,10 @@ class Login:
         """For an operator. A lost login is reported, not replaced."""
         await self._in_turn(self._observe)
 
+    async def check(self) -> None:
+        """For a credential check, which asks about the account: a lost login is replaced, backoff or not."""
+        await self._in_turn(self._resume_or_enroll)
+
     async def reenroll(self) -> None:
         await self._in_turn(self._enroll)
 
@@ -67,8 +71,10 @@ class Login:
             raise refusal
 
     async def _establish(self) -> None:
-        if self._state is State.HEALTHY or trio.current_time() < self._not_before:
-            return
+        if self._state is not State.HEALTHY and trio.current_time() >= self._not_before:
+            await self._resume_or_enroll()
+
+    async def _resume_or_enroll(self) -> None:
         # The vendor may only have been away, and then the session is still good.
         if self._ever_had_session and await self._passes(self._check_health):
             self._trust()

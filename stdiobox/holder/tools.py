@@ -1,4 +1,4 @@
-"""The holder's tools: the descriptor's operations, and the two that only the box itself calls."""
+"""The holder's tools: the descriptor's operations, and those that only the box itself calls."""
 
 import os
 import sys
@@ -37,10 +37,15 @@ class Tools:
         log_in = partial(self._attempt, "login", self.server.login)
         check_health = partial(self._attempt, "health", self.server.health)
         self._login = Login(tasks, log_in, check_health, saved=bool(home.session.files))
+        self._controls = {
+            held.CHECK_TOOL: self._login.check,
+            held.HEALTH_TOOL: self._login.health,
+            held.REENROLL_TOOL: self._login.reenroll,
+        }
 
     async def call(self, name: str, arguments: object) -> bytes:
         try:
-            if name in (held.HEALTH_TOOL, held.REENROLL_TOOL):
+            if name in self._controls:
                 return await self._control(name)
             return await self._operate(name, arguments)
         except HeldRefusal as refusal:
@@ -48,7 +53,7 @@ class Tools:
 
     async def _control(self, name: str) -> bytes:
         try:
-            await (self._login.health() if name == held.HEALTH_TOOL else self._login.reenroll())
+            await self._controls[name]()
         except HeldRefusal as refusal:
             refusal.message += f" {self._login.complaint}"
             raise

@@ -78,6 +78,17 @@ async def test_reenroll_logs_in_during_a_backoff_and_while_healthy(nursery, auto
     assert vendor.asked.count("login") == 3
 
 
+async def test_a_check_logs_in_only_when_it_must_but_then_even_during_a_backoff(nursery, autojump_clock):
+    vendor = Vendor()
+    vendor.accepts = False
+    login = vendor.login(nursery)
+    await refusal_of(login.require)
+    vendor.accepts = True
+    await login.check()
+    await login.check()
+    assert vendor.asked == ["login", "login", "health", "health"]
+
+
 async def test_health_reports_a_lost_login_without_replacing_it(nursery, autojump_clock):
     vendor = Vendor()
     login = vendor.login(nursery)
