@@ -118,8 +118,9 @@ class Context:
             return result, change.rows
 
         result, rows = await self.store.run(in_thread)
-        for row in rows:
-            actor.audited = True
+        actor.audited |= bool(rows)
+        # The call path tells the observers of a tool call itself, with its duration.
+        for row in (each for each in rows if each.tool is None):
             for observe in self.observers:
                 observe(row)
         return result

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from stdiobox import __version__, logs
 from stdiobox.cli.credsctl.output import Output, printable
 from stdiobox.cli.credsctl.session import Session
+from stdiobox.masking import hide_token_shapes
 from stdiobox.refusals import Refusal, sole_cause
 from stdiobox.settings import ConfigError
 
@@ -113,7 +114,7 @@ def _as_refusal(error: BaseException) -> Refusal:
 
 def _finish(output: Output | None, failure: Refusal | None, as_json: bool) -> int:
     code = EXIT_CODES.get(failure.code, EXIT_INVALID) if failure else 0
-    error = failure and {"id": failure.code, "message": f"{failure.message} {failure.hint}".rstrip()}
+    error = failure and {"id": failure.code, "message": _told(failure)}
     try:
         if as_json:
             result = output.result if output else None
@@ -127,6 +128,11 @@ def _finish(output: Output | None, failure: Refusal | None, as_json: bool) -> in
     if error and not as_json:
         print(f"error: {error['id']}: {printable(error['message'])}", file=sys.stderr)
     return code
+
+
+def _told(failure: Refusal) -> str:
+    """A message may repeat a path or a word from the command line, where a token can land by mistake."""
+    return hide_token_shapes(f"{failure.message} {failure.hint}".rstrip())
 
 
 def _reader_left() -> int:

@@ -1,0 +1,125 @@
+import json
+import time
+
+import jsonschema
+import pytest
+
+from stdiobox.accounts.routing import Caller
+from stdiobox.cli import box_tools
+from stdiobox.front.creds_tools import CHANGING, DEFINITIONS
+from stdiobox.store.records import Profile
+from support.desk import ADMIN, Desk
+
+
+@pytest.fixture
+def desk(tmp_path):
+    with Desk(tmp_path) as opened:
+        yield opened
+
+
+def test_fourteen_tools_are_printed_and_none_that_changes_accounts_claims_to_read(capsys):
+    box_tools.run(None)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert (len(set(json.loads(line))), len(set(CHANGING) & set(json.loads(line)))) == (14, 7)
+    for tool in DEFINITIONS:
+        jsonschema.Draft202012Validator.check_schema(tool["inputSchema"])
+        hints = tool["annotations"]
+        assert not hints["readOnlyHint"] if tool["name"] in CHANGING else not hints["destructiveHint"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "arguments", "code"),
+    [
+        ("profile_create", {"name": "b", "fields": {"fake_Token": "hunter2"}}, "secret_field_in_chat"),
+        ("profile_create", {"FAKE_TOKEN": "hunter2"}, "secret_field_in_chat"),
+        ("profile_rotate", {"profile": "?", "secrets": {"FAKE_TOKEN": "hunter2"}}, "secret_field_in_chat"),
+        ("profile_create", {"name": "b", "variant": "token", "token": "hunter2"}, "invalid_argument"),
+        ("profile_create", {"name": "b"}, "invalid_argument"),
+        ("profile_create", {"name": "hunter2_X", "variant": "token"}, "invalid_argument"),
+        ("profile_create", {"name": "b\n", "variant": "token"}, "invalid_argument"),
+        (
+            "profile_create",
+            {"name": "b", "variant": "token", "fields": {"FAKE_ORG": "1"}},
+            "invalid_argument",
+        ),
+        (
+            "profile_create",
+            {"name": "b", "variant": "reader", "fields": {"FAKE_USER": 1}},
+            "invalid_argument",
+        ),
+        ("profile_create", {"name": "b", "variant": "reader"}, "missing_fields"),
+        ("profile_create", {"name": "a", "variant": "token"}, "profile_exists"),
+        ("profile_rotate", {"profile": "fake/b"}, "profile_not_found"),
+        ("profile_rotate", {"profile": "fake/a", "replace_secrets": False}, "profile_needs_reentry"),
+        ("profile_rotate", {"profile": "fake/a", "replace_secrets": "no"}, "invalid_argument"),
+        ("profile_delete", {}, "invalid_argument"),
+        ("profiles", {"provider": "other"}, "unknown_provider"),
+        ("bind", {"subject": "role:a", "profile": "fake/a", "position": True}, "invalid_argument"),
+        ("bind", {"subject": "user:a b", "profile": "fake/a"}, "invalid_argument"),
+        ("check", {"profile": "fake/a"}, "profile_needs_reentry"),
+        ("snapshot_tools", {}, "no_credentials_profile"),
+        ("desired_set", {}, "invalid_argument"),
+    ],
+)
+async def test_a_wrong_call_is_refused_with_a_cure_and_changes_nothing(desk, tool, arguments, code):
+    await desk.tool("profile_create", name="a", variant="token")
+    refusal = await desk.refused(tool, **arguments)
+    assert (refusal.code, desk.revision()) == (code, 1)
+    assert refusal.hint and "hunter2" not in json.dumps(refusal.as_json())
+
+
+async def test_bindings_and_whoami_answer_in_the_stated_shapes(desk):
+    await desk.tool(
+        "profile_create", name="a", variant="reader", fields={"fake_user": "ann"}, description=None
+    )
+    await desk.tool("bind", subject="role:x", profile="fake/a")
+    roles = [
+        {"position": at, "subject": f"role:{name}", "profile": "fake/a"} for at, name in ((1, "x"), (2, "Y"))
+    ]
+    assert await desk.tool("bind", subject="role:Y", profile="fake/a", position=10**30) == {
+        "subject": "role:Y",
+        "profile": "fake/a",
+        "replaced": False,
+        "position": 2,
+        "order": roles,
+    }
+    ready = [role | {"state": "ready"} for role in roles]
+    assert await desk.tool("bindings") == {"user": [], "role": ready, "default": None}
+    me = await desk.tool("whoami", Caller("ann", "human", ("Y", "x"), "observe"))
+    assert "--replace --position 1" in me.pop("hint")
+    assert me == {
+        "sub": "ann",
+        "sub_type": "human",
+        "roles": ["Y", "x"],
+        "rbac": "observe",
+        "profile": "fake/a",
+        "tier": "role",
+        "binding": {"subject": "role:x", "position": 1},
+        "not_used": roles[1:],
+        "tools": ["who*"],
+        "would_refuse": None,
+    }
+    nobody = await desk.tool("whoami", Caller("ann", roles=("x",)))
+    assert (nobody["profile"], nobody["would_refuse"]) == (None, "no_credentials_profile")
+
+
+async def test_only_a_call_that_wrote_its_own_audit_row_says_so(desk):
+    arguments = {"name": "a", "variant": "token"}
+    assert (await desk.tools.run("creds_profile_create", arguments, ADMIN, "j")).audited
+    assert not (await desk.tools.run("creds_profiles", {}, ADMIN, "k")).audited
+    assert [(row["sub"], row["jti"], row["tool"], row["profile_id"]) for row in desk.audit()] == [
+        (ADMIN.sub, "j", "creds_profile_create", "fake/a")
+    ]
+
+
+async def test_listing_ten_thousand_profiles_leaves_the_event_loop_free(desk):
+    """Measured in this thread's CPU time against the whole process's, so that load plays no part."""
+    with desk.store.write() as tx:
+        for number in range(10_000):
+            tx.profiles.add(Profile(provider="fake", name=f"p{number}", variant="token", created_by="test"))
+            tx.bindings.put("fake", f"user:{number}", f"fake/p{number}", "test")
+    on_loop, in_all = time.thread_time(), time.process_time()
+    profiles = await desk.tools.run("creds_profiles", {}, ADMIN, "j")
+    bindings = await desk.tools.run("creds_bindings", {}, ADMIN, "k")
+    assert time.thread_time() - on_loop < (time.process_time() - in_all) / 2
+    assert (len(profiles.result["profiles"]), len(bindings.result["user"])) == (10_000, 10_000)
