@@ -25,7 +25,7 @@ HURRIED_GRACE_SECONDS = 1
 
 @dataclass(frozen=True)
 class ChildLaunch:
-    """The spawner adds the program, PATH, HOME, TMPDIR, LANG, USER and LOGNAME.
+    """The spawner adds the program, `server.static_env`, PATH, HOME, TMPDIR, LANG, USER and LOGNAME.
 
     `arguments` follow those of the server's command. With a `proxy_port`, a spawner that can confine
     lets the child reach that loopback port and nothing else.

@@ -59,8 +59,9 @@ def child_environment(program: Program, seat: Seat, asked: Mapping[str, str]) ->
             raise StartError(f"{name} steers the runtime, so only server.static_env may set it")
     return {
         "LANG": "C.UTF-8",
+        **program.static_env,
         **asked,
-        "PATH": ":".join(dict.fromkeys([*program.path, *SYSTEM_PATH])),
+        "PATH": ":".join([*program.path, *SYSTEM_PATH]),
         "HOME": seat.home,
         "TMPDIR": seat.home,
         "USER": seat.user,

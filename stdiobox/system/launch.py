@@ -16,16 +16,16 @@ import stdiobox
 from stdiobox import logs
 from stdiobox.provider.descriptor import Provider, StdioServer
 from stdiobox.refusals import Refusal
-from stdiobox.settings import SECRET_NAMES, TABLE, Settings
-from stdiobox.system import kernel, owners, run_dir, servers, uids, undertaker
+from stdiobox.settings import SECRET_NAMES, TABLE, ConfigError, Settings
+from stdiobox.system import kernel, owners, processes, run_dir, servers, uids, undertaker
 from stdiobox.system.handover import Handover, Server, memory_file
-from stdiobox.system.owners import INSTALLER_UID, NoIsolation
+from stdiobox.system.owners import INSTALLER_UID, WRAPPER_UID, NoIsolation, Unreachable
 from stdiobox.system.run_dir import RunDir
 from stdiobox.system.spawn_protocol import MAX_REQUEST_BYTES
 from stdiobox.system.uids import UidRange
 
 EXIT_INSTALL_FAILED = 3
-STORE_FILES = ("box.*", ".box.*", "backup")
+STORE_FILES = ("box.sqlite3*", "backup")
 
 log = logs.get("launch")
 
@@ -49,6 +49,9 @@ def launch(
         try:
             claimed = _separate_uids(settings, providers, homes, uid, has_store)
         except NoIsolation as reason:
+            # In the image that is a slip in a mount, which must not cost the isolation.
+            if isinstance(reason, Unreachable) and processes.we_are_the_container():
+                raise ConfigError([str(reason)]) from None
             claimed, why_shared = None, str(reason)
             if to_install:
                 log.warning("install_isolation_unavailable", reason=why_shared)
@@ -95,8 +98,7 @@ def _separate_uids(
         if has_store:
             owners.make_parents(settings.data_dir)
             owners.check_reach(uid, [settings.data_dir.parent])
-        if (claimed := uids.claim()) is None:
-            raise NoIsolation(f"no range of {uids.RANGE_SIZE} uids from {uids.FIRST_UID} up is unused")
+        claimed = _claim_uids(uid)
         own_programs = [Path(each.argv[0]) for each in programs if each and os.path.exists(each.argv[0])]
         owners.check_reach(claimed.first, [*owners.our_code(), Path(homes.path), *own_programs])
         if None in programs:
@@ -107,6 +109,14 @@ def _separate_uids(
     except OSError as error:
         raise _cannot_own(error) from None
     return claimed
+
+
+def _claim_uids(wrapper_uid: int) -> UidRange:
+    # A box in a container does not see our lock, and will use the first range for its next child.
+    contained = any(map(processes.in_container, processes.of_uids({WRAPPER_UID})))
+    if claimed := uids.claim(avoid=[wrapper_uid, uids.FIRST_UID] if contained else [wrapper_uid]):
+        return claimed
+    raise NoIsolation(f"no range of {uids.RANGE_SIZE} uids from {uids.FIRST_UID} up is unused")
 
 
 def _cannot_own(error: OSError) -> NoIsolation:
@@ -134,7 +144,9 @@ def start_spawner(ready: dict[str, Server], claimed: UidRange, homes: RunDir) ->
     """A fresh interpreter with an empty environment: nothing that `launch` has read is in its memory."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_REQUEST_BYTES)
-    pipe = undertaker.engage(_lean_python("undertaker"), claimed, homes) if undertaker.is_needed() else None
+    pipe = None
+    if not processes.we_are_the_container():
+        pipe = undertaker.engage(_lean_python("undertaker"), claimed, homes)
     plan = {
         "programs": {name: server.program for name, server in ready.items()},
         "uids": claimed,

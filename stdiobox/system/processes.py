@@ -38,9 +38,17 @@ def descends_from(ancestor: int, pid: int) -> bool:
 
 
 def runs_beside_us(pid: int) -> bool:
-    """False for a zombie, and for a process in a container of this host."""
-    alive = _status(pid, "State")[:1] not in ([], ["Z"])
-    return alive and len(_status(pid, "NSpid")) == len(_status(os.getpid(), "NSpid"))
+    return _status(pid, "State")[:1] not in ([], ["Z"]) and not in_container(pid)
+
+
+def we_are_the_container() -> bool:
+    """Whether the end of this process is the end of a container, and so of every process in it."""
+    return os.getpid() == 1 or (os.getppid() == 1 and _status(1, "Name") == ["tini"])
+
+
+def in_container(pid: int) -> bool:
+    """Whether `pid` is in a container that runs on this host."""
+    return len(_status(pid, "NSpid")) > len(_status(os.getpid(), "NSpid"))
 
 
 def kill(pids: Iterable[int]) -> None:
@@ -74,5 +82,5 @@ def _status(pid: int, key: str) -> list[str]:
     with suppress(OSError), open(f"/proc/{pid}/status", "rb") as file:
         for line in file:
             if line.startswith(f"{key}:".encode()):
-                return line.decode().split()[1:]
+                return line.decode(errors="replace").split()[1:]
     return []

@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from stdiobox import logs
 from stdiobox.provider.command import Command, parse_command
@@ -47,7 +47,10 @@ def ready_program(settings: Settings, provider: Provider) -> Program | None:
         argv = _override(settings.child_argv_override)
         if not isinstance(server, StdioServer):
             return Program(argv, [ours], {})
-        return Program([*argv, *_command(settings, provider, server).arguments], [ours], server.static_env)
+        # Nothing is installed, so the command need not name a release.
+        with suppress(Refusal):
+            argv += _command(settings, provider, server).arguments
+        return Program(argv, [ours], server.static_env)
     if isinstance(server, StdioServer):
         return None
     # -P: the child's working directory is its home, and no source of modules.

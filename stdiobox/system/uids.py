@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from collections.abc import Collection
 from typing import NamedTuple
 
 from stdiobox.system import processes
@@ -33,10 +34,12 @@ class UidRange(NamedTuple):
         return f"{SLOT_USER_PREFIX}{self.uid(slot) - FIRST_UID}"
 
 
-def claim(lock_dir: str = LOCK_DIR) -> UidRange | None:
-    """The lowest range that no other box holds and in which there is no process, user or group."""
+def claim(avoid: Collection[int] = (), lock_dir: str = LOCK_DIR) -> UidRange | None:
+    """The lowest range that no other box holds and in which there is no process, user, group or `avoid`."""
     os.makedirs(lock_dir, 0o700, exist_ok=True)
     for first in range(FIRST_UID, END_UID - RANGE_SIZE + 1, RANGE_SIZE):
+        if any(first <= uid < first + RANGE_SIZE for uid in avoid):
+            continue
         # Read-only, so that the files in the image serve on a read-only root too.
         lock = os.open(f"{lock_dir}/uids-{first}.lock", os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         candidate = UidRange(first, lock)

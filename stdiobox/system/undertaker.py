@@ -17,14 +17,6 @@ from stdiobox.system.run_dir import RunDir
 from stdiobox.system.uids import UidRange
 
 
-def is_needed() -> bool:
-    """False when the end of this process is the end of the container."""
-    if os.getppid() != 1:
-        return os.getpid() != 1
-    with open("/proc/1/comm") as name:
-        return name.read().strip() != "tini"
-
-
 def engage(command: Sequence[str], uids: UidRange, run_dir: RunDir) -> int:
     """`command` runs `main`. Returns the end of the pipe that the spawner must hold."""
     read_end, write_end = os.pipe()

@@ -1,34 +1,21 @@
 """What a child can and cannot do in the image, under Docker's capabilities and seccomp profile."""
 
-import json
-import socket
+from functools import partial
+from pathlib import Path
 
 import pytest
 
-from support import isolation
+from support import attempts, isolation, providers, trying_child
 from support.container_box import HOST_NETWORK, ContainerBox
-from support.isolation import enrol, run, write_probe
+from support.isolation import ANN, BOB, TOKENS, enrol, run
 from support.package_index import open_index, write_python_provider
+from support.web_vendor import Bystander, Vendor, write_ca
 
 PROCESSES = """
 result = {
     int(pid): [os.stat(f"/proc/{pid}").st_uid, read(f"/proc/{pid}/cmdline").decode()]
     for pid in os.listdir("/proc") if pid.isdigit()
 }
-"""
-REACH_OUT = """
-import socket
-def tcp():
-    with socket.create_connection(("127.0.0.1", port)) as connection:
-        connection.sendall(b"leak")
-def fast_open():
-    socket.socket().sendto(b"leak", socket.MSG_FASTOPEN, ("127.0.0.1", port))
-def udp():
-    socket.socket(type=socket.SOCK_DGRAM).sendto(b"leak", ("127.0.0.1", port))
-def through_the_proxy():
-    import urllib.request
-    urllib.request.urlopen(f"http://127.0.0.1:{port}/leak", timeout=1)
-result = [attempt(each) for each in (tcp, fast_open, udp, through_the_proxy)]
 """
 
 
@@ -70,7 +57,7 @@ def test_the_container_ends_non_zero_when_the_spawner_dies(installed, podman):
 def test_without_the_right_to_change_uid_the_box_says_so_and_still_serves(installed, options, uid):
     with installed(*options) as box:
         enrol(box)
-        assert run(box, "result = os.getuid()") == run(box, "result = os.getuid()", isolation.BOB) == uid
+        assert run(box, "result = os.getuid()") == run(box, "result = os.getuid()", BOB) == uid
         assert run(box, "result = attempt(read, f'/proc/{os.getppid()}/environ')") == "EACCES"
         assert run(box, "result = attempt(write, sys.argv[0])") == "EACCES"
         assert box.get("/healthz").json()["isolation"] == "shared_uid"
@@ -78,33 +65,37 @@ def test_without_the_right_to_change_uid_the_box_says_so_and_still_serves(instal
         assert len(box.events("install_isolation_unavailable")) == 1
 
 
-def arrivals(listener):
-    """How many connections or datagrams wait at the test's own listener."""
-    listener.setblocking(False)
-    for count in range(100):
-        try:
-            listener.accept()[0].close() if listener.type == socket.SOCK_STREAM else listener.recv(100)
-        except BlockingIOError:
-            return count
-    raise AssertionError("the listener never ran dry")
+def test_a_mount_that_the_wrapper_cannot_read_is_an_error_and_no_reason_to_stay_root(installed, podman, home):
+    (home / "fake").chmod(0o700)
+    done = podman("run", "--rm", *installed().run_arguments(), check=False)
+    assert done.returncode == 2 and f"uid 10001 cannot reach {home}/fake/provider.yaml" in done.stderr
 
 
-@pytest.mark.parametrize(("setting", "mode"), [("on", "enforced"), ("off", "off")])
-def test_only_an_unshielded_child_reaches_a_listener_off_its_list(podman, image, home, setting, mode):
-    egress = {"swap": [{"field": "FAKE_TOKEN", "to": "https://vendor.invalid"}]}
-    directory, program = write_probe(home, box_yaml={"schema_version": 1, "egress": egress})
-    env = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program, "BOX_SHIELD": setting}
-    # With these, nothing but the list stands between the proxy and the listener.
-    env |= {"BOX_ALLOW_PRIVATE_URLS": "true", "BOX_ALLOW_HTTP_URLS": "true"}
-    with (
-        socket.create_server(("127.0.0.1", 0)) as tcp,
-        socket.socket(type=socket.SOCK_DGRAM) as udp,
-        ContainerBox(podman, image, home, directory, *HOST_NETWORK, **env) as box,
-    ):
-        udp.bind(tcp.getsockname())
-        enrol(box)
-        outcomes = run(box, REACH_OUT, port=tcp.getsockname()[1])
-        holds_token = run(box, "result = os.environ['FAKE_TOKEN'][::-1]")[::-1] in isolation.TOKENS.values()
-        assert box.get("/healthz").json()["shield"] == mode
-        reached = (arrivals(tcp) > 0, arrivals(udp) > 0, holds_token)
-        assert reached == (mode == "off",) * 3, json.dumps(outcomes)
+@pytest.fixture
+def shielded(podman, image, home):
+    program = providers.write_program(home, Path(trying_child.__file__), "/usr/bin/python3")
+    env = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program}
+    env |= {"BOX_CA_FILE": write_ca(home), "BOX_ALLOW_PRIVATE_URLS": "true"}
+    directory = attempts.write_provider(home)
+    return lambda mode: ContainerBox(podman, image, home, directory, *HOST_NETWORK, BOX_SHIELD=mode, **env)
+
+
+def trying(box, sub, vendor):
+    box.account(f"trying/{sub[:3]}", f"user:{sub}", VENDOR_URL=f"{vendor.url}/api", VENDOR_TOKEN=TOKENS[sub])
+    return attempts.Child(partial(box.call, sub=sub))
+
+
+def test_a_confined_child_gets_no_secret_out_and_reaches_no_listener_off_its_list(shielded):
+    with Vendor(attempts.answer) as vendor, Bystander() as bystander, shielded("required") as box:
+        ann, bob = (trying(box, sub, vendor) for sub in TOKENS)
+        attempts.try_everything(ann, bob, vendor, bystander, TOKENS[ANN])
+        assert box.get("/healthz").json()["shield"] == "enforced"
+
+
+def test_with_the_shield_off_the_same_child_holds_the_token_and_reaches_that_listener(shielded):
+    with Vendor(attempts.answer) as vendor, Bystander() as bystander, shielded("off") as box:
+        ann = trying(box, ANN, vendor)
+        assert ann.placeholder() == TOKENS[ANN]
+        ann.do("direct", port=bystander.tcp_port)
+        ann.do("datagram", port=bystander.udp_port)
+        assert bystander.reached_by() == {"tcp", "udp"}

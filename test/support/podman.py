@@ -97,6 +97,7 @@ def open_podman():
                 yield podman
             finally:
                 podman("rm", "--all", "--force", "--time", "0", check=False)
+                podman("image", "prune", "--force", "--filter", "until=24h", check=False)
                 podman("volume", "prune", "--force", check=False)
 
 

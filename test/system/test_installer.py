@@ -18,6 +18,7 @@ from support.box import BIN
 from support.package_index import open_index, write_python_provider
 from support.providers import descriptor
 from support.waiting import wait_for
+from support.web_vendor import CompanyProxy
 
 
 @pytest.fixture
@@ -75,6 +76,18 @@ def test_a_mirror_behind_an_unknown_ca_is_refused_without_showing_its_password(p
         provide(BOX_CA_FILE="", BOX_PIP_INDEX_URL=mirror)
     assert "BOX_CA_FILE" in caught.value.hint
     assert "hunter2" not in caught.value.message + capfd.readouterr().err
+
+
+def test_the_company_proxy_carries_the_download(provide, index):
+    with CompanyProxy(int(index.url.rpartition(":")[2])) as proxy:
+        assert runs(provide(BOX_HTTPS_PROXY=f"http://ann:password@127.0.0.1:{proxy.port}"))
+    assert set(proxy.asked) == {(index.url.removeprefix("https://"), "Basic YW5uOnBhc3N3b3Jk")}
+
+
+def test_a_lock_saved_by_a_windows_shell_installs_under_the_same_key(provide, tmp_path):
+    key, lock = provide().install.key, tmp_path / "fake/requirements.txt"
+    lock.write_text(lock.read_text(), encoding="utf-16", newline="\r\n")
+    assert provide().install.key == key
 
 
 def test_installs_at_the_same_time_do_the_work_once(provide):

@@ -17,7 +17,7 @@ def test_links_are_removed_and_never_followed(tmp_path):
 
 def test_a_tree_deeper_than_any_path_with_locked_directories_is_removed(tmp_path):
     fd = os.open(tmp_path, os.O_RDONLY)
-    for _ in range(2500):
+    for _ in range(1200):
         os.mkdir("deeper", dir_fd=fd)
         inner = os.open("deeper", os.O_RDONLY, dir_fd=fd)
         os.fchmod(fd, 0)

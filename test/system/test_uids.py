@@ -12,8 +12,8 @@ def claim(tmp_path, monkeypatch):
     monkeypatch.setattr(processes, "of_uids", lambda _uids: set())
     held = []
 
-    def take():
-        held.append(uids.claim(str(tmp_path / "locks")))
+    def take(*avoid):
+        held.append(uids.claim(avoid, str(tmp_path / "locks")))
         return held[-1].first
 
     yield take
@@ -23,6 +23,10 @@ def claim(tmp_path, monkeypatch):
 
 def test_two_boxes_get_ranges_that_do_not_meet(claim):
     assert (claim(), claim()) == (20000, 20000 + uids.RANGE_SIZE)
+
+
+def test_the_wrappers_own_uid_is_never_a_slot(claim):
+    assert claim(20500) == 20000 + uids.RANGE_SIZE
 
 
 def test_a_range_with_a_running_process_is_passed_over(claim, monkeypatch):
