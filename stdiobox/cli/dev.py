@@ -46,7 +46,7 @@ from stdiobox.wire.server import Server, listen
 LOOPBACK = "127.0.0.1"
 AUDIENCE = "stdio-box-dev"
 DEFAULT_SUBJECT = "dev@localhost"
-TOOLS_NAMED = 4
+TOOLS_NAMED = 2
 EXIT_INTERRUPTED = 130
 
 
@@ -114,18 +114,21 @@ async def _until_signal(session: Session, listener: socket.socket) -> int:
 
 async def _run_box(session: Session, listener: socket.socket) -> int:
     settings, provider = session.settings, session.state.provider
-    async with open_spawner(None, settings, [provider]) as spawner:
+    async with (
+        open_spawner(None, settings, [provider]) as spawner,
+        open_box(settings, provider, spawner) as box,
+    ):
         spawner.hurry()
+        plan = await dev_account.plan(box.host.accounts, session.wish)
         await spawner.prepare(provider.name)
-        async with open_box(settings, provider, spawner) as box:
-            link = await dev_account.set_up(box.host.accounts, session.wish)
-            server = Server(listener, DevDoor(settings, session.caller, box.handler).handle)
-            if session.request is None:
-                print(await _welcome(session, box.host, link), flush=True)
-                await server.run()
-                return 0
-            async with beside(server.run):
-                return await _call(session, session.request, box.host, needs_form=link is not None)
+        link = await dev_account.set_up(box.host.accounts, *plan) if plan else None
+        server = Server(listener, DevDoor(settings, session.caller, box.handler).handle)
+        if session.request is None:
+            print(await _welcome(session, box.host, link), flush=True)
+            await server.run()
+            return 0
+        async with beside(server.run):
+            return await _call(session, session.request, box.host, needs_form=link is not None)
 
 
 async def _call(session: Session, request: bytes, host: Host, *, needs_form: bool) -> int:
@@ -155,7 +158,7 @@ async def _welcome(session: Session, host: Host, link: str | None) -> str:
     config = {"mcpServers": {provider.name: {"type": "http", "url": url, "headers": headers}}}
     parts = [
         f"{provider.title} is at {url}",
-        f"  tools     {', '.join(tools[:TOOLS_NAMED])}{more}, and the creds_* tools\n"
+        f"  tools     {', '.join(tools[:TOOLS_NAMED])}{more}, plus creds_*\n"
         f"  caller    {_who(session.caller)}\n"
         f"  account   {found.choice.profile if found.choice else 'none yet'}\n"
         f"  manage    {session.command('credsctl --dev')} profile list\n"

@@ -8,6 +8,7 @@ from stdiobox.accounts import fields, names
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.operations import Accounts
 from stdiobox.provider.descriptor import Provider, Variant
+from stdiobox.store.records import Profile
 
 ACTOR = "cli:dev"
 
@@ -19,38 +20,56 @@ class Wish:
     variant: Variant
     public: Mapping[str, str]
 
+    @property
+    def profile_name(self) -> str:
+        """One profile a variant, so that trying another variant loses no secret."""
+        return f"dev-{self.variant.name.replace('_', '-')}"
+
 
 def wish_from(provider: Provider, variant_name: str | None, given: Mapping[str, str]) -> Wish | None:
-    """What --variant and --field ask for. Without --variant, the first variant that has just those fields."""
+    """What --variant and --field ask for. Without --variant, the simplest one that has those fields."""
     if secret := [each.name for each in provider.fields if each.secret and each.name in given]:
         raise names.invalid(
             f"{', '.join(secret)} is a secret, and other users can read a command line.",
             "Leave it out: dev prints a link to a form for it.",
         )
+    public = [each.name for each in provider.fields if not each.secret]
+    if unknown := [name for name in given if name not in public]:
+        hint = f"Its non-secret fields are: {', '.join(public) or 'none'}."
+        raise names.invalid(f"{provider.title} has no field {fields.shown(unknown)}.", hint)
     if variant_name is None and not given:
         return None
-    variant = _variant_with(provider, set(given)) if variant_name is None else None
-    variant = variant or fields.named_variant(provider, variant_name)
+    variant = (
+        _simplest(provider, set(given))
+        if variant_name is None
+        else fields.named_variant(provider, variant_name)
+    )
     return Wish(variant, fields.public_values(provider, variant, given))
 
 
-async def set_up(accounts: Accounts, wish: Wish | None) -> str | None:
-    """Make the wished account, or the simplest one in an empty store, the default. Returns a form's link."""
+async def plan(accounts: Accounts, wish: Wish | None) -> tuple[Wish, Profile | None] | None:
+    """The account to make or change, and what it is now. An empty store gets one that needs no answers."""
     provider = accounts.provider
     known = await accounts.context.read(lambda tx: tx.profiles.all(provider.name))
     if wish is None:
-        simplest = None if known else _variant_with(provider, set())
-        if simplest is None:
-            return None
-        wish = Wish(simplest, {})
-    # One profile a variant, so that trying another variant loses no secret.
-    name = f"dev-{wish.variant.name.replace('_', '-')}"
-    profile_id, actor = f"{provider.name}/{name}", Actor(ACTOR)
-    profile = next((each for each in known if each.id == profile_id), None)
+        variant = _simplest(provider, set())
+        return None if known or variant.public_fields else (Wish(variant, {}), None)
+    profile = next((each for each in known if each.name == wish.profile_name), None)
+    missing = [each for each in wish.variant.public_fields if each.name not in wish.public]
+    if profile is None and missing:
+        raise names.invalid(
+            f"The variant {wish.variant.name} needs more fields.",
+            "Add:" + "".join(f"\n  --field {each.name}=...   {each.hint}" for each in missing),
+        )
+    return wish, profile
+
+
+async def set_up(accounts: Accounts, wish: Wish, profile: Profile | None) -> str | None:
+    """Carry out a plan and make that account the default. Returns the link, if a form has to be filled in."""
+    actor, profile_id = Actor(ACTOR), f"{accounts.provider.name}/{wish.profile_name}"
     answer = {}
     if profile is None:
-        _require_fields(wish)
-        answer = await accounts.profiles.create(actor, name, wish.variant.name, wish.public)
+        answer = await accounts.profiles.create(actor, wish.profile_name, wish.variant.name, wish.public)
     elif not wish.public.items() <= profile.public_fields.items():
         answer = await accounts.profiles.rotate(actor, profile_id, wish.public)
     await accounts.bindings.bind(actor, names.DEFAULT, profile_id, replace=True)
@@ -69,17 +88,14 @@ def ways_to_begin(provider: Provider, command: str) -> str:
     return "\n".join([*lines, *([""] if hints else []), *hints])
 
 
-def _variant_with(provider: Provider, public_names: set[str]) -> Variant | None:
-    fitting = [each for each in provider.variants if {f.name for f in each.public_fields} == public_names]
-    return min(fitting, key=lambda variant: bool(variant.secret_fields), default=None)
+def _simplest(provider: Provider, given: set[str]) -> Variant:
+    """The variant that takes most of the given fields, and then asks for least."""
 
+    def effort(variant: Variant) -> tuple[int, int, bool]:
+        public = {each.name for each in variant.public_fields}
+        return len(given - public), len(public - given), bool(variant.secret_fields)
 
-def _require_fields(wish: Wish) -> None:
-    if missing := [each for each in wish.variant.public_fields if each.name not in wish.public]:
-        raise names.invalid(
-            f"The variant {wish.variant.name} needs more fields.",
-            "Add:" + "".join(f"\n  --field {each.name}=...   {each.hint}" for each in missing),
-        )
+    return min(provider.variants, key=effort)
 
 
 def _flags(variant: Variant) -> str:

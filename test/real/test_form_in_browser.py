@@ -3,6 +3,7 @@
 import pytest
 
 from support.box import Box
+from support.dev import Dev
 from support.forms import DESCRIPTOR, LOOPBACK_VENDORS, OWNER, loopback_vendor
 from support.real_clients import chromium
 from support.real_nginx import real_nginx
@@ -53,3 +54,11 @@ def test_under_the_referrer_policy_that_nginx_adds_the_form_would_fail(site):
     _, refused = chromium(new_link(box, vendor, "bob"), {"FAKE_TOKEN": "good-unsent"}, tamper=[FOLLOW_NGINX])
     assert (refused["status"], refused["origin"]) == (400, "null")
     assert "good-unsent" not in vendor.tokens
+
+
+def test_the_link_that_dev_prints_works_in_a_browser(tmp_path):
+    dev = Dev.of_fake(tmp_path, LOOPBACK_VENDORS, **DESCRIPTOR)
+    with loopback_vendor() as vendor, dev.serving("--field", f"FAKE_URL={vendor.url}") as box:
+        _, saved = chromium(box.link, {"FAKE_TOKEN": "good-on-localhost"})
+        assert saved["status"] == 200, saved["text"]
+        assert box.value("whoami")["token_reversed"][::-1] == "good-on-localhost"

@@ -24,8 +24,6 @@ def report(page, response):
 
 def visit(page, job):
     pages = [report(page, page.goto(job["url"]))]
-    if "screenshot" in job:
-        page.screenshot(path=job["screenshot"], full_page=True)
     for script in job.get("tamper", ()):
         page.evaluate(script)
     for attempt in job["attempts"]:
