@@ -3,10 +3,12 @@ ENGINE ?= $(shell command -v podman || echo docker)
 TAG ?= stdio-box:dev
 POETRY_VERSION := 2.5.3
 
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
 QUICK := test --ignore test/real --ignore test/image
-INSTALL := env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/.venv" .poetry/bin/poetry install --no-interaction
+INSTALL := env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/.venv" .poetry/bin/poetry install --no-interaction --compile
 
 .PHONY: help demo demo-jobs test lint test-real test-replicas test-image test-kill property fuzz soak \
 	bench check-providers image bridges clean

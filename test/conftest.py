@@ -2,6 +2,9 @@ import os
 
 from hypothesis import HealthCheck, settings
 
+# The tests start hundreds of Pythons, and each would compile the project again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 COMMON = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", max_examples=40, derandomize=True, **COMMON)
 settings.register_profile("long", max_examples=1500, print_blob=True, **COMMON)

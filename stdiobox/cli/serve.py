@@ -17,17 +17,16 @@ from functools import partial
 import trio
 
 from stdiobox import __version__, logs
-from stdiobox import settings as settings_table
 from stdiobox.cli import spawning
 from stdiobox.cli.box import Core, Host, open_core
+from stdiobox.cli.served import load_served_provider, load_settings
 from stdiobox.front import site
 from stdiobox.front.creds_tools import BoxFacts, CredsTools
 from stdiobox.front.door import Door
 from stdiobox.front.form import Form
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.loading import load_provider
 from stdiobox.refusals import Refusal
-from stdiobox.settings import ConfigError, Settings
+from stdiobox.settings import ConfigError, Settings, unknown_names
 from stdiobox.store.opening import open_store
 from stdiobox.system.children import Spawner
 from stdiobox.tasks import beside
@@ -52,21 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = settings_table.load(os.environ, settings_table.DOOR)
+    settings = load_settings(os.environ)
     logs.setup(settings.log_level)
-    for name, nearest in settings_table.unknown_names(os.environ):
+    for name, nearest in unknown_names(os.environ):
         log.warning("unknown_setting", name=name, hint=f"Did you mean {nearest}?")
     trio.run(_serve, args, settings, load_served_provider(settings))
     return 0
-
-
-def load_served_provider(settings: Settings) -> Provider:
-    provider = load_provider(settings.provider_dir)
-    if provider.name != settings.provider:
-        raise ConfigError(
-            [f"BOX_PROVIDER must be {provider.name}, the name in BOX_PROVIDER_DIR's provider.yaml"]
-        )
-    return provider
 
 
 @asynccontextmanager

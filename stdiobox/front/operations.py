@@ -1,4 +1,4 @@
-"""The operations listener: `/metrics` and the WebSocket `/events`, on Hypercorn, behind a token of its own."""
+"""The operations listener: `/metrics` and the WebSocket `/events`, on Hypercorn, behind its own token."""
 
 import os
 import socket

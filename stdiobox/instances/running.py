@@ -81,14 +81,15 @@ class Running:
         while silence.misses < MAX_MISSED_PINGS:
             due = max(due + PING_EVERY_SECONDS, trio.current_time())
             await trio.sleep_until(due)
+            if self.link.heard != heard:
+                silence, heard = Silence(), self.link.heard
             try:
                 with trio.move_on_after(PING_TIMEOUT_SECONDS):
                     await self.link.ping()
             except Refusal:
                 return
-            if self.link.heard != heard:
-                silence, heard = Silence(), self.link.heard
-            elif silence.missed(trio.current_time(), next((call.deadline for call in self._calls), None)):
+            oldest_deadline = next((call.deadline for call in self._calls), None)
+            if self.link.heard == heard and silence.missed(trio.current_time(), oldest_deadline):
                 log.warning(f"instance {self.profile} missed ping {silence.misses}/{MAX_MISSED_PINGS}")
         self.link.close(lost(f"missed {MAX_MISSED_PINGS} pings in a row and is being restarted"))
 

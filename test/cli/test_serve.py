@@ -23,16 +23,14 @@ def test_bad_settings_exit_2_with_one_line_each(tmp_path):
     ]
 
 
-def test_a_port_in_use_a_missing_provider_and_a_bad_command_are_said_in_words(tmp_path):
+def test_a_port_in_use_and_a_missing_provider_are_said_in_words(tmp_path):
     box = Box(tmp_path)
     with socket.create_server(("127.0.0.1", box.port)):
         taken = serve(box.env)
     absent = serve(box.env | {"BOX_PROVIDER_DIR": str(tmp_path / "absent")})
-    loose = serve(box.env | {"BOX_COMMAND": "uvx fake-server"})
-    assert [done.returncode for done in (taken, absent, loose)] == [2, 2, 2]
+    assert [done.returncode for done in (taken, absent)] == [2, 2]
     assert "Address already in use" in taken.stderr
     assert "provider.yaml" in absent.stderr
-    assert "BOX_COMMAND" in loose.stderr
 
 
 def test_sigterm_lets_calls_finish_cuts_off_the_rest_and_leaves_no_child(tmp_path):

@@ -180,10 +180,12 @@ def test_only_a_call_spends_the_assertion(box):
 def test_each_refusal_of_the_call_path_has_its_words_and_one_audit_row(box):
     nobody = box.refusal("whoami", sub="nobody", jti="r1")
     assert nobody["message"] == (
-        "There is no Fake Vendor account for you in this box. Ask an administrator to bind one to you or to your role."
+        "There is no Fake Vendor account for you in this box. "
+        "Ask an administrator to bind one to you or to your role."
     )
     assert box.refusal("echo", sub="r", roles=["reader"], jti="r2")["message"] == (
-        "The account fake/reader (Reader) does not include echo. Ask an administrator for an account that covers it."
+        "The account fake/reader (Reader) does not include echo. "
+        "Ask an administrator for an account that covers it."
     )
     for number, name in enumerate(["hidden", "Get-Env", "creds_other"], 3):
         assert box.refusal(name, jti=f"r{number}")["code"] == "invalid_argument"

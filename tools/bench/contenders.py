@@ -74,7 +74,7 @@ class Contender:
 
 
 def peer_commands(program: Path) -> dict[str, list[str]]:
-    """Installs them. `PORT` stands for the port. The Python ones run on the interpreter that the box runs on."""
+    """Installs them. `PORT` stands for the port. The Python ones get the box's interpreter."""
     node = testbed.node24() / "node"
     gateway = testbed.npm_env("supergateway", "supergateway@4.0.0") / "node_modules/.bin/supergateway"
     npm_proxy = testbed.npm_env("npm-mcp-proxy", "mcp-proxy@6.7.19") / "node_modules/.bin/mcp-proxy"

@@ -1,0 +1,60 @@
+"""`credsctl watch`: the running box's events, from its operations listener."""
+
+import argparse
+import json
+from functools import partial
+from typing import Any
+
+import trio
+
+from stdiobox import settings as box_settings
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, cell
+from stdiobox.cli.credsctl.session import Session
+from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.settings import Settings
+
+_SHOWN = ("at", "event", "outcome", "tool", "profile_id", "sub_hash", "code", "detail")
+_OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def add_commands(commands: Subparsers) -> None:
+    parser = add_command(commands, "watch", watch, "credsctl watch", "credsctl watch --json --count 100")
+    parser.add_argument("--count", type=int, metavar="N", help="stop after N events")
+
+
+def watch(args: argparse.Namespace, session: Session) -> Output | None:
+    """Show calls, refusals and instance events as they happen.
+
+    It needs BOX_OPS_PORT and BOX_OPS_TOKEN. With --json each event is one line. Ctrl-C ends it.
+    """
+    settings = box_settings.load(session.environ, required=("BOX_OPS_PORT", "BOX_OPS_TOKEN"))
+    with ungrouped():
+        trio.run(partial(_follow, settings, args.count, as_json=session.as_json))
+    return None
+
+
+async def _follow(settings: Settings, count: int | None, *, as_json: bool) -> None:
+    from trio_websocket import ConnectionClosed, ConnectionRejected, HandshakeError, open_websocket
+
+    host, port = _OWN_ADDRESS.get(settings.host, settings.host), settings.ops_port or 0
+    headers = [(b"Authorization", b"Bearer " + settings.ops_token.reveal().encode())]
+    try:
+        async with open_websocket(host, port, "/events", use_ssl=False, extra_headers=headers) as socket:
+            seen = 0
+            while count is None or seen < count:
+                message = await socket.get_message()
+                print(message if as_json else _line(json.loads(message)), flush=True)
+                seen += 1
+    except ConnectionRejected as rejected:
+        hint = "Use the box's own BOX_OPS_TOKEN." if rejected.status_code == 401 else "Close another watcher."
+        raise Refusal("not_available", f"The box answered HTTP {rejected.status_code}.", hint) from None
+    except (HandshakeError, ConnectionClosed):
+        message = f"No operations listener answers at {host}:{port}."
+        raise Refusal("not_available", message, "Check that the box runs, with BOX_OPS_PORT set.") from None
+
+
+def _line(event: dict[str, Any]) -> str:
+    if event["event"] == "dropped":
+        return f"({event['count']} events were dropped: this watcher is too slow)"
+    took = [] if event["duration_ms"] is None else [f"{event['duration_ms']} ms"]
+    return "  ".join([*(cell(event[name]) for name in _SHOWN if event[name] is not None), *took])

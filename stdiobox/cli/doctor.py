@@ -1,0 +1,154 @@
+"""Check a box's settings, provider, store, key, cache, isolation and shield, and say how to mend each.
+
+Run it with the box's environment and as the user that starts the box, for example with
+`docker compose exec SERVICE stdio-box doctor`. It starts no child and calls no vendor.
+
+Exit status: 0 when the box can serve, 1 when a check fails.
+"""
+
+import argparse
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+
+from stdiobox.cli.credsctl.session import Session
+from stdiobox.cli.served import load_served_provider, load_settings
+from stdiobox.egress.shield import shortfalls
+from stdiobox.provider.catalog import load_catalog
+from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.refusals import Refusal
+from stdiobox.settings import FIRST_SLOT_UID, PENDING_BASE_URL, ConfigError, Settings, unknown_names
+from stdiobox.store.sqlite import FILE_NAME
+from stdiobox.system import confinement, installer, owners, servers
+from stdiobox.system.recipe import recipe_for
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    WARN = "warn"
+    FAIL = "fail"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    message: str
+    cure: str = ""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one object: ok, findings")
+
+
+def run(args: argparse.Namespace) -> int:
+    findings = list(_examine())
+    ok = all(finding.verdict is not Verdict.FAIL for finding in findings)
+    if args.json:
+        print(json.dumps({"ok": ok, "findings": list(map(asdict, findings))}))
+    else:
+        for finding in findings:
+            print(f"{finding.verdict:5} {finding.check:10} {finding.message}")
+            if finding.cure:
+                print(f"{'':16} {finding.cure}")
+    return 0 if ok else 1
+
+
+def _examine() -> Iterator[Finding]:
+    for name, nearest in unknown_names(os.environ):
+        yield Finding("settings", Verdict.WARN, f"{name} is not a setting.", f"Did you mean {nearest}?")
+    check, cure = "settings", "Set it in the box's environment; the other checks wait for that."
+    try:
+        settings = load_settings(os.environ)
+        yield from _settings(settings)
+        check, cure = (
+            "provider",
+            "Check BOX_PROVIDER_DIR; `stdio-box validate-provider DIR` checks a directory.",
+        )
+        provider = load_served_provider(settings)
+        yield Finding(
+            check, Verdict.OK, f"{provider.name} publishes {len(load_catalog(provider).tools)} tools."
+        )
+    except ConfigError as error:
+        yield from (Finding(check, Verdict.FAIL, problem, cure) for problem in error.problems)
+        return
+    yield _cache(settings, provider)
+    yield (isolation := _isolation())
+    yield from _shield(settings, provider, isolated=isolation.verdict is Verdict.OK)
+    # Last, because opening the store gives up root.
+    yield from _store(settings)
+
+
+def _settings(settings: Settings) -> Iterator[Finding]:
+    yield Finding("settings", Verdict.OK, "All are present and acceptable.")
+    risks = {
+        "The public URL is pending, so no form can be opened.": (
+            settings.public_base_url == PENDING_BASE_URL,
+            "Set BOX_PUBLIC_BASE_URL, or enter accounts with `credsctl profile import`.",
+        ),
+        "Tokens may be sent without TLS.": (settings.allow_http_urls, "Unset BOX_ALLOW_HTTP_URLS."),
+        "Debugging is on.": (settings.debug, "Unset BOX_DEBUG in production."),
+    }
+    yield from (Finding("settings", Verdict.WARN, risk, cure) for risk, (on, cure) in risks.items() if on)
+
+
+def _cache(settings: Settings, provider: Provider) -> Finding:
+    if servers.ready_program(settings, provider) or not isinstance(provider.server, StdioServer):
+        return Finding("cache", Verdict.OK, "There is nothing to install.")
+    try:
+        recipe = recipe_for(provider, provider.server, servers.locked_command(settings, provider))
+    except Refusal as refusal:
+        return Finding("cache", Verdict.FAIL, f"{refusal.code}: {refusal.message}", refusal.hint)
+    tree = installer.tree_of(recipe, settings.cache_dir)
+    if os.path.exists(tree / installer.COMPLETE):
+        return Finding("cache", Verdict.OK, f"The server is installed in {tree}.")
+    if not os.access(next(filter(os.path.exists, tree.parents)), os.W_OK):
+        cure = "Name a writable directory in BOX_CACHE_DIR."
+        return Finding("cache", Verdict.FAIL, f"The server cannot be installed into {tree}.", cure)
+    cure = "The first start installs it and needs the package index; `stdio-box install` does it now."
+    return Finding("cache", Verdict.WARN, "The server is not installed yet.", cure)
+
+
+def _isolation() -> Finding:
+    try:
+        for uid in (owners.WRAPPER_UID, FIRST_SLOT_UID):
+            owners.check_reach(uid, owners.our_code())
+    except owners.NoIsolation as reason:
+        cure = "Start `stdio-box launch` as root, with the default capabilities."
+        return Finding("isolation", Verdict.WARN, f"shared_uid: {reason}.", cure)
+    return Finding("isolation", Verdict.OK, "per_slot_uid: `stdio-box launch` gives each child its own uid.")
+
+
+def _shield(settings: Settings, provider: Provider, *, isolated: bool) -> Iterator[Finding]:
+    faults = shortfalls(settings, provider, can_confine=confinement.available(), isolated=isolated)
+    verdict = Verdict.FAIL if settings.shield == "required" else Verdict.WARN
+    for fault in faults:
+        yield Finding("shield", verdict, f"Not in full force: {fault}.", "See docs/shield.md for the cure.")
+    if not faults:
+        yield Finding(
+            "shield", Verdict.OK, "enforced: children hold placeholders and reach only their vendor."
+        )
+
+
+def _store(settings: Settings) -> Iterator[Finding]:
+    if not settings.store_url and not os.path.exists(settings.data_dir / FILE_NAME):
+        if os.access(next(filter(os.path.exists, (settings.data_dir / FILE_NAME).parents)), os.W_OK):
+            yield Finding("store", Verdict.OK, f"The first start creates it in {settings.data_dir}.")
+        else:
+            cure = "Run as the directory's owner, or name another in BOX_DATA_DIR."
+            yield Finding("store", Verdict.FAIL, f"{settings.data_dir} is not writable.", cure)
+        return
+    try:
+        with Session(os.environ, as_json=False).open_store() as store, store.write():
+            yield Finding("store", Verdict.OK, "It opens for writing.")
+            matches = store.key_state == "ok"
+    except Refusal as refusal:
+        yield Finding("store", Verdict.FAIL, refusal.message, refusal.hint)
+        return
+    if matches:
+        yield Finding("key", Verdict.OK, "BOX_STORE_KEY opens the store's secrets.")
+    else:
+        cure = "Restore the old key, or run `credsctl store rekey --old-key-file FILE`, or enter the secrets again."
+        yield Finding("key", Verdict.FAIL, "BOX_STORE_KEY is not the key that sealed the secrets.", cure)

@@ -1,0 +1,47 @@
+"""Measure the box. It runs in a network namespace of its own, because one peer listens on every address."""
+
+import argparse
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tools import testbed
+from tools.bench import contenders, growth, peers, shield
+
+PARTS = {
+    "peers": peers.compare,
+    "first-call": peers.first_call,
+    "growth": growth.growth,
+    "postgres": growth.databases,
+    "shield": lambda _home, _program: shield.main(),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - PARTS.keys():
+        parser.error(f"no such part: {', '.join(unknown)}")
+    if os.geteuid() != 0:
+        parser.error("run it as root: it needs a network namespace, and a uid for each child")
+    if not args.inside:
+        testbed.apt("iproute2", "postgresql")
+        testbed.system_box()
+        contenders.peer_commands(Path())
+        os.execvp(
+            "unshare", ["unshare", "--net", sys.executable, "-m", "tools.bench", "--inside", *args.parts]
+        )
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}")
+    for part in args.parts or PARTS:
+        with tempfile.TemporaryDirectory(prefix="stdio-box-bench-", dir="/var/tmp") as directory:
+            os.chmod(directory, 0o755)
+            PARTS[part](Path(directory), contenders.write_child(Path(directory)))
+
+
+main()

@@ -1,0 +1,131 @@
+"""Ten times the usual size, and PostgreSQL, each beside a small box on SQLite."""
+
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from stdiobox import settings, stamps
+from stdiobox.secret import Secret
+from stdiobox.store.opening import open_store
+from stdiobox.store.records import AuditRow, Profile, ProfileState
+from support.box import Box, tool_request
+from tools import postgres
+from tools.bench import child, contenders, load
+from tools.bench.peers import TOKEN
+from tools.bench.rounds import SMALL, heading, rates, row
+
+PROFILES = 10_000
+AUDIT_ROWS = 1_000_000
+EXPIRED_ROWS = 300_000
+TOOLS = 2_000
+CHILDREN = 128
+USUAL_CHILDREN = 8
+DAY_SECONDS = 86_400
+
+
+def growth(home: Path, program: Path) -> None:
+    more = [{**child.TOOLS[0], "name": f"tool_{number}"} for number in range(TOOLS - len(child.TOOLS))]
+    small = contenders.new_box(home / "small", program)
+    large = contenders.new_box(home / "large", program, child.TOOLS + more, BOX_MAX_INSTANCES=CHILDREN)
+    _fill(small, USUAL_CHILDREN, 0)
+    bytes_per_profile = _fill(large, PROFILES, 0) / PROFILES
+    bytes_per_row = (_fill(large, 0, AUDIT_ROWS) - bytes_per_profile * PROFILES) / AUDIT_ROWS
+    with small, large:
+        pair = [
+            contenders.contender(name, box, [_subject(number) for number in range(count)])
+            for name, box, count in (("usual", small, USUAL_CHILDREN), ("large", large, CHILDREN))
+        ]
+        before = _wrapper_mib(large)
+        usual, grown = rates(SMALL, pair).values()
+        heading("Growth", "Usual size", "Ten times", "Cost of a call")
+        row("Calls a second, 8 callers", usual, grown, f"{usual / grown - 1:+.0%}")
+        per_child = (_wrapper_mib(large) - before) * 1024 / CHILDREN
+        heading("One caller's calls, while", "Median (ms)", "Slowest (ms)")
+        _beside(large, "nothing else runs", lambda: time.sleep(3))
+        _beside(large, "`creds_profiles` lists", lambda: large.request(*tool_request("creds_profiles")))
+        _beside(large, "`creds_bindings` lists", lambda: large.request(*tool_request("creds_bindings")))
+        audit = [large.bin / "credsctl", "audit", "--json"]
+        _beside(
+            large,
+            "`credsctl audit` prints",
+            lambda: subprocess.run(audit, env=large.env, stdout=subprocess.DEVNULL, check=True),
+        )
+    _fill(large, 0, EXPIRED_ROWS, age_days=40)
+    with large:
+        _beside(large, "retention deletes", lambda: time.sleep(5))
+    heading("Size", "Store, a profile (bytes)", "Store, an audit row (bytes)", "Wrapper, a live child (KiB)")
+    row("Each", bytes_per_profile, bytes_per_row, per_child)
+
+
+def databases(home: Path, program: Path) -> None:
+    with postgres.database() as url:
+        shared = contenders.new_box(home / "postgres", program, BOX_STORE_URL=url)
+        with contenders.new_box(home / "sqlite", program) as local, shared:
+            for box in (local, shared):
+                box.account("fake/shared", "default", FAKE_TOKEN=TOKEN)
+            pair = [contenders.contender("SQLite", local), contenders.contender("PostgreSQL", shared)]
+            on_sqlite, on_postgres = rates(SMALL, pair).values()
+    heading("Store", "SQLite", "PostgreSQL", "Ratio")
+    row("Calls a second, 8 callers", on_sqlite, on_postgres, f"{on_postgres / on_sqlite:.2f} x")
+
+
+def _subject(number: int) -> str:
+    return f"user{number}@example.com"
+
+
+def _fill(box: Box, profiles: int, audit_rows: int, age_days: int = 1) -> int:
+    """Returns the store's size in bytes."""
+    at = stamps.stamp(time.time() - age_days * DAY_SECONDS)
+    with open_store(settings.load(box.env)) as store:
+        with store.write() as tx:
+            for number in range(profiles):
+                profile = Profile(
+                    provider="fake",
+                    name=f"user{number}",
+                    variant="token",
+                    created_by="bench",
+                    state=ProfileState.READY,
+                )
+                tx.profiles.add(profile)
+                tx.secrets.save(profile.id, {"FAKE_TOKEN": Secret(TOKEN)})
+                tx.bindings.put("fake", f"user:{_subject(number)}", profile.id, "bench")
+        for start in range(0, audit_rows, 10_000):
+            with store.append() as tx:
+                rows = (
+                    AuditRow(
+                        "call",
+                        "ok",
+                        _subject(n),
+                        f"{start + n:032x}",
+                        "echo",
+                        f"fake/user{n}",
+                        "user",
+                        None,
+                        3,
+                        at=at,
+                    )
+                    for n in range(10_000)
+                )
+                tx.audit.add(*rows)
+    return sum(path.stat().st_size for path in (box.home / "data").glob("box.sqlite3*"))
+
+
+def _beside(box: Box, title: str, work: Callable[[], object]) -> None:
+    caller = contenders.contender(title, box, [_subject(0)])
+    load.run(box.port, caller.requests("echo", 1), 1, 60)
+    latencies: list[float] = []
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(work)
+        while not other.done():
+            latencies += load.run(box.port, caller.requests("echo", 50), 1, 1).latencies
+        other.result()
+    row(title, f"{median(latencies) * 1000:.1f}", max(latencies) * 1000)
+
+
+def _wrapper_mib(box: Box) -> float:
+    return psutil.Process(box.process.pid).memory_full_info().pss / 2**20
