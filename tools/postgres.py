@@ -30,15 +30,15 @@ class Cluster:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
 
-    def url(self, database: str = "postgres") -> str:
-        return f"postgresql://box:{self.password}@127.0.0.1:{self.port}/{database}"
+    def url(self) -> str:
+        return f"postgresql://box:{self.password}@127.0.0.1:{self.port}/postgres"
 
-    def new_database(self) -> str:
-        """The URL of an empty one."""
+    def new_store(self) -> str:
+        """The URL of an empty schema. A whole database for each test would be 300 files to make and remove."""
         name = f"box_{secrets.token_hex(6)}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
-            connection.execute(f"CREATE DATABASE {name}")
-        return self.url(name)
+            connection.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url()}?options=-csearch_path%3D{name}"
 
     def create(self) -> None:
         password_file = self._directory / "password"

@@ -1,6 +1,5 @@
 """Admission for one box on SQLite. It never yields to the scheduler and never waits for a write."""
 
-import math
 import sqlite3
 import time
 
@@ -10,7 +9,7 @@ from stdiobox.refusals import Refusal
 from stdiobox.store import replay_refusals
 from stdiobox.store.journal import Journal
 from stdiobox.store.opening import Store
-from stdiobox.store.replay import ReplayMemory, digest_of
+from stdiobox.store.replay import ReplayMemory, digest_of, last_second
 from stdiobox.store.spent import SpentId
 from stdiobox.store.sql import Connection
 
@@ -40,7 +39,7 @@ class LocalAdmission:
                 raise replay_refusals.memory_full(self._limit)
         self._journal.check_room()
         revision = self._read_revision()
-        until = math.ceil(expires_at)
+        until = last_second(expires_at)
         self._memory.add(digest, until)
         self._journal.record_spent(SpentId(digest.hex(), until))
         return revision

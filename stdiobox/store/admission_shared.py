@@ -1,6 +1,5 @@
 """Admission for replicas on PostgreSQL: calls that arrive during one round trip share the next."""
 
-import math
 import time
 from dataclasses import dataclass, field
 
@@ -11,7 +10,7 @@ from stdiobox.refusals import Refusal
 from stdiobox.store import replay_refusals
 from stdiobox.store.journal import Journal
 from stdiobox.store.opening import Store
-from stdiobox.store.replay import digest_of
+from stdiobox.store.replay import digest_of, last_second
 from stdiobox.store.spent import SpentId, SpentIds
 from stdiobox.store.sql import unavailable
 
@@ -52,7 +51,7 @@ class SharedAdmission:
         trip, digest = self._next, digest_of(jti).hex()
         if digest in trip.wanted:
             raise replay_refusals.replayed()
-        trip.wanted[digest] = math.ceil(expires_at)
+        trip.wanted[digest] = last_second(expires_at)
         try:
             revision = await self._travel(trip)
         finally:

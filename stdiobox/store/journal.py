@@ -37,7 +37,6 @@ class Journal:
         self._closing = trio.Event()
         # Shielded: the rows of calls that a shutdown cancels are recorded after that cancellation.
         self._writing = trio.CancelScope(shield=True)
-        self._flushing = trio.Lock()
         self._lane = trio.CapacityLimiter(1)
         self._fault: Refusal | None = None
 
@@ -70,11 +69,8 @@ class Journal:
 
     async def flush(self) -> None:
         """Write what is queued now. On a Refusal the rest stays queued."""
-        async with self._flushing:
-            for _ in range(0, max(len(self._rows), len(self._spent)), BATCH_ROWS):
-                rows, spent = self._rows[:BATCH_ROWS], self._spent[:BATCH_ROWS]
-                await self._store.run(self._write, rows, spent, lane=self._lane)
-                del self._rows[: len(rows)], self._spent[: len(spent)]
+        for _ in range(0, max(len(self._rows), len(self._spent)), BATCH_ROWS):
+            await self._store.run(self._write_batch, lane=self._lane)
 
     async def run(self) -> None:
         with self._writing:
@@ -85,7 +81,7 @@ class Journal:
                 self._queued = trio.Event()
                 await self._try_to_flush()
             await self._try_to_flush()
-        for row in self._rows:
+        for row in self._rows.copy():
             self._log_unwritten(row)
 
     def close(self) -> None:
@@ -110,10 +106,14 @@ class Journal:
                 log.info("audit_write_recovered")
             self._fault = None
 
-    def _write(self, rows: list[AuditRow], spent: list[SpentId]) -> None:
+    def _write_batch(self) -> None:
+        # The thread shortens the queues itself, so a batch whose waiter gave up is not written twice.
+        # The lane admits one thread, and the event loop only appends.
+        rows, spent = self._rows[:BATCH_ROWS], self._spent[:BATCH_ROWS]
         with self._store.append() as tx:
             tx.audit.add(*rows)
             tx.spent.add(spent)
+        del self._rows[: len(rows)], self._spent[: len(spent)]
 
     def _log_unwritten(self, row: AuditRow) -> None:
         log.error(

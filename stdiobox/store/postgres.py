@@ -41,7 +41,8 @@ DIALECT = Dialect(
         "spent_key": "PRIMARY KEY (digest), UNIQUE (expires_at, digest))",
     },
     list_relations="SELECT relname FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace"
-    " WHERE nspname = current_schema()",
+    " WHERE nspname = current_schema() UNION SELECT 'profiles.' || attname FROM pg_attribute"
+    " WHERE attrelid = to_regclass('profiles')",
     # With IN the planner expects a hundred values, and reads the whole table for them.
     is_among="= ANY (ARRAY({}))",
     json_rows="json_array_elements(CAST(? AS json))",

@@ -2,14 +2,21 @@
 
 import hashlib
 import heapq
+import math
 
 # 96 bits: with ten million remembered, a fresh id is mistaken for one of them once in 10**21 calls.
 DIGEST_BYTES = 12
 SHARDS = 4096
+END_OF_TIME = 2**53
 
 
 def digest_of(jti: str) -> bytes:
     return hashlib.blake2b(jti.encode(errors="surrogatepass"), digest_size=DIGEST_BYTES).digest()
+
+
+def last_second(expires_at: float) -> int:
+    """Whatever an assertion says, a number that both databases take: one bad value would fail its batch."""
+    return math.ceil(min(expires_at, END_OF_TIME))
 
 
 class ReplayMemory:

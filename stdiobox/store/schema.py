@@ -10,49 +10,51 @@ from stdiobox.store.sql import Database, Sql, unavailable
 
 FORMAT = 4
 
-# What each format adds to the one before. A name in braces is a type that the dialect spells.
-STEPS = {
-    1: [
-        "CREATE TABLE meta (key {text} PRIMARY KEY, value {text} NOT NULL)",
-        """CREATE TABLE profiles (
-            id {text} PRIMARY KEY, provider {text} NOT NULL, name {text} NOT NULL, variant {text} NOT NULL,
-            description {text}, state {text} NOT NULL, public_fields {text} NOT NULL,
-            version BIGINT NOT NULL, created_at {text} NOT NULL, created_by {text} NOT NULL,
-            rotated_at {text}, rotated_by {text},
-            last_check_at {text}, last_check_ok BIGINT, last_check_identity {text})""",
-        """CREATE TABLE profile_secrets (
-            profile_id {text} NOT NULL REFERENCES profiles (id) ON DELETE CASCADE, version BIGINT NOT NULL,
-            nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL,
-            created_at {text} NOT NULL, PRIMARY KEY (profile_id, version))""",
-        """CREATE TABLE bindings (
-            provider {text} NOT NULL, subject {text} NOT NULL,
-            profile_id {text} NOT NULL REFERENCES profiles (id), position BIGINT,
-            created_at {text} NOT NULL, created_by {text} NOT NULL,
-            PRIMARY KEY (provider, subject), UNIQUE (provider, position))""",
-        """CREATE TABLE form_links (
-            token_hash {text} PRIMARY KEY,
-            profile_id {text} NOT NULL REFERENCES profiles (id) ON DELETE CASCADE,
-            purpose {text} NOT NULL, pending_public_fields {text}, expires_at {text} NOT NULL,
-            consumed_at {text}, attempts BIGINT NOT NULL DEFAULT 0,
-            created_by {text} NOT NULL, created_at {text} NOT NULL)""",
-        """CREATE TABLE audit (
-            id {serial}, at {text} NOT NULL, event {text} NOT NULL, sub {text}, jti {text}, tool {text},
-            profile_id {text}, tier {text}, outcome {text} NOT NULL, code {text}, duration_ms BIGINT,
-            detail {text})""",
-        "CREATE TABLE status (body {text} NOT NULL)",
-    ],
-    2: [
-        """CREATE TABLE tool_snapshots (
-            id {text} PRIMARY KEY, sha256 {text} NOT NULL, taken_at {text} NOT NULL, profile {text} NOT NULL,
-            variant {text} NOT NULL, subject {text} NOT NULL, body {text} NOT NULL)""",
-    ],
-    3: ["ALTER TABLE profiles ADD COLUMN managed_by {text}"],
-    4: [
-        """CREATE TABLE desired_sets (
-            version BIGINT PRIMARY KEY, provider {text} NOT NULL, body {text} NOT NULL,
-            sha256 {text} NOT NULL, created_at {text} NOT NULL, created_by {text} NOT NULL,
-            restored_from BIGINT)""",
-    ],
+# A name in braces is a type that the dialect spells.
+FORMAT_1 = [
+    "CREATE TABLE meta (key {text} PRIMARY KEY, value {text} NOT NULL)",
+    """CREATE TABLE profiles (
+        id {text} PRIMARY KEY, provider {text} NOT NULL, name {text} NOT NULL, variant {text} NOT NULL,
+        description {text}, state {text} NOT NULL, public_fields {text} NOT NULL,
+        version BIGINT NOT NULL, created_at {text} NOT NULL, created_by {text} NOT NULL,
+        rotated_at {text}, rotated_by {text},
+        last_check_at {text}, last_check_ok BIGINT, last_check_identity {text})""",
+    """CREATE TABLE profile_secrets (
+        profile_id {text} NOT NULL REFERENCES profiles (id) ON DELETE CASCADE, version BIGINT NOT NULL,
+        nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL,
+        created_at {text} NOT NULL, PRIMARY KEY (profile_id, version))""",
+    """CREATE TABLE bindings (
+        provider {text} NOT NULL, subject {text} NOT NULL,
+        profile_id {text} NOT NULL REFERENCES profiles (id), position BIGINT,
+        created_at {text} NOT NULL, created_by {text} NOT NULL,
+        PRIMARY KEY (provider, subject), UNIQUE (provider, position))""",
+    """CREATE TABLE form_links (
+        token_hash {text} PRIMARY KEY,
+        profile_id {text} NOT NULL REFERENCES profiles (id) ON DELETE CASCADE,
+        purpose {text} NOT NULL, pending_public_fields {text}, expires_at {text} NOT NULL,
+        consumed_at {text}, attempts BIGINT NOT NULL DEFAULT 0,
+        created_by {text} NOT NULL, created_at {text} NOT NULL)""",
+    """CREATE TABLE audit (
+        id {serial}, at {text} NOT NULL, event {text} NOT NULL, sub {text}, jti {text}, tool {text},
+        profile_id {text}, tier {text}, outcome {text} NOT NULL, code {text}, duration_ms BIGINT,
+        detail {text})""",
+    "CREATE TABLE status (body {text} NOT NULL)",
+]
+
+# What later formats added, by name. Each is made where it is missing, so an upgrade that another box left
+# half done is completed too.
+LATER_FORMATS = {
+    # Format 2
+    "tool_snapshots": """CREATE TABLE tool_snapshots (
+        id {text} PRIMARY KEY, sha256 {text} NOT NULL, taken_at {text} NOT NULL, profile {text} NOT NULL,
+        variant {text} NOT NULL, subject {text} NOT NULL, body {text} NOT NULL)""",
+    # Format 3
+    "profiles.managed_by": "ALTER TABLE profiles ADD COLUMN managed_by {text}",
+    # Format 4
+    "desired_sets": """CREATE TABLE desired_sets (
+        version BIGINT PRIMARY KEY, provider {text} NOT NULL, body {text} NOT NULL,
+        sha256 {text} NOT NULL, created_at {text} NOT NULL, created_by {text} NOT NULL,
+        restored_from BIGINT)""",
 }
 
 # Ours, beside the format. They do not raise its number, so that an operator can go back to an older box.
@@ -105,13 +107,10 @@ def migrate(sql: Sql, database: Database, store_key: Secret) -> int:
     found = found_format(sql)
     if 0 < found < FORMAT:
         database.before_migration(found, FORMAT)
-    for step in range(found + 1, FORMAT + 1):
-        for statement in STEPS[step]:
-            sql.run(statement.format_map(sql.dialect.types))
-    present = relations(sql)
-    for name, statement in ADDITIONS.items():
-        if name not in present:
-            sql.run(statement.format_map(sql.dialect.types))
+    present = relations(sql) if found else set()
+    missing = [statement for name, statement in (LATER_FORMATS | ADDITIONS).items() if name not in present]
+    for statement in missing if found else FORMAT_1 + missing:
+        sql.run(statement.format_map(sql.dialect.types))
     if found == 0:
         _write_first_meta(sql, Keys(store_key, os.urandom(SALT_BYTES)))
     sql.run("UPDATE meta SET value = ? WHERE key = 'schema_version'", str(FORMAT))

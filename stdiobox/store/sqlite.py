@@ -28,7 +28,8 @@ DIALECT = Dialect(
         # Memory decides what is a replay, so the table is kept in the order in which it grows.
         "spent_key": "PRIMARY KEY (expires_at, digest)) WITHOUT ROWID",
     },
-    list_relations="SELECT name FROM sqlite_master",
+    list_relations="SELECT name FROM sqlite_master"
+    " UNION SELECT 'profiles.' || name FROM pragma_table_info('profiles')",
     is_among="IN ({})",
     json_rows="json_each(?)",
     json_cell="json_extract(value, '$[{}]')",

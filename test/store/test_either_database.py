@@ -386,6 +386,16 @@ async def test_an_id_is_spent_once_also_across_a_restart(store, settings):
     assert sum("already used" in str(outcome) for _, outcome in outcomes) == 21
 
 
+async def test_an_assertion_that_never_expires_is_stored_like_any_other(store, settings):
+    async with (
+        open_journal(store, settings) as journal,
+        open_admission(store, journal, settings) as admission,
+    ):
+        assert await admission.spend("for ever", 1e300) == 0
+    with store.read() as tx:
+        assert tx.spent.count(int(time.time())) == 1
+
+
 async def test_a_full_memory_refuses_and_drops_nothing(store, settings):
     settings = replace(settings, replay_max_entries=3)
     async with (

@@ -121,10 +121,17 @@ def test_the_three_newest_backups_are_kept(settings):
 def test_a_migration_that_fails_halfway_leaves_the_old_format(settings, monkeypatch):
     path = lay_out_format(1, settings.data_dir)
     before = layout(path)
-    monkeypatch.setitem(schema.STEPS, 4, ["CREATE TABLE profiles (twice TEXT)"])
+    monkeypatch.setitem(schema.LATER_FORMATS, "desired_sets", "CREATE TABLE profiles (twice TEXT)")
     with pytest.raises(Refusal):
         open_store(settings)
     assert (layout(path), format_of(path)) == (before, "1")
+
+
+def test_an_upgrade_that_was_left_half_done_is_completed(settings):
+    path = lay_out_format(3, settings.data_dir)
+    query(path, "UPDATE meta SET value = '1' WHERE key = 'schema_version'")
+    open_store(settings).close()
+    assert "desired_sets" in layout(path) and format_of(path) == "4"
 
 
 def test_no_migration_runs_without_its_backup(settings):

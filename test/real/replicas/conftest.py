@@ -14,4 +14,4 @@ def cluster():
 
 @pytest.fixture
 def settings(cluster, tmp_path):
-    return Settings(store_key=KEY, data_dir=tmp_path / "data", store_url=Secret(cluster.new_database()))
+    return Settings(store_key=KEY, data_dir=tmp_path / "data", store_url=Secret(cluster.new_store()))

@@ -1,13 +1,19 @@
 """The Helm chart: what its own tools say, and whether a box accepts what it renders. No cluster runs."""
 
 import subprocess
+import tempfile
 import tomllib
+from pathlib import Path
 
+import psutil
 import pytest
 from ruamel.yaml import YAML
 
 from stdiobox import settings as box_settings
 from stdiobox.provider.loading import find_provider, load_provider
+from support import providers
+from support.box import Box
+from support.waiting import alive
 from tools import testbed
 
 CHART = testbed.CHECKOUT / "tools/helm"
@@ -79,6 +85,34 @@ def test_a_box_accepts_the_rendered_settings_and_no_secret_is_among_them(tmp_pat
     assert settings.command == load_provider(find_provider(settings.provider)).server.command
     version = tomllib.loads((testbed.CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
     assert container["image"].endswith(f":{version}")
+
+
+def test_the_charts_capabilities_and_secret_files_give_each_child_its_own_uid(cluster):
+    pod = resources()["Deployment", "box"]["spec"]["template"]["spec"]
+    kept = "".join(
+        f",+{name.lower()}" for name in pod["containers"][0]["securityContext"]["capabilities"]["add"]
+    )
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
+        home, real = Path(directory), testbed.system_box()
+        home.chmod(0o755)
+        for name in ("stdio-box", "credsctl"):
+            script = (
+                f'#!/bin/sh\nexec setpriv --no-new-privs --bounding-set=-all{kept} "{real / name}" "$@"\n'
+            )
+            (home / name).write_text(script)
+            (home / name).chmod(0o755)
+        program = providers.write_program(home, python=testbed.SYSTEM_PYTHON)
+        env = {"BOX_DEBUG": 1, "BOX_CHILD_ARGV_OVERRIDE": program, "BOX_STORE_URL": cluster.new_store()}
+        box = Box(home, argv=["launch"], bin=home, provider_dir=providers.write_provider(home), env=env)
+        for name in box.env.keys() & set(box_settings.SECRET_NAMES):
+            (home / name).write_text(box.env.pop(name))
+            (home / name).chmod(pod["volumes"][0]["secret"]["defaultMode"])
+            box.env[f"{name}_FILE"] = str(home / name)
+        with box:
+            box.account("fake/shared", "default", FAKE_TOKEN="token-one")
+            child = psutil.Process(box.value("whoami")["pid"])
+            assert child.uids().real >= 20000 and box.get("/healthz").json()["isolation"] == "per_slot_uid"
+        assert box.process.returncode == 0 and not alive(child.pid)
 
 
 def test_haproxy_accepts_the_routers_configuration(tmp_path):

@@ -156,10 +156,8 @@ def test_the_same_scan_finds_a_user_name(settings, cluster):
     assert "hunter2" in str(refused.value.as_json())
 
 
-def test_two_stores_share_a_database_in_schemas_of_their_own(settings):
-    with open_store(settings) as first, first.write() as tx:
+def test_a_store_in_the_default_schema_and_one_in_its_own_are_apart(settings, cluster):
+    with open_store(replace(settings, store_url=Secret(cluster.url()))) as first, first.write() as tx:
         add_profile(tx, "a")
-        tx.sql.run("CREATE SCHEMA second")
-    url = Secret(f"{settings.store_url.reveal()}?options=-csearch_path%3Dsecond")
-    with open_store(replace(settings, store_url=url)) as second, second.read() as tx:
+    with open_store(settings) as second, second.read() as tx:
         assert tx.profiles.all() == []

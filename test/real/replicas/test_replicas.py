@@ -27,7 +27,7 @@ SUBJECTS = [f"user{number}@example.com" for number in range(CALLERS)]
 
 @pytest.fixture
 def boxes(cluster, tmp_path):
-    env = {"BOX_STORE_URL": cluster.new_database()}
+    env = {"BOX_STORE_URL": cluster.new_store()}
     pair = [Box(tmp_path / name, env=env) for name in "ab"]
     with ExitStack() as running:
         # Together, on an empty database.
@@ -221,7 +221,7 @@ def test_a_form_opened_on_one_saves_on_the_other_and_the_next_call_uses_it(boxes
 
 
 def test_a_store_moves_from_sqlite_with_its_accounts_and_spent_assertions(cluster, tmp_path):
-    url, spent = cluster.new_database(), sign("whoami")
+    url, spent = cluster.new_store(), sign("whoami")
     with Box(tmp_path) as box:
         box.account("fake/shared", "default", FAKE_TOKEN="token-one")
         box.value("whoami", token=spent)
@@ -237,7 +237,7 @@ def test_a_store_moves_from_sqlite_with_its_accounts_and_spent_assertions(cluste
 
 
 def test_a_box_that_starts_before_its_database_waits_for_it(cluster, tmp_path):
-    box = Box(tmp_path, env={"BOX_STORE_URL": cluster.new_database()})
+    box = Box(tmp_path, env={"BOX_STORE_URL": cluster.new_store()})
     with ExitStack() as running:
         cluster.stop()
         try:
