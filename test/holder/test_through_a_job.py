@@ -7,10 +7,10 @@ from contextlib import chdir
 
 import pytest
 
+from support.forms import LOOPBACK_VENDORS
 from support.holding import Holder, JobSocket, code_and_reason
 from tools.fake_vendor import FakeVendor, write_provider
 
-LOOPBACK = {"BOX_ALLOW_HTTP_URLS": "true", "BOX_ALLOW_PRIVATE_URLS": "true"}
 GOOD = {"echo": {"text": "hello"}, "upper": {"source": "in/a.txt", "target": "out/a.txt"}}
 OTHER = "the other job's"
 
@@ -23,7 +23,7 @@ def vendor():
 
 @pytest.fixture(scope="module")
 def holder(tmp_path_factory, vendor):
-    with Holder(write_provider(tmp_path_factory.mktemp("providers")), env=LOOPBACK) as running:
+    with Holder(write_provider(tmp_path_factory.mktemp("providers")), env=LOOPBACK_VENDORS) as running:
         running.account("acme/main", "default", **vendor.fields)
         yield running
 
@@ -172,5 +172,5 @@ def test_a_refusal_has_one_audit_row_with_its_reason(holder):
     with JobSocket(holder.attach("audited")["socket"]) as job:
         job.error("upper", GOOD["upper"])
         job.text("whoami")
-    rows = [(row["outcome"], row["detail"].get("reason")) for row in holder.rows("audited", 2)]
+    rows = [(row["outcome"], json.loads(row["detail"]).get("reason")) for row in holder.rows("audited", 2)]
     assert rows == [("refused", "not_found"), ("ok", None)]

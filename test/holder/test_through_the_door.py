@@ -10,16 +10,15 @@ from contextlib import closing, contextmanager
 import psutil
 import pytest
 
-from support.box import Box, tool_request
+from support.box import Box, refusal, tool_request
+from support.forms import LOOPBACK_VENDORS, Visitor
 from support.waiting import alive, wait_for
 from tools.fake_vendor import FakeVendor, write_provider
-
-LOOPBACK = {"BOX_ALLOW_HTTP_URLS": "true", "BOX_ALLOW_PRIVATE_URLS": "true"}
 
 
 @contextmanager
 def enrolled(home):
-    with FakeVendor() as vendor, Box(home, provider_dir=write_provider(home), env=LOOPBACK) as box:
+    with FakeVendor() as vendor, Box(home, provider_dir=write_provider(home), env=LOOPBACK_VENDORS) as box:
         box.account("acme/main", "default", **vendor.fields)
         yield box, vendor
 
@@ -87,11 +86,11 @@ def test_a_file_goes_in_inline_and_comes_back_as_a_resource(shared, source, expe
 def test_a_bad_inline_file_is_refused_before_the_cli_starts(shared, arguments, reason):
     box, vendor = shared
     starts = vendor.starts()
-    refusal = box.refusal("upper", {"source": {"name": "a", "text": "b"}, "target": "c", **arguments})
-    assert (refusal["code"], refusal["reason"], vendor.starts()) == ("invalid_argument", reason, starts)
+    refused = box.refusal("upper", {"source": {"name": "a", "text": "b"}, "target": "c", **arguments})
+    assert (refused["code"], refused["reason"], vendor.starts()) == ("invalid_argument", reason, starts)
 
 
-@pytest.mark.parametrize("tool", ["holder/health", "holder/reenroll"])
+@pytest.mark.parametrize("tool", ["holder/check", "holder/health", "holder/reenroll"])
 def test_the_holders_own_tools_cannot_be_called(shared, tool):
     box, vendor = shared
     starts = vendor.starts()
@@ -123,8 +122,8 @@ def test_neither_password_nor_token_leaves_in_stdout_a_file_or_an_error(shared):
 def test_a_failed_run_is_an_upstream_error_that_costs_no_login(shared, tool, arguments, reason):
     box, vendor = shared
     logins = vendor.counts["login"]
-    refusal = box.refusal(tool, arguments)
-    assert (refusal["code"], refusal["reason"]) == ("upstream_error", reason)
+    refused = box.refusal(tool, arguments)
+    assert (refused["code"], refused["reason"]) == ("upstream_error", reason)
     assert stdout(box.call("whoami")) and vendor.counts["login"] == logins
 
 
@@ -134,7 +133,7 @@ def test_a_hanging_cli_and_a_descendant_on_its_pipes_are_killed_while_other_call
     with ThreadPoolExecutor() as pool:
         stuck = pool.map(box.refusal, ["hang", "linger"])
         assert stdout(box.call("whoami"))
-        assert [refusal["reason"] for refusal in stuck] == ["timeout", "descendant_holds_pipe"]
+        assert [refused["reason"] for refused in stuck] == ["timeout", "descendant_holds_pipe"]
     assert vendor.starts() == before + 4
     wait_for(lambda: not any(alive(run["pid"]) for run in vendor.runs[before:]))
 
@@ -154,6 +153,12 @@ def test_a_renewed_login_is_sealed_at_rest_and_survives_a_check_and_a_restart(fr
         assert {stdout(result) for result in pool.map(box.call, ["whoami"] * 4)} == {"operator\n"}
     stdout(box.call("renew"))
     assert box.value("creds_check", {"profile": "acme/main"})["ok"]
+    # The form tries its values in a child of its own, while the saved login stays as it is.
+    link = box.value("creds_profile_rotate", {"profile": "acme/main"})["form_url"]
+    visitor = Visitor(link, box.port)
+    form = f"csrf={visitor.csrf}&ACME_PASSWORD=a-wrong-password"
+    assert visitor.request("POST", visitor.headers, form).status_code == 422
+    assert vendor.counts["login"] == 2
     logins, renewed = vendor.counts["login"], vendor.tokens[1]
 
     def files_with_the_token():
@@ -167,26 +172,32 @@ def test_a_renewed_login_is_sealed_at_rest_and_survives_a_check_and_a_restart(fr
     assert vendor.counts["login"] == logins and files_with_the_token() == ["session.json"]
 
 
-def test_a_login_is_never_resumed_for_other_secrets(fresh):
-    box, vendor = fresh
-    stdout(box.call("whoami"))
-    box.account("acme/main", **{**vendor.fields, "ACME_PASSWORD": "a-wrong-password"})
-    refusal = box.refusal("whoami")
-    assert (refusal["code"], refusal["reason"]) == ("instance_unavailable", "login_rejected")
-    assert "denied" not in refusal["message"] and refusal["retry_after_seconds"] > 0
-    assert not box.value("creds_check", {"profile": "acme/main"})["ok"]
-    assert "login ended with exit status 1" in box.log() and "a-wrong-password" not in box.log()
+def test_a_login_is_never_resumed_for_other_secrets(shared):
+    box, vendor = shared
+    wrong = {**vendor.fields, "ACME_PASSWORD": "a-wrong-password"}
+    profile, binding = {"profile": "acme/bob"}, {"subject": "user:bob@example.com"}
 
-    box.account("acme/main", **vendor.fields)
-    stdout(box.call("whoami"))
-    box.credsctl("unbind", "default")
-    box.credsctl("profile", "delete", "acme/main")
-    box.account("acme/main", "default", **vendor.fields)
-    stdout(box.call("whoami"))
-    assert len(vendor.tokens) == 3
+    def whoami_with(fields):
+        box.account("acme/bob", **fields)
+        box.value("creds_bind", {**profile, **binding, "replace": True})
+        return box.call("whoami", sub="bob@example.com")
+
+    stdout(whoami_with(vendor.fields))
+    box.value("creds_unbind", binding)
+    box.value("creds_profile_delete", profile)
+    minted = len(vendor.tokens)
+    stdout(whoami_with(vendor.fields))
+    assert len(vendor.tokens) == minted + 1
+
+    rotated = refusal(whoami_with(wrong))
+    assert (rotated["code"], rotated["reason"]) == ("instance_unavailable", "login_rejected")
+    assert "denied" not in rotated["message"] and rotated["retry_after_seconds"] > 0
+    assert not box.value("creds_check", profile)["ok"]
+    wait_for(lambda: "login ended with exit status 1" in box.log())
+    assert "a-wrong-password" not in box.log()
 
 
-def test_a_killed_box_leaves_no_cli_running(shared):
+def test_a_killed_box_leaves_no_cli_running_and_keeps_its_login(shared):
     box, vendor = shared
     vendor.waiting.clear()
     with closing(box.send(*tool_request("wait", {"target": "a"}))):
@@ -198,12 +209,10 @@ def test_a_killed_box_leaves_no_cli_running(shared):
     box.process.wait()
     box.start()
 
-
-def test_a_missing_program_is_named(shared):
-    box, vendor = shared
-    box.account("acme/late", "user:late@example.com", **vendor.fields)
-    away = (box.home / "acme/acme").rename(box.home / "away")
-    try:
-        assert "acme/acme was not found" in box.refusal("whoami", sub="late@example.com")["message"]
-    finally:
-        away.rename(box.home / "acme/acme")
+    # The saved login outlives the kill, and a start that finds no program.
+    logins, away = vendor.counts["login"], (box.home / "acme/acme").rename(box.home / "away")
+    missing = box.refusal("whoami")
+    away.rename(box.home / "acme/acme")
+    assert "acme/acme was not found" in missing["message"]
+    wait_for(lambda: not box.call("whoami")["isError"])
+    assert vendor.counts["login"] == logins

@@ -11,6 +11,7 @@ import pytest
 
 from stdiobox.provider.loading import find_provider
 from support.box import Box
+from support.forms import LOOPBACK_VENDORS
 from support.holding import Holder, JobSocket
 from support.real_vault import running_vault, vault_bin
 from tools import testbed
@@ -28,7 +29,7 @@ def vault(tmp_path_factory):
 @pytest.fixture
 def env():
     path = f"{vault_bin()}:{os.environ['PATH']}"
-    return {"PATH": path, "BOX_ALLOW_HTTP_URLS": "true", "BOX_ALLOW_PRIVATE_URLS": "true"}
+    return {"PATH": path, **LOOPBACK_VENDORS}
 
 
 class Recorded(JobSocket):
