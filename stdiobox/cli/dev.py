@@ -133,7 +133,8 @@ async def _run_box(session: Session, listener: socket.socket) -> int:
 
 async def _call(session: Session, request: bytes, host: Host, *, needs_form: bool) -> int:
     tool, found = session.args.call, await host.directory.resolve(session.caller)
-    if tool in host.catalog.tools and not session.args.json:
+    # The box's own refusals send a caller to an administrator, who here is the caller.
+    if tool in host.catalog.tools and (needs_form or not session.args.json):
         if found.choice is None:
             raise Refusal("no_credentials_profile", _no_account(session))
         if needs_form or found.route is None:

@@ -11,7 +11,7 @@ from stdiobox.front import form_page
 from stdiobox.front.form_page import Entry, Problem, Tone
 from stdiobox.front.form_rules import FormRules, Unacceptable
 from stdiobox.refusals import Refusal
-from stdiobox.wire.http import Exchange, HttpError
+from stdiobox.wire.http import Exchange, HttpError, PeerGone
 
 PREFIX = "/creds/"
 MAX_BODY_BYTES = 16 * 1024
@@ -42,6 +42,9 @@ class Reply:
     page: bytes
     headers: tuple[tuple[str, str], ...] = ()
 
+    async def send(self, exchange: Exchange) -> None:
+        await exchange.reply(self.status, self.page, HEADERS + self.headers)
+
 
 class Form:
     def __init__(self, accounts: Accounts) -> None:
@@ -60,9 +63,13 @@ class Form:
             )
         except Refusal as refusal:
             log.error("form_failed", code=refusal.code, message=refusal.message)
-            advice = "Try the same link in a few minutes. If that fails too, tell the administrator."
-            reply = _trouble(503, "Not available", "The form is out of order just now.", advice)
-        await exchange.reply(reply.status, reply.page, HEADERS + reply.headers)
+            reply = _out_of_order(503)
+        except PeerGone:
+            raise
+        except Exception as error:
+            log.bug("form_failed", error)
+            reply = _out_of_order(500)
+        await reply.send(exchange)
 
     async def _answer(self, exchange: Exchange) -> Reply:
         if not self._rules.is_directed_here(exchange.headers):
@@ -100,6 +107,11 @@ class Form:
             return tx.links.admit_post(time.time(), MAX_POSTS, POST_WINDOW_SECONDS)
 
 
+async def without_store(exchange: Exchange) -> None:
+    """Every link of a box whose store cannot be opened."""
+    await _out_of_order(503).send(exchange)
+
+
 def _after(submission: Submission, entry: Entry) -> Reply:
     title, verdict = entry.provider.title, submission.verdict
     match submission.fate:
@@ -131,6 +143,11 @@ def _not_valid() -> Reply:
     # After a double click the browser shows the second answer, which is this one.
     advice = "A link works once. If you pressed the button twice, the first press may have saved."
     return _trouble(404, "Link not valid", f"This link is not valid. {ASK_AGAIN}", advice)
+
+
+def _out_of_order(status: int) -> Reply:
+    advice = "Try the same link in a few minutes. If that fails too, tell the administrator."
+    return _trouble(status, "Not available", "The form is out of order just now.", advice)
 
 
 def _trouble(

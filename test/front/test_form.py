@@ -220,6 +220,15 @@ def test_the_sixty_first_post_of_a_minute_waits_and_keeps_its_link(box, visitor,
     assert_page(visitor.post("good-1"), 200)
 
 
+def test_a_store_that_fails_gives_a_page_and_keeps_the_link(box, visitor):
+    sql(box, "ALTER TABLE form_posts RENAME TO elsewhere")
+    try:
+        assert_page(visitor.post("good-1"), 503, "out of order")
+    finally:
+        sql(box, "ALTER TABLE elsewhere RENAME TO form_posts")
+    assert_page(visitor.post("good-1"), 200)
+
+
 def test_of_twenty_simultaneous_posts_exactly_one_saves(box, visitor):
     together = Barrier(20)
 
