@@ -2,3 +2,5 @@ schema_version: 1
 egress:
   swap:
     - {field: GITLAB_PERSONAL_ACCESS_TOKEN, to: "{GITLAB_API_URL}"}
+    # The CI catalog's tools use /api/graphql, which lies beside /api/v4.
+    - {field: GITLAB_PERSONAL_ACCESS_TOKEN, to: "{GITLAB_API_URL}/../graphql", methods: [POST]}

@@ -19,6 +19,8 @@ MAX_HEAD_BYTES = 64 * 1024
 MAX_KEPT_CONNECTIONS = 8
 # Shorter than the idle limit of the box's own listeners, so that they never close one as it is reused.
 KEPT_SECONDS = 20
+# Most servers end a stream right after its answer. Waiting for that saves the next call a TLS handshake.
+LAST_CHUNK_SECONDS = 0.02
 
 
 class HttpFault(Exception):
@@ -52,10 +54,13 @@ class Connection:
             yield bytes(event.data)
 
     def recycle(self) -> bool:
-        """Get ready for another request, if the reply's end is here already."""
-        with suppress(h11.ProtocolError):
-            while self._http.their_state is h11.SEND_BODY and self._http.next_event() is not h11.NEED_DATA:
-                pass
+        """Get ready for another request, if the reply ends at once."""
+        deadline = time.monotonic() + LAST_CHUNK_SECONDS
+        with suppress(h11.ProtocolError, OSError):
+            self.socket.settimeout(LAST_CHUNK_SECONDS)
+            while self._http.their_state is h11.SEND_BODY and time.monotonic() < deadline:
+                self._next_event()
+            self.socket.settimeout(None)
             self._http.start_next_cycle()
             return True
         return False
@@ -116,7 +121,7 @@ class Pool:
             connection = self._take_kept() or self._open()
             with line.using(connection):
                 yield connection
-            if not line.hung_up.is_set() and self._keep(connection):
+            if not line.hung_up.is_set() and connection.recycle() and self._keep(connection):
                 connection = None
         except h11.ProtocolError:
             raise HttpFault(f"The answer from {self.authority} was cut short or is not HTTP/1.1.") from None
@@ -137,7 +142,7 @@ class Pool:
 
     def _keep(self, connection: Connection) -> bool:
         with self._lock:
-            if len(self._kept) >= MAX_KEPT_CONNECTIONS or not connection.recycle():
+            if len(self._kept) >= MAX_KEPT_CONNECTIONS:
                 return False
             connection.kept_until = time.monotonic() + KEPT_SECONDS
             self._kept.append(connection)

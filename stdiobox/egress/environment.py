@@ -1,6 +1,5 @@
 """The variables and the CA bundle that send a child's HTTP clients the right way."""
 
-import re
 import ssl
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -9,11 +8,11 @@ from pathlib import Path
 
 from stdiobox.bridges import http_settings
 from stdiobox.egress.fetch import auth_header
+from stdiobox.egress.outbound import certificates_in
 from stdiobox.provider.descriptor import Egress, RemoteServer, fill, references
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 # Where distributions keep their bundle, for a Python whose own default is missing.
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
@@ -57,25 +56,19 @@ def remote(server: RemoteServer, values: Mapping[str, str], settings: Settings) 
 
 
 @contextmanager
-def bundle_file(run_dir: Path, ca_file: Path | None, own_certificate: bytes = b"") -> Iterator[Path]:
-    """A file that every child can read: our certificate, the operator's CA and the system's."""
+def bundle_file(run_dir: Path, certificates: bytes) -> Iterator[Path]:
+    """A file that every child can read: these certificates and the system's."""
     system = (Path(each) for each in (ssl.get_default_verify_paths().cafile, *_SYSTEM_BUNDLES) if each)
-    sources = [ca_file, next((path for path in system if path.is_file()), None)]
     with ExitStack() as stack:
         try:
             file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="ca-", suffix=".pem", dir=run_dir))
-            # Only certificates are copied: an operator's file may hold the CA's key as well.
-            file.write(own_certificate + b"".join(_certificates(path) for path in sources if path))
+            file.write(certificates + next((certificates_in(path) for path in system if path.is_file()), b""))
             file.flush()
             Path(file.name).chmod(0o644)
         except OSError as error:
             message = f"The children's CA bundle cannot be written in {run_dir}: {error.strerror}."
             raise Refusal("instance_unavailable", message, "Make room there, or set BOX_RUN_DIR.") from None
         yield Path(file.name)
-
-
-def _certificates(path: Path) -> bytes:
-    return b"".join(found + b"\n" for found in _CERTIFICATE.findall(path.read_bytes()))
 
 
 def _both_cases(variables: dict[str, str]) -> dict[str, str]:

@@ -1,10 +1,12 @@
 """Where the box may connect, for checks and for the shield alike, and connecting there."""
 
+import re
 import socket
 import ssl
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import h11
@@ -15,12 +17,14 @@ from stdiobox.egress.addresses import Origin, Url, UrlRefused
 from stdiobox.egress.channel import FAULTS, Channel, explain
 from stdiobox.settings import ConfigError, Settings
 
-__all__ = ["Outbound", "Resolver", "Unreachable", "UrlRefused"]
+__all__ = ["Outbound", "Resolver", "Unreachable", "UrlRefused", "certificates_in"]
 
 RESOLVE_SECONDS = 10
 CONNECT_SECONDS = 30
 # How long one address may stay silent before the next is tried.
 NEXT_ADDRESS_SECONDS = 3
+
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 # Takes a host and a port; gives IP addresses or raises OSError.
 Resolver = Callable[[str, int], Awaitable[Sequence[str]]]
@@ -36,11 +40,8 @@ class Outbound:
         self._resolver = resolver or _system_resolver
         # The ports on which this process listens. They are never a destination.
         self.own_ports: set[int] = set()
-        if settings.ca_file is not None:
-            try:
-                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(settings.ca_file)
-            except OSError:
-                raise ConfigError(["BOX_CA_FILE must name a file of PEM certificates"]) from None
+        # Read now: `credsctl` gives up root before it connects.
+        self.private_ca = _read_private_ca(settings.ca_file) if settings.ca_file else b""
 
     def check_url(self, url: str, allowed_hosts: Sequence[str] = ()) -> Url:
         """Apply the rules that need no look-up."""
@@ -148,9 +149,23 @@ class Outbound:
         # Python 3.13 turns this on, and many company CAs fail it. One box must not differ from the next.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         context.set_alpn_protocols(["http/1.1"])
-        if self._settings.ca_file is not None:
-            context.load_verify_locations(self._settings.ca_file)
+        if self.private_ca:
+            context.load_verify_locations(cadata=self.private_ca.decode())
         return context
+
+
+def certificates_in(path: Path) -> bytes:
+    """Nothing else of the file: an operator's may hold the CA's key as well."""
+    return b"".join(found + b"\n" for found in _CERTIFICATE.findall(path.read_bytes()))
+
+
+def _read_private_ca(path: Path) -> bytes:
+    try:
+        certificates = certificates_in(path)
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=certificates.decode())
+    except (OSError, ValueError):
+        raise ConfigError(["BOX_CA_FILE must name a readable file of PEM certificates"]) from None
+    return certificates
 
 
 async def _system_resolver(host: str, port: int) -> list[str]:

@@ -19,9 +19,14 @@ _ODD_ENCODING = re.compile(rb"[\xc0\xc1][\x80-\xbf]|\xe0[\x80-\x9f]|\xf0[\x80-\x
 
 
 def prefix_of(target: bytes) -> Prefix:
-    """The segments of a path. The root has none, and covers everything."""
-    path = target.partition(b"?")[0].rstrip(b"/")
-    return tuple(unquote_to_bytes(segment) for segment in path.split(b"/")[1:])
+    """The segments of a rule's path, with `..` resolved. The root has none, and covers everything."""
+    segments: list[bytes] = []
+    for segment in target.partition(b"?")[0].rstrip(b"/").split(b"/")[1:]:
+        if segment == b"..":
+            del segments[-1:]
+        elif segment != b".":
+            segments.append(unquote_to_bytes(segment))
+    return tuple(segments)
 
 
 def is_within(target: bytes, prefix: Prefix) -> bool:

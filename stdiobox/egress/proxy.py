@@ -187,10 +187,11 @@ async def _first_line(stream: trio.abc.Stream) -> bytes:
 
 async def _next_head(child: Channel) -> h11.Request | None:
     try:
-        if not any(child.http.trailing_data):
-            with trio.fail_after(IDLE_SECONDS):
+        event = None
+        with trio.move_on_after(IDLE_SECONDS) as scope:
+            if not any(child.http.trailing_data):
                 await child.receive()
-        with trio.fail_after(HEAD_SECONDS):
+            scope.relative_deadline = HEAD_SECONDS
             event = await child.next_event()
     except h11.RemoteProtocolError as error:
         raise Blocked(error.error_status_hint, "bad_request", "the request is not valid HTTP/1.1") from None

@@ -20,6 +20,8 @@ MAX_KEPT_CONNECTIONS = 16
 # Firewalls forget an idle connection without telling either end.
 KEPT_SECONDS = 50
 BASIC_LOGINS_REMEMBERED = 8
+# A compressed reply is held whole, and a child must not be able to fill the box's memory with them.
+MAX_SETTLED_REPLIES = 2
 
 _BODY_METHODS = (b"POST", b"PUT", b"PATCH")
 # An extension could compress WebSocket frames past the scrubber.
@@ -60,6 +62,7 @@ class Relay:
         self._reply_seconds = reply_seconds
         self._kept: list[_Kept] = []
         self._closed = False
+        self._settling = trio.Semaphore(MAX_SETTLED_REPLIES)
         pairs = [(secret, placeholder) for placeholder, secret in policy.secret_of.items()]
         self._patterns = lru_cache(BASIC_LOGINS_REMEMBERED)(partial(Patterns, pairs))
 
@@ -82,8 +85,12 @@ class Relay:
         channel, head = await self._ask(request, _head(request, cleared))
         try:
             reply = Reply(channel, head, request.method, self._patterns(cleared.encoded))
-            await reply.settle()
-            yield reply
+            if reply.must_settle:
+                async with self._settling:
+                    await reply.settle()
+                    yield reply
+            else:
+                yield reply
         finally:
             # A vendor that left our body unread would take it for a request, and the secret in our next
             # head for that request's body.

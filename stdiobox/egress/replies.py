@@ -65,10 +65,13 @@ class Reply:
     def ended(self) -> bool:
         return self._scrubbed_all and not self._settled
 
+    @property
+    def must_settle(self) -> bool:
+        return self._inflater is not None and not self.is_event_stream
+
     async def settle(self) -> None:
         """Decode a compressed body before the head goes out, while a fault in it can still be a 502."""
-        if self._inflater is not None and not self.is_event_stream:
-            self._settled = await self.read_all(MAX_INFLATED_BYTES)
+        self._settled = await self.read_all(MAX_INFLATED_BYTES)
 
     async def read(self) -> bytes:
         """The next piece of the body; empty at its end."""

@@ -64,31 +64,27 @@ class Shield:
         self._files = files
 
     def mode(self, provider: Provider) -> ShieldMode:
-        if self._egress(provider) is None:
+        if _egress(self._settings, provider) is None:
             return ShieldMode.OFF
-        return ShieldMode.PROXY_ONLY if self._why_not_enforced() else ShieldMode.ENFORCED
+        holds = self._settings.shield != "off" and self._spawner.can_confine and self._isolated
+        return ShieldMode.ENFORCED if holds else ShieldMode.PROXY_ONLY
 
     def unswapped(self, provider: Provider) -> list[str]:
         """The secret fields whose real values reach the child."""
-        swapped = {rule.field for rule in (self._egress(provider) or Egress()).swap}
-        return [each.name for each in provider.fields if each.secret and each.name not in swapped]
+        return _unswapped(provider, _egress(self._settings, provider))
 
     def require(self, provider: Provider) -> None:
         """Under BOX_SHIELD=required, raise ConfigError for all that falls short."""
         if self._settings.shield != "required":
             return
-        faults = [
-            f"the secret field {name} has no swap rule in box.yaml" for name in self.unswapped(provider)
-        ]
-        if provider.egress is None:
-            faults = [f"the provider {provider.name} has no box.yaml that declares egress"]
-        if faults := faults + self._why_not_enforced():
+        can_confine = self._spawner.can_confine
+        if faults := shortfalls(self._settings, provider, can_confine=can_confine, isolated=self._isolated):
             raise ConfigError([f"BOX_SHIELD is required, but {fault}" for fault in faults])
 
     @asynccontextmanager
     async def guard(self, provider: Provider, account: Account) -> AsyncIterator[Guard]:
         """Run one instance's proxy. Leaving ends its placeholders, its port and its open streams."""
-        if (egress := self._egress(provider)) is None:
+        if (egress := _egress(self._settings, provider)) is None:
             trust = environment.trust(self._company_bundle) if self._settings.ca_file else {}
             yield Guard(account.values(), trust | environment.company_proxy(self._settings))
             return
@@ -119,20 +115,9 @@ class Shield:
             account.profile, hide(host), Blocked(blocked.status, blocked.code, hide(blocked.reason))
         )
 
-    def _egress(self, provider: Provider) -> Egress | None:
-        # A remote provider's child is our own bridge, which knows no way out but the proxy.
-        wanted = self._settings.shield != "off" or isinstance(provider.server, RemoteServer)
-        return provider.egress if wanted else None
-
-    def _why_not_enforced(self) -> list[str]:
-        faults = {
-            "BOX_SHIELD is off": self._settings.shield == "off",
-            "children cannot be confined (that takes Linux 5.14 on x86_64)": not self._spawner.can_confine,
-            "children share the box's uid (start it as root, with `launch`)": (
-                self._spawner.isolation is not Isolation.PER_SLOT_UID
-            ),
-        }
-        return [fault for fault, applies in faults.items() if applies]
+    @property
+    def _isolated(self) -> bool:
+        return self._spawner.isolation is Isolation.PER_SLOT_UID
 
     @cached_property
     def _authority(self) -> Authority:
@@ -149,7 +134,7 @@ class Shield:
         return self._bundle(b"")
 
     def _bundle(self, own_certificate: bytes) -> Path:
-        file = environment.bundle_file(self._spawner.run_dir, self._settings.ca_file, own_certificate)
+        file = environment.bundle_file(self._spawner.run_dir, own_certificate + self.outbound.private_ca)
         return self._files.enter_context(file)
 
     @asynccontextmanager
@@ -177,3 +162,27 @@ async def open_shield(
         shield = Shield(settings, spawner, Outbound(settings, resolver), refusals, files)
         async with beside(refusals.run):
             yield shield
+
+
+def shortfalls(settings: Settings, provider: Provider, *, can_confine: bool, isolated: bool) -> list[str]:
+    """All that stands between this provider and an enforced shield with every secret swapped."""
+    bare = _unswapped(provider, provider.egress) if provider.egress else []
+    faults = {
+        "BOX_SHIELD is off": settings.shield == "off",
+        f"the provider {provider.name} has no box.yaml that declares egress": provider.egress is None,
+        **{f"the secret field {name} has no swap rule in box.yaml": True for name in bare},
+        "children cannot be confined (that takes Linux 5.14 on x86_64)": not can_confine,
+        "children share the box's uid (start it as root, with `launch`)": not isolated,
+    }
+    return [fault for fault, applies in faults.items() if applies]
+
+
+def _egress(settings: Settings, provider: Provider) -> Egress | None:
+    # A remote provider's child is our own bridge, which knows no way out but the proxy.
+    wanted = settings.shield != "off" or isinstance(provider.server, RemoteServer)
+    return provider.egress if wanted else None
+
+
+def _unswapped(provider: Provider, egress: Egress | None) -> list[str]:
+    swapped = {rule.field for rule in egress.swap} if egress else set()
+    return [each.name for each in provider.fields if each.secret and each.name not in swapped]

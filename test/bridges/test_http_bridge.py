@@ -135,6 +135,15 @@ def test_of_40_requests_32_are_served_and_8_refused_while_other_messages_pass():
     assert len(vendor.seen) == 34
 
 
+def test_a_connection_whose_stream_has_ended_is_used_again():
+    def answer(exchange, message):
+        exchange.reply(event(result(message)), headers=SSE)
+
+    with bridged(answer) as (bridge, vendor):
+        assert [bridge.ask(id=number)["id"] for number in range(3)] == [0, 1, 2]
+    assert vendor.connections == 1
+
+
 def test_a_bad_line_gets_an_error_and_the_bridge_goes_on():
     with bridged(lambda exchange, message: exchange.reply(result(message))) as (bridge, vendor):
         bridge.write(b"not json\n" + b"[" * 100_000 + b"\n42\n" + b"x" * (16 * 2**20 + 1) + b"\n")

@@ -170,6 +170,12 @@ def test_another_instances_placeholder_is_unknown():
         assert outcome(policy_of(), headers=[("Authorization", value)]) == 502
 
 
+def test_a_rule_may_name_a_sibling_of_a_url_fields_path():
+    policy = policy_of(SwapRule("TOKEN", "{SITE}/../graphql"), SITE="https://api.test/git/api/v4/")
+    assert outcome(policy, "https://api.test/git/api/graphql") == [f"Bearer {TOKEN}"]
+    assert outcome(policy, "https://api.test/git/api/v4") == 403
+
+
 def test_methods_are_pinned():
     policy = policy_of(SwapRule("TOKEN", API, methods=("GET",)))
     assert [outcome(policy, method=each) for each in ("GET", "POST", "get")] == [

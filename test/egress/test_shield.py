@@ -9,6 +9,7 @@ from stdiobox.egress.policy import refused
 from stdiobox.egress.refusal_log import MAX_HOSTS_A_PERIOD, OTHER_HOSTS
 from stdiobox.egress.shield import open_shield
 from stdiobox.provider.descriptor import Egress, HeaderAuth, RemoteServer, SwapRule
+from stdiobox.provider.loading import load_provider
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.system.children import Isolation
@@ -127,3 +128,10 @@ async def test_a_head_that_never_ends_loses_its_connection(tmp_path, mock_clock,
             mock_clock.autojump_threshold = 0.05
             assert await stream.receive_some() == b""
         assert trio.current_time() == proxy.HEAD_SECONDS
+
+
+async def test_the_github_example_pins_its_token_to_the_mcp_endpoint(tmp_path):
+    provider = load_provider(Path(__file__).parents[2] / "docs/examples/github")
+    assert provider.egress == Egress(swap=(SwapRule("GITHUB_TOKEN", "https://api.githubcopilot.com/mcp/"),))
+    async with opened(tmp_path, shield="required") as shield:
+        shield.require(provider)
