@@ -1,6 +1,5 @@
 """Reads a desired set: the profiles and bindings a box should have. It reports all problems at once."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,33 +72,29 @@ class _Reader:
         self._provider = provider
         self._sources = sources
         self._secret_names = {field.name for field in provider.fields if field.secret}
-        self.problems: list[Refusal] = []
+        self.problems: list[tuple[int, Refusal]] = []
 
     def read(self) -> Desired:
         root = Node(self._document.data)
-        profiles = []
-        with self._at(root):
-            if not isinstance(root.value, dict):
-                raise invalid(
-                    "The set must be a YAML mapping.", "Its keys are version, profiles and bindings."
-                )
-        self._pairs(root if not self.problems else Node(None), ("version", "profiles", "bindings"))
+        if not isinstance(root.value, dict):
+            raise invalid("The set must be a YAML mapping.", "Its keys are version, profiles and bindings.")
+        self._pairs(root, ("version", "profiles", "bindings"))
         with self._at(root["version"]):
-            if isinstance(root.value, dict) and str(root["version"].value) != "1":
+            if str(root["version"].value) != "1":
                 raise invalid("The set must say version: 1.", "")
+        profiles = []
         for profile_id, node in self._pairs(root["profiles"]):
             with self._at(node):
                 profiles.append(self._profile(profile_id, node))
-        listed = isinstance(root.value, dict) and "bindings" in root.value
-        bindings = self._bindings(root["bindings"]) if listed else None
+        bindings = self._bindings(root["bindings"]) if "bindings" in root.value else None
         return Desired(tuple(profiles), bindings, from_chat=self._sources is None)
 
     def refuse_tokens_in_comments(self, text: str) -> None:
         """The text is stored as it is, unsealed, and shown to every administrator."""
         for number, line in enumerate(text.split("\n"), start=1):
             if (comment := line.partition("#")[2]) != hide_token_shapes(comment):
-                message = f"line {number}: a comment holds what looks like a token."
-                self.problems.append(Refusal("secret_in_file", message, _CHAT_HINT))
+                message = "A comment holds what looks like a token."
+                self.problems.append((number, Refusal("secret_in_file", message, _CHAT_HINT)))
 
     def _profile(self, profile_id: str, node: Node) -> Wanted:
         names.name_within(self._provider.name, profile_id)
@@ -235,8 +230,7 @@ class _Reader:
         try:
             yield
         except Refusal as refusal:
-            line = self._document.line(node.path) or 1
-            self.problems.append(Refusal(refusal.code, f"line {line}: {refusal.message}", refusal.hint))
+            self.problems.append((self._document.line(node.path) or 1, refusal))
         except _Reported:
             pass
 
@@ -256,9 +250,12 @@ def _prefixed(prefix: str, name: str) -> str:
     return prefix + name.removeprefix(prefix)
 
 
-def _summary(problems: list[Refusal]) -> Refusal:
-    lines = [re.sub(r"\s+", " ", f"{each.message} {each.hint}").strip() for each in problems[:PROBLEMS_SHOWN]]
-    more = f" There are {len(problems) - len(lines)} more problems." if len(problems) > len(lines) else ""
-    codes = [each.code for each in problems]
+def _summary(problems: list[tuple[int, Refusal]]) -> Refusal:
+    """One line for each problem, in the order of the text."""
+    in_order = sorted(problems, key=lambda each: each[0])
+    lines = [f"line {line}: {each.message} {each.hint}".rstrip() for line, each in in_order[:PROBLEMS_SHOWN]]
+    if len(problems) > len(lines):
+        lines.append(f"There are {len(problems) - len(lines)} more problems.")
+    codes = [each.code for _, each in in_order]
     code = "secret_in_file" if "secret_in_file" in codes else codes[0]
-    return Refusal(code, " ".join(lines) + more, "Nothing was changed.", problems=lines)
+    return Refusal(code, "\n".join(lines), "Nothing was changed.")

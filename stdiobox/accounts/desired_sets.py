@@ -106,7 +106,7 @@ class DesiredSets:
             return await trio.to_thread.run_sync(self._parse_and_judge, text, limiter=self._parser)
         except Refusal as refusal:
             hint = refusal.hint or "Mend the text, and call again."
-            raise Refusal("desired_invalid", refusal.message, hint, **refusal.extra) from None
+            raise Refusal("desired_invalid", refusal.message, hint) from None
 
     def _parse_and_judge(self, text: str) -> Desired:
         """Only the rules that need no look-up; names are resolved when the set is applied."""

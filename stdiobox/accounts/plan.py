@@ -1,7 +1,7 @@
 """What it takes to get from the store's state to a desired set. No I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 
 from stdiobox.accounts import fields, names
@@ -89,7 +89,7 @@ class Plan:
     profiles: list[ProfileStep]
     bindings: list[BindingStep]
     leftovers: list[Leftover]
-    after: Mapping[str, str] = field(default_factory=dict)
+    after: Mapping[str, str]
 
     @property
     def changes(self) -> int:

@@ -93,11 +93,10 @@ def test_any_document_as_a_desired_set(desk, whole, profile, bindings, from_chat
             assert all(wanted.id.startswith("fake/") for wanted in desired.profiles)
 
 
-@given(st.data())
-def test_any_arguments_to_any_tool(desk, data):
-    for definition in DEFINITIONS:
-        optional = dict.fromkeys(definition["inputSchema"]["properties"], WORDS | JSON)
-        arguments = data.draw(st.fixed_dictionaries({}, optional=optional))
-        with suppress(Refusal):
-            name = definition["name"].removeprefix("creds_")
-            assert isinstance(trio.run(lambda: desk.tool(name, **arguments)), dict)  # noqa: B023
+@given(st.sampled_from(DEFINITIONS), st.data())
+def test_any_arguments_to_any_tool(desk, definition, data):
+    optional = dict.fromkeys(definition["inputSchema"]["properties"], WORDS | JSON)
+    arguments = data.draw(st.fixed_dictionaries({}, optional=optional))
+    with suppress(Refusal):
+        name = definition["name"].removeprefix("creds_")
+        assert isinstance(trio.run(lambda: desk.tool(name, **arguments)), dict)

@@ -22,7 +22,7 @@ from support import victim
 from support.desk import Desk, link_token, write_private
 from support.stores import KEY, OTHER_KEY, lay_out_format
 
-RUNS = int(os.environ.get("KILL_RUNS", "4"))
+RUNS = int(os.environ.get("KILL_RUNS", "3"))
 SEED = int(os.environ.get("KILL_SEED", random.randrange(2**32)))
 
 

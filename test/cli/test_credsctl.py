@@ -1,8 +1,10 @@
 import json
 import re
+import subprocess
 
 import pytest
 
+from support.box import BIN
 from support.desk import Desk, env_text, open_vendor, run_credsctl, web_fields, write_private
 from support.stores import OTHER_KEY
 from support.waiting import free_port
@@ -173,3 +175,11 @@ def test_dev_points_at_the_box_in_the_state_directory(desk, tmp_path, monkeypatc
     assert run_credsctl({}, "--dev", directory, "profile", "import", "fake/a", "--from-file", path).code == 0
     assert "fake/a" in desk.credsctl("profile", "list", "--dev", directory).out
     assert desk.profile("a") is None
+
+
+def test_an_export_to_a_full_disk_fails_without_a_traceback(desk):
+    key = desk.result("store", "public-key")["public_key"]
+    with open("/dev/full", "w") as full:
+        argv = [BIN / "credsctl", "store", "export", "--to", key]
+        done = subprocess.run(argv, env=desk.env, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, len(done.stderr.splitlines())) == (74, 1)

@@ -47,7 +47,7 @@ def test_every_command_works_on_roots_files_and_leaves_none_of_roots_in_the_stor
         "BOX_PROVIDER_DIR": str(providers.write_provider(tmp_path, **DESCRIPTOR)),
         "BOX_DATA_DIR": str(data),
         "BOX_STORE_KEY_FILE": str(write_private(tmp_path / "key", KEY.reveal())),
-        "BOX_CA_FILE": str(write_ca(reachable)),
+        "BOX_CA_FILE": str(write_ca(tmp_path)),
     }
 
     def credsctl(*arguments, code=0):

@@ -66,7 +66,7 @@ def bind(args: Namespace, session: Session) -> Output:
 
 
 def unbind(args: Namespace, session: Session) -> Output:
-    """Remove a binding. The roles below it move up."""
+    """Remove a binding; the roles below it move up."""
     result = session.with_accounts(lambda accounts: accounts.bindings.unbind(session.actor, args.subject))
     return Output(result, f"Unbound {result['subject']} from {result['removed_profile']}.")
 

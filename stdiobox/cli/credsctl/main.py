@@ -1,25 +1,26 @@
 """Manages the accounts of one box. It needs BOX_PROVIDER and BOX_STORE_KEY, and never prints a secret."""
 
 import argparse
+import errno
 import json
 import os
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NoReturn
 
 from stdiobox import __version__, logs
+from stdiobox.cli.credsctl import audit, bindings, profile, snapshot, status, store, sync, watch
 from stdiobox.cli.credsctl.output import Output, printable
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.masking import hide_token_shapes
 from stdiobox.refusals import Refusal, sole_cause
 from stdiobox.settings import ConfigError
 
-MODULES = ("profile", "bindings", "sync", "snapshot", "store", "audit", "status", "watch")
+MODULES = (profile, bindings, sync, snapshot, store, audit, status, watch)
 
 EXIT_INVALID = 3
+EXIT_OUTPUT_LOST = 74
 EXIT_CODES = {
     "check_failed": 1,
     "usage": 2,
@@ -72,10 +73,12 @@ def run(argv: list[str], environ: Mapping[str, str]) -> int:
     as_json = "--json" in argv
     try:
         output = _run(argv, environ, as_json)
-    except BrokenPipeError:
-        return _reader_left()
     except (Exception, BaseExceptionGroup, KeyboardInterrupt) as error:
-        return _finish(None, _as_refusal(sole_cause(error)), as_json)
+        cause = sole_cause(error)
+        # Files and the store explain their own faults, so these come from a command that prints as it goes.
+        if isinstance(cause, OSError) and cause.errno in (errno.EPIPE, errno.ENOSPC):
+            return _output_lost(cause)
+        return _finish(None, _as_refusal(cause), as_json)
     return _finish(output, output.failure, as_json) if output else 0
 
 
@@ -84,9 +87,8 @@ def _run(argv: list[str], environ: Mapping[str, str], as_json: bool) -> Output |
     parser = _Parser(prog="credsctl", description=__doc__, epilog=_EPILOG)
     parser.add_argument("--version", action="version", version=f"credsctl {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in MODULES:
-        if find_spec(f"{__package__}.{name}"):
-            import_module(f"{__package__}.{name}").add_commands(commands)
+    for module in MODULES:
+        module.add_commands(commands)
     args, extra = parser.parse_known_args(argv)
     if extra:
         # Only options are named: anything else could be a secret that was meant for a file.
@@ -105,7 +107,7 @@ def _as_refusal(error: BaseException) -> Refusal:
         case Refusal():
             return error
         case ConfigError():
-            return Refusal("usage", " ".join(f"config error: {problem}." for problem in error.problems))
+            return Refusal("usage", "\n".join(f"config error: {problem}" for problem in error.problems))
         case KeyboardInterrupt():
             return Refusal("interrupted", "Interrupted.", "A change is made whole or not at all; look which.")
     logs.get("credsctl").bug("internal_error", error)
@@ -114,32 +116,42 @@ def _as_refusal(error: BaseException) -> Refusal:
 
 def _finish(output: Output | None, failure: Refusal | None, as_json: bool) -> int:
     code = EXIT_CODES.get(failure.code, EXIT_INVALID) if failure else 0
-    error = failure and {"id": failure.code, "message": _told(failure)}
+    # A message may repeat a path or a word from the command line, where a token can land by mistake.
+    told = hide_token_shapes(f"{failure.message} {failure.hint}".rstrip()) if failure else ""
+    if as_json:
+        error = failure and {"id": failure.code, "message": told}
+        text = json.dumps(
+            {"ok": not failure, "code": code, "error": error, "result": output and output.result}
+        )
+    else:
+        text = output.text if output else ""
     try:
-        if as_json:
-            result = output.result if output else None
-            print(json.dumps({"ok": not failure, "code": code, "error": error, "result": result}), flush=True)
-        elif output and output.text:
-            sys.stdout.flush()
-            sys.stdout.buffer.write(output.text.encode(errors="backslashreplace") + b"\n")
-            sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        _reader_left()
-    if error and not as_json:
-        print(f"error: {error['id']}: {printable(error['message'])}", file=sys.stderr)
+        _print(text)
+    except OSError as fault:
+        code = _output_lost(fault) or code
+    if failure and not as_json:
+        lines = [printable(line) for line in told.split("\n")]
+        print(f"error: {failure.code}:", "\n  ".join(lines), file=sys.stderr)
     return code
 
 
-def _told(failure: Refusal) -> str:
-    """A message may repeat a path or a word from the command line, where a token can land by mistake."""
-    return hide_token_shapes(f"{failure.message} {failure.hint}".rstrip())
+def _print(text: str) -> None:
+    """In UTF-8 whatever the locale: an exported snapshot must keep its hash."""
+    if text and sys.stdout:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode(errors="backslashreplace") + b"\n")
+        sys.stdout.buffer.flush()
 
 
-def _reader_left() -> int:
-    """As after `| head`. Python would try to flush again at exit, and complain."""
+def _output_lost(error: OSError) -> int:
+    """A reader that left, as `head` does, is no failure."""
+    # Python would flush again at exit, and complain.
     with suppress(OSError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
+    if isinstance(error, BrokenPipeError):
+        return 0
+    print(f"error: the output is incomplete: {error.strerror}. Any change was made.", file=sys.stderr)
+    return EXIT_OUTPUT_LOST
 
 
 if __name__ == "__main__":

@@ -17,12 +17,11 @@ from stdiobox import settings as box_settings
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.names import invalid
 from stdiobox.accounts.operations import Accounts
+from stdiobox.cli.served import load_served_provider
 from stdiobox.egress.outbound import Outbound
-from stdiobox.provider import shipped
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.loading import load_provider
 from stdiobox.refusals import ungrouped
-from stdiobox.settings import PACKAGES_DIR, STORE, Settings
+from stdiobox.settings import STORE, Settings
 from stdiobox.store.opening import Store, open_store
 
 Result = TypeVar("Result")
@@ -60,11 +59,7 @@ class Session:
 
     @cached_property
     def provider(self) -> Provider:
-        directory, name = self.settings.provider_dir, self.settings.provider
-        # Outside the image, the shipped providers are inside the package.
-        if directory == PACKAGES_DIR / name and not directory.exists() and name in shipped.provider_names():
-            directory = shipped.PROVIDERS / name
-        return load_provider(directory)
+        return load_served_provider(self.settings)
 
     def open_store(self) -> Store:
         """As root, become the owner of the data directory first, so that the box can use every new file."""

@@ -1,0 +1,46 @@
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from stdiobox.accounts.context import Actor
+from stdiobox.accounts.routing import Caller
+from stdiobox.accounts.snapshots import Snapshots
+from stdiobox.refusals import Refusal
+from support.desk import web_fields
+
+
+class Listing:
+    """A supervisor whose one-off child lists these tools."""
+
+    def __init__(self, tools):
+        self._tools = tools
+
+    @asynccontextmanager
+    async def one_off(self, account):
+        yield SimpleNamespace(link=self)
+
+    async def list_tools(self):
+        return self._tools
+
+
+async def take(desk, *tools):
+    snapshots = Snapshots(replace(desk.accounts.context, supervisor=Listing(tools)))
+    return await snapshots.take(Actor("test"), (await desk.directory.resolve(Caller("ann"))).route.account)
+
+
+@pytest.mark.parametrize(
+    "tools",
+    [[{"name": "a", "description": "Acts with good-one"}], [{"name": "creds_a"}], [{"name": "a"}] * 2],
+)
+async def test_a_list_that_holds_a_secret_or_cannot_be_published_is_not_kept(desk, vendor, tools):
+    await desk.enrol("a", web_fields(vendor), "good-one")
+    await desk.tool("bind", subject="default", profile="fake/a")
+    with pytest.raises(Refusal) as caught:
+        await take(desk, *tools)
+    assert caught.value.code == "snapshot_invalid"
+    kept = await take(desk, {"name": "a"})
+    assert [each["id"] for each in (await desk.accounts.snapshots.newest_first())["snapshots"]] == [
+        kept["id"]
+    ]
