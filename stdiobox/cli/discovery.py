@@ -58,6 +58,13 @@ def list_tools(settings: Settings, provider: Provider, real: Mapping[str, str] |
     return list(exact.loads(mask.json(exact.dumps(tools))))
 
 
+def report_failure(refusal: Refusal) -> None:
+    print(f"error: {refusal.code}: {refusal.message} {refusal.hint}", file=sys.stderr)
+    tail = refusal.extra.get("stderr_tail")
+    for line in tail if isinstance(tail, list) else []:
+        print(f"  | {line if line.isprintable() else ascii(line)}", file=sys.stderr)
+
+
 def _account(provider: Provider, real: Mapping[str, str] | None) -> Account:
     """Of the variants that the values fill, the one that shows the most."""
     manual = provider.discovery.mode is DiscoveryMode.MANUAL

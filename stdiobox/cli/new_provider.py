@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         with _appearing(target) as directory:
             published = _wrap(args, command, directory)
     except Refusal as refusal:
-        print(f"error: {refusal.code}: {refusal.message} {refusal.hint}", file=sys.stderr)
+        discovery.report_failure(refusal)
         if refusal.code == "instance_unavailable":
             print(_START_HINT, file=sys.stderr)
         return EXIT_FAILED

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         live = snapshot.document(provider, discovery.list_tools(settings, provider, real))
     except Refusal as refusal:
-        print(f"error: {refusal.code}: {refusal.message} {refusal.hint}", file=sys.stderr)
+        discovery.report_failure(refusal)
         return EXIT_FAILED
     if args.check:
         return _check(path, live)

@@ -30,7 +30,7 @@ Raw = dict[str, Any]
 
 # A held CLI may declare no checks: then logging in is the check.
 LOGIN_CHECK_SECONDS = 60
-_LOGIN_CHECK = ToolCheck(held.HEALTH_TOOL, {}, LOGIN_CHECK_SECONDS)
+_LOGIN_CHECK = ToolCheck(held.CHECK_TOOL, {}, LOGIN_CHECK_SECONDS)
 
 
 def provider(raw: Raw, raw_egress: Raw | None, directory: Path) -> Provider:

@@ -55,7 +55,7 @@ def _variants(provider: Provider, catalog: Catalog) -> Iterator[str]:
             if not any(fnmatchcase(name, pattern) for name in listed):
                 yield f"variants[{number}].tools[{index}]: {pattern!r} matches none of the server's own names"
         for index, check in enumerate(variant.checks):
-            if isinstance(check, ToolCheck) and check.name != held.HEALTH_TOOL:
+            if isinstance(check, ToolCheck) and check.name != held.CHECK_TOOL:
                 yield from _tool_check(f"variants[{number}].checks[{index}].tool", check, listed)
 
 

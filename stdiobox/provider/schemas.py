@@ -29,7 +29,6 @@ _BOUNDS = {
     "maxProperties": "must have at most {} key(s)",
     "minimum": "must be at least {}",
     "maximum": "must be at most {}",
-    "const": "must be {}",
 }
 
 
@@ -38,23 +37,40 @@ def load(name: str) -> Any:
 
 
 def problems(data: Any, schema_name: str) -> list[Problem]:
-    try:
-        _validator(schema_name)(data)
-    except fastjsonschema.JsonSchemaValuesException as found:
-        errors = found.errors
-    except fastjsonschema.JsonSchemaValueException as error:
-        errors = [error]
-    else:
+    # A validator that can explain itself costs 7 MiB more, which a box with a sound descriptor need not pay.
+    if not _errors(data, schema_name, explaining=False):
         return []
+    errors = _errors(data, schema_name, explaining=True)
     return list(dict.fromkeys(problem for error in errors for problem in _explain(error)))
 
 
+def _errors(data: Any, schema_name: str, explaining: bool) -> list[Any]:
+    try:
+        _validator(schema_name, explaining)(data)
+    except fastjsonschema.JsonSchemaValuesException as found:
+        return list(found.errors)
+    except fastjsonschema.JsonSchemaValueException as error:
+        return [error]
+    return []
+
+
 @cache
-def _validator(name: str) -> Callable[[Any], Any]:
+def _validator(name: str, explaining: bool) -> Callable[[Any], Any]:
     validate: Callable[[Any], Any] = fastjsonschema.compile(
-        load(name), handlers={"https": _shipped_by_id}, use_default=False, fast_fail=False
+        json.loads(json.dumps(load(name)), object_hook=_const_as_enum),
+        handlers={"https": _shipped_by_id},
+        use_default=False,
+        detailed_exceptions=explaining,
+        fast_fail=not explaining,
     )
     return validate
+
+
+def _const_as_enum(schema: dict[str, Any]) -> dict[str, Any]:
+    """fastjsonschema 2.22 cannot compile `const` without detailed exceptions."""
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    return schema
 
 
 def _shipped_by_id(address: str) -> Any:
@@ -99,7 +115,8 @@ def _message(error: Any) -> str:
     if rule == "type":
         return _type_message(schema["type"], error.value)
     if rule == "enum":
-        return f"must be one of: {', '.join(map(str, schema['enum']))}"
+        choices = ", ".join(map(str, schema["enum"]))
+        return f"must be one of: {choices}" if len(schema["enum"]) > 1 else f"must be {choices}"
     if rule == "pattern":
         return f"must be {schema['description']}" if "description" in schema else f"must match {schema[rule]}"
     if rule in ("minProperties", "maxProperties") and schema.get("maxProperties") == 1:

@@ -46,7 +46,7 @@ def test_check_shows_what_changed_and_passes_once_the_snapshot_is_taken_again(tm
 
 
 @pytest.mark.parametrize(
-    ("mode", "said"), [("fail_start", "cannot log in"), ("same_cursor", "repeats a cursor")]
+    ("mode", "said"), [("fail_start", "\n  | cannot log in with ***\n"), ("same_cursor", "repeats a cursor")]
 )
 def test_a_failure_exits_3_and_keeps_the_old_snapshot(tmp_path, snapshot_tools, mode, said):
     path = write_provider(tmp_path, static_env={"CHILD_MODE": mode}) / "tools.snapshot.json"
