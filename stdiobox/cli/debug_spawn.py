@@ -18,6 +18,7 @@ import trio
 from stdiobox import logs
 from stdiobox import settings as table
 from stdiobox.cli import spawning
+from stdiobox.cli.served import provider_dir
 from stdiobox.egress.shield import open_shield
 from stdiobox.instances.starter import Starter
 from stdiobox.provider.account import Account
@@ -48,8 +49,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(problems)
     logs.setup(settings.log_level)
     if not spawning.is_wrapper(args):
-        spawning.split(settings, [settings.provider_dir], ["debug-spawn"], has_store=False)
-    report = trio.run(_try_child, args, settings, load_provider(settings.provider_dir))
+        spawning.split(settings, [provider_dir(settings)], ["debug-spawn"], has_store=False)
+    report = trio.run(_try_child, args, settings, load_provider(provider_dir(settings)))
     print(json.dumps(report, indent=2))
     return 1 if "error" in report else 0
 

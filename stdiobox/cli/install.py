@@ -11,6 +11,7 @@ from pathlib import Path
 
 from stdiobox import logs
 from stdiobox import settings as table
+from stdiobox.cli.served import provider_dir
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.refusals import Refusal
@@ -28,7 +29,9 @@ def run(args: argparse.Namespace) -> int:
     logs.setup(settings.log_level)
     if not args.provider_dir and settings.provider_dir == table.PACKAGES_DIR:
         raise ConfigError(["--provider-dir, BOX_PROVIDER_DIR or BOX_PROVIDER is required"])
-    provider = load_provider(find_provider(args.provider_dir) if args.provider_dir else settings.provider_dir)
+    provider = load_provider(
+        find_provider(args.provider_dir) if args.provider_dir else provider_dir(settings)
+    )
     settings = replace(settings, debug=False, cache_dir=(args.cache or settings.cache_dir).absolute())
     try:
         server = servers.provide(settings, provider, _installer_uid(settings, provider))

@@ -10,8 +10,8 @@ import argparse
 import os
 
 from stdiobox import logs
-from stdiobox import settings as table
 from stdiobox.cli import spawning
+from stdiobox.cli.served import load_served_provider, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = table.load(os.environ, required=table.DOOR)
+    settings = load_settings(os.environ)
     logs.setup(settings.log_level)
-    spawning.split(settings, [settings.provider_dir], ["serve"], has_store=not settings.store_url)
+    provider = load_served_provider(settings)
+    spawning.split(settings, [provider.directory], ["serve"], has_store=not settings.store_url)

@@ -37,10 +37,6 @@ def descends_from(ancestor: int, pid: int) -> bool:
     return False
 
 
-def runs_beside_us(pid: int) -> bool:
-    return _status(pid, "State")[:1] not in ([], ["Z"]) and not in_container(pid)
-
-
 def we_are_the_container() -> bool:
     """Whether the end of this process is the end of a container, and so of every process in it."""
     return os.getpid() == 1 or (os.getppid() == 1 and _status(1, "Name") == ["tini"])

@@ -14,10 +14,16 @@ from stdiobox.system.uids import UidRange
 SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm", "/dev/mqueue", "/run/lock")
 
 
-def reap(claimed: UidRange, run_dir: RunDir, slot: int, spawner: int) -> bool:
-    """Runs as root in a process of its own. `spawner` adopts orphans, so all that is ours is below it."""
+def is_vacant(claimed: UidRange, run_dir: RunDir, slot: int) -> bool:
+    """Enough before a start, and no fork: every owner, even a killed box's, was followed by `reap`."""
+    uid = claimed.uid(slot)
+    return not (os.path.lexists(run_dir.home(slot)) or processes.of_uids({uid}) or _files_of(uid))
+
+
+def reap(claimed: UidRange, run_dir: RunDir, slot: int, is_ours: Callable[[int], bool]) -> bool:
+    """Blocks, as root. A process of the slot's uid that is not ours is never signalled."""
     uid, home = claimed.uid(slot), run_dir.home(slot)
-    if not _end_processes(uid, spawner):
+    if not _end_processes(uid, is_ours):
         return False
     # Deleting as the slot, root cannot be tricked into deleting anything else.
     files = _files_of(uid)
@@ -28,12 +34,12 @@ def reap(claimed: UidRange, run_dir: RunDir, slot: int, spawner: int) -> bool:
     return True
 
 
-def _end_processes(uid: int, spawner: int) -> bool:
+def _end_processes(uid: int, is_ours: Callable[[int], bool]) -> bool:
     deadline = time.monotonic() + processes.KILL_TIMEOUT_SECONDS
     strangers: set[int] = set()
     while time.monotonic() < deadline:
         present, known_strangers = processes.of_uids({uid}), strangers
-        ours = {pid for pid in present if processes.descends_from(spawner, pid)}
+        ours = set(filter(is_ours, present))
         if strangers := present - ours:
             # Someone took this uid after our claim, a container perhaps. We leave both them and the slot.
             processes.kill(ours)
@@ -76,7 +82,10 @@ def _as(uid: int, work: Callable[[], bool]) -> bool:
 def _files_of(uid: int) -> list[str]:
     found = []
     for directory in SHARED_DIRECTORIES:
-        with suppress(FileNotFoundError, PermissionError), os.scandir(directory) as entries:
+        with (
+            suppress(FileNotFoundError, NotADirectoryError, PermissionError),
+            os.scandir(directory) as entries,
+        ):
             for entry in entries:
                 with suppress(FileNotFoundError):
                     if entry.stat(follow_symlinks=False).st_uid == uid:

@@ -14,16 +14,16 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from stdiobox.system import kernel, spawn_protocol
+from stdiobox.system import kernel, processes, spawn_protocol
 from stdiobox.system.forking import Program, Seat, StartError, fork_to, start_child
-from stdiobox.system.reaping import reap
+from stdiobox.system.reaping import is_vacant, reap
 from stdiobox.system.run_dir import RunDir
 from stdiobox.system.spawn_protocol import Request
 from stdiobox.system.uids import RANGE_SIZE, UidRange
 
 
 class Tenancy:
-    """A slot in use. It is reaped, holds its child, and is reaped again."""
+    """A slot in use. It is reaped unless it is vacant, holds its child, and is reaped."""
 
     def __init__(self, request: Request, channel: socket.socket) -> None:
         self.slot = request.slot
@@ -40,7 +40,11 @@ class Tenancy:
 
 
 class RootSpawner:
-    def __init__(self, programs: Mapping[str, Program], uids: UidRange, run_dir: RunDir) -> None:
+    def __init__(
+        self, programs: Mapping[str, Program], uids: UidRange, run_dir: RunDir, contained: bool
+    ) -> None:
+        self._pid = os.getpid()
+        self._contained = contained
         self._programs = programs
         self._uids = uids
         self._run_dir = run_dir
@@ -79,8 +83,11 @@ class RootSpawner:
         if objection := self._objection(request):
             with channel:
                 _tell(channel, error=objection, clean=request.slot not in self._quarantined)
+            return True
+        self._tenancies[request.slot] = tenancy = Tenancy(request, channel)
+        if is_vacant(self._uids, self._run_dir, request.slot):
+            self._reaped(tenancy, clean=True)
         else:
-            self._tenancies[request.slot] = tenancy = Tenancy(request, channel)
             self._reap(tenancy)
         return True
 
@@ -105,11 +112,14 @@ class RootSpawner:
     def _reap(self, tenancy: Tenancy) -> None:
         """In a process of its own, since one stubborn slot must not hold up the others."""
         if tenancy.reaper is None:
-            us = os.getpid()
             try:
-                tenancy.reaper = fork_to(lambda: reap(self._uids, self._run_dir, tenancy.slot, us))
+                tenancy.reaper = fork_to(lambda: reap(self._uids, self._run_dir, tenancy.slot, self._is_ours))
             except OSError:
                 self._reaped(tenancy, clean=False)
+
+    def _is_ours(self, pid: int) -> bool:
+        # We adopt orphans, so whatever a child started stays below us.
+        return self._contained or processes.descends_from(self._pid, pid)
 
     def _collect(self) -> None:
         with suppress(ChildProcessError):
@@ -168,9 +178,8 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     programs = {name: Program(*parts) for name, parts in plan["programs"].items()}
     run_dir = RunDir(*plan["run_dir"])
-    RootSpawner(programs, UidRange(*plan["uids"]), run_dir).serve(
-        socket.socket(fileno=plan["control"]), signals
-    )
+    spawner = RootSpawner(programs, UidRange(*plan["uids"]), run_dir, contained=plan["undertaker"] is None)
+    spawner.serve(socket.socket(fileno=plan["control"]), signals)
     run_dir.release()
     if plan["undertaker"] is not None:
         with suppress(OSError):

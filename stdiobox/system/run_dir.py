@@ -9,7 +9,6 @@ from typing import NamedTuple
 from stdiobox.system import processes, trees
 
 _HOME_PREFIX = "slot-"
-_WRAPPER = "wrapper"
 
 
 class RunDir(NamedTuple):
@@ -25,7 +24,12 @@ class RunDir(NamedTuple):
     @property
     def wrapper_dir(self) -> str:
         """Where the wrapper leaves files that children may read."""
-        return f"{self.path}/{_WRAPPER}"
+        return f"{self.path}/wrapper"
+
+    def slots(self) -> list[int]:
+        """Those that have a home here now."""
+        found = (re.fullmatch(f"{_HOME_PREFIX}([0-9]+)", name) for name in os.listdir(self.path))
+        return [int(match[1]) for match in found if match]
 
     def vacate(self, slot: int) -> bool:
         """Empty a slot that has no uid of its own. A process that changed its HOME is not found."""
@@ -39,11 +43,10 @@ class RunDir(NamedTuple):
 
     def clear(self) -> None:
         """Remove what a box left here, and nothing else."""
-        homes = [name for name in os.listdir(self.path) if re.fullmatch(f"{_HOME_PREFIX}[0-9]+", name)]
-        if homes:
+        if homes := list(map(self.home, self.slots())):
             processes.kill_until_gone(lambda: processes.at_home(f"{self.path}/{_HOME_PREFIX}", self.path))
-        for name in [*homes, _WRAPPER]:
-            trees.remove(f"{self.path}/{name}")
+        for directory in [*homes, self.wrapper_dir]:
+            trees.remove(directory)
 
     def release(self) -> None:
         with suppress(OSError):

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from stdiobox.system import processes
 from stdiobox.system.forking import fork_to
+from stdiobox.system.reaping import reap
 from stdiobox.system.run_dir import RunDir
 from stdiobox.system.uids import UidRange
 
@@ -43,7 +44,9 @@ def engage(command: Sequence[str], uids: UidRange, run_dir: RunDir) -> int:
 
 
 def main() -> None:
-    claimed, run_dir = json.loads(sys.argv[-1])
-    uids = UidRange(*claimed).uids
-    processes.kill_until_gone(lambda: filter(processes.runs_beside_us, processes.of_uids(uids)))
-    RunDir(*run_dir).release()
+    uids, homes = json.loads(sys.argv[-1])
+    run_dir = RunDir(*homes)
+    for slot in run_dir.slots():
+        # The spawner's orphans have gone to init, so descent no longer tells them from others.
+        reap(UidRange(*uids), run_dir, slot, lambda pid: not processes.in_container(pid))
+    run_dir.release()

@@ -57,7 +57,17 @@ def test_a_first_start_installs_and_the_next_needs_no_network(podman, image, hom
         beside = podman("exec", "--env", "BOX_DEBUG=1", box.id, "stdio-box", "debug-spawn")
         assert json.loads(beside.stdout)["uid"] == 21024
         assert box.stop() == 0
-        box.options = (*volumes, "--network", "none")
+        # The cache is carried to another volume, as for a host that never has a network.
+        both = ("--volume", "first-cache:/from", "--volume", "carried-cache:/cache")
+        podman("run", "--rm", *both, image, "sh", "-c", "tar -C /from -c . | tar -C /cache -x")
+        box.options = (
+            "--volume",
+            "first-store:/data",
+            "--volume",
+            "carried-cache:/cache",
+            "--network",
+            "none",
+        )
         box.start()
         assert [event["from_cache"] for event in box.events("provider_installed")] == [True]
         answer = box.post_inside(*tool_request("get_current_time", arguments))

@@ -21,15 +21,15 @@ STRAY = """
 import subprocess
 result = [os.getpid(), subprocess.Popen(["sleep", "600"], start_new_session=True, env={}, cwd="/").pid]
 """
-# Gets a new process id as fast as it can, so that no list of processes is ever up to date.
+# Keeps moving to a new process id, so that a list of processes is out of date when it is used.
 HOPPER = """
 import fcntl, time
 fcntl.flock(lock := open(path), fcntl.LOCK_EX)
 if not os.fork():
     os.setsid()
-    until = time.monotonic() + 60
+    until = time.monotonic() + 120
     while time.monotonic() < until and not os.fork():
-        time.sleep(0.001)
+        time.sleep(0.005)
     os._exit(0)
 """
 
@@ -72,15 +72,18 @@ def test_a_slot_is_empty_before_its_next_owner_starts(launched, home):
 
 
 @pytest.mark.parametrize("victim", ["wrapper", "spawner"])
-def test_when_either_half_dies_the_box_fails_and_leaves_no_process(launched, victim):
-    with launched() as box:
+def test_when_either_half_dies_the_box_fails_and_leaves_no_process(launched, home, victim):
+    (path := home / "lock").write_text("")
+    with launched() as box, path.open() as lock:
         enrol(box)
+        run(box, HOPPER, path=str(path))
         spawner = spawner_of(box)
         everyone = [spawner.pid, *run(box, STRAY), *run(box, STRAY, BOB)]
         (spawner if victim == "spawner" else box.process).kill()
         assert box.process.wait(60) == (1 if victim == "spawner" else -signal.SIGKILL)
         wait_for(lambda: not any(map(alive, everyone)))
         wait_for(lambda: os.listdir(box.home / "run") == [])
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     assert bool(box.events("spawner_died")) == (victim == "spawner")
     assert "Traceback" not in box.log() and not box.events("internal_error")
 

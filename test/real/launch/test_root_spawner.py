@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -58,6 +59,13 @@ def test_the_wrapper_can_ask_for_nothing_but_an_installed_server_in_a_free_slot(
     channel.send(CLEAR)
     assert [json.loads(channel.recv(4096)).get(key) for key in ("exit", "clean")] == [-9, True]
     assert wrapper.ask(3)[1]["uid"] == started["uid"]
+
+
+def test_a_file_that_the_uid_left_earlier_is_gone_before_the_child_starts(wrapper):
+    with tempfile.NamedTemporaryFile(dir="/tmp", delete=False) as left:
+        os.fchown(left.fileno(), wrapper.uids.first, wrapper.uids.first)
+    _channel, started = wrapper.ask()
+    assert alive(started["pid"]) and not os.path.exists(left.name)
 
 
 def test_a_packet_that_is_no_request_ends_the_spawner_and_its_children(wrapper):
