@@ -150,5 +150,5 @@ def _store(settings: Settings) -> Iterator[Finding]:
     if matches:
         yield Finding("key", Verdict.OK, "BOX_STORE_KEY opens the store's secrets.")
     else:
-        cure = "Restore the old key, or run `credsctl store rekey --old-key-file FILE`, or enter the secrets again."
+        cure = "Restore the old key, run `credsctl store rekey`, or enter the secrets again."
         yield Finding("key", Verdict.FAIL, "BOX_STORE_KEY is not the key that sealed the secrets.", cure)

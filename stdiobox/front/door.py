@@ -17,9 +17,8 @@ from stdiobox.settings import Settings
 from stdiobox.wire import eras, jsonrpc, mirrors, results, sse
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.http import JSON, Exchange, HttpError
-from stdiobox.wire.jsonrpc import Members, RpcError
+from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, RpcError
 
-MAX_BATCH_MESSAGES = 64
 # The last revision that allows arrays, and the one meant when there is no version header.
 BATCH_VERSION = "2025-03-26"
 
@@ -72,7 +71,7 @@ class Door:
             await exchange.reply(status, answer, JSON if answer else ())
 
     async def _answer_batch(self, exchange: Exchange, body: bytes) -> tuple[int, bytes]:
-        if (items := jsonrpc.items(body)) is None:
+        if (items := jsonrpc.batch(body)) is None:
             raise RpcError(jsonrpc.PARSE_ERROR, "Parse error: the message is not JSON.")
         version = exchange.headers.get("mcp-protocol-version", BATCH_VERSION)
         if version != BATCH_VERSION or not 0 < len(items) <= MAX_BATCH_MESSAGES:

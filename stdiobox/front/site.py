@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from stdiobox.front import form
 from stdiobox.refusals import Refusal
 from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
@@ -20,7 +21,7 @@ class Site:
         path = exchange.path
         if path in ("/mcp", "/mcp/"):
             await self.mcp(exchange)
-        elif path.startswith("/creds/"):
+        elif path.startswith(form.PREFIX):
             await self.form(exchange)
         elif path == "/healthz":
             await _probe(exchange, 200, self.health())
@@ -33,6 +34,9 @@ class Site:
 
 async def without_store(reason: Refusal, exchange: Exchange) -> None:
     """Every path of a box whose store cannot be opened. Waiting for a database is not ill health."""
+    if exchange.path.startswith(form.PREFIX):
+        await form.without_store(exchange)
+        return
     if exchange.path != "/healthz":
         await exchange.reply(503, encode({"error": reason.code}), (*JSON, ("Retry-After", "2")))
         return

@@ -26,9 +26,13 @@ MAX_OFFERED_BYTES = 256 * 1024
 # All replies that wait for slow readers together; beyond it the oldest is given up.
 MAX_STALLED_BYTES = 128 * 1024 * 1024
 
+# All request bodies in memory together. Small ones, and one alone, are always taken.
+MAX_HELD_BODY_BYTES = 128 * 1024 * 1024
+
 Headers = Iterable[tuple[str, str]]
 JSON = (("Content-Type", "application/json"),)
 
+_REASONS = {status.value: status.phrase for status in HTTPStatus}
 _END = h11.EndOfMessage()
 
 
@@ -50,6 +54,7 @@ class Shared:
     """What a server's connections have in common. Each dictionary is in order of age."""
 
     closing: bool = False
+    body_bytes: int = 0
     idle: dict[trio.CancelScope, None] = field(default_factory=dict)
     stalled: dict[trio.CancelScope, int] = field(default_factory=dict)
     watched: dict[int, trio.CancelScope] = field(default_factory=dict)
@@ -62,6 +67,7 @@ class Connection:
         self.shared = shared
         self.h11 = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
         self.unsent = bytearray()
+        self._body_bytes = 0
         self._deadline = 0.0
         self._received = 0
         self._fresh = True
@@ -135,6 +141,13 @@ class Connection:
             finally:
                 self.shared.idle.pop(scope, None)
         raise _too_slow() if self._received and trio.current_time() >= deadline else PeerGone
+
+    def hold_body(self, size: int) -> None:
+        """Count this much as the present request's body; 0 when the request is over."""
+        others = self.shared.body_bytes - self._body_bytes
+        if others and size > READ_BYTES and others + size > MAX_HELD_BODY_BYTES:
+            raise HttpError(503, "Too many large requests are under way. Try again shortly.")
+        self.shared.body_bytes, self._body_bytes = others + size, size
 
     def write_now(self, data: bytes) -> None:
         """Write what the socket takes at once, and keep the rest for `flush`."""
@@ -227,6 +240,7 @@ class Exchange:
             body += event.data
             if len(body) > limit:
                 raise _too_large(limit)
+            connection.hold_body(len(body))
         self._body = bytes(body)
         return self._body
 
@@ -283,9 +297,8 @@ def _response(
     framing = [] if length is None else [("Content-Length", str(length))]
     if close:
         framing.append(("Connection", "close"))
-    reason = HTTPStatus(status).phrase if status in iter(HTTPStatus) else ""
     encoded = [(name.encode(), value.encode("latin-1")) for name, value in (*headers, *framing)]
-    return h11.Response(status_code=status, reason=reason, headers=encoded)
+    return h11.Response(status_code=status, reason=_REASONS.get(status, ""), headers=encoded)
 
 
 def _too_slow() -> HttpError:

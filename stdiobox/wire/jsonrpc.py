@@ -1,6 +1,7 @@
 """JSON-RPC messages. Ids, arguments and results stay raw JSON, so they pass through exactly."""
 
 import re
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
 
@@ -17,8 +18,7 @@ MISSING_CAPABILITY = -32021
 UNSUPPORTED_VERSION = -32022
 
 MAX_DEPTH = 200
-# The closing quote is optional so that an unterminated string is scanned once, not from each quote in it.
-STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+MAX_BATCH_MESSAGES = 64
 
 # An object, opened one level deep.
 Members = dict[str, Raw]
@@ -51,9 +51,11 @@ class Message(msgspec.Struct, gc=False):
 _decode_message = msgspec.json.Decoder(Message).decode
 _decode_members = msgspec.json.Decoder(Members).decode
 _decode_items = msgspec.json.Decoder(list[Raw]).decode
+_FIRST_ITEMS = [(f"item{number}", Raw, ABSENT) for number in range(MAX_BATCH_MESSAGES + 1)]
+_decode_batch = msgspec.json.Decoder(msgspec.defstruct("FirstItems", _FIRST_ITEMS, array_like=True)).decode
 _decode_string = msgspec.json.Decoder(str).decode
-_STRINGS = re.compile(STRING, re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_SLICE_BYTES = 64 * 1024
+_NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
@@ -76,10 +78,20 @@ def check_text(data: bytes) -> None:
         data.isascii() or data.decode()
     except UnicodeDecodeError:
         raise RpcError(PARSE_ERROR, "Parse error: the message is not UTF-8.") from None
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH:
-        steps = _STRINGS.sub(b"", data).translate(_STEPS, _NOT_BRACKETS)
-        if max(accumulate(memoryview(steps).cast("b")), default=0) > MAX_DEPTH:
-            raise RpcError(INVALID_REQUEST, f"Invalid request: JSON is nested more than {MAX_DEPTH} deep.")
+    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and any(depth > MAX_DEPTH for depth in _deepest(data)):
+        raise RpcError(INVALID_REQUEST, f"Invalid request: JSON is nested more than {MAX_DEPTH} deep.")
+
+
+def _deepest(data: bytes) -> Iterator[int]:
+    """The greatest depth in each slice of the text. Slices keep the memory small for any body."""
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_MARKS)
+    depth, inside = 0, 0
+    for start in range(0, len(marks), _SLICE_BYTES):
+        # With escaped quotes gone, every other piece between quotes is inside a string.
+        pieces = marks[start : start + _SLICE_BYTES].split(b'"')
+        depths = list(accumulate(memoryview(b"".join(pieces[inside::2])).cast("b"), initial=depth))
+        depth, inside = depths[-1], (inside + len(pieces) - 1) % 2
+        yield max(depths)
 
 
 def members(raw: bytes | Raw | None) -> Members | None:
@@ -95,6 +107,14 @@ def members(raw: bytes | Raw | None) -> Members | None:
 def items(raw: bytes | Raw) -> list[Raw] | None:
     try:
         return _decode_items(raw)
+    except ValueError:
+        return None
+
+
+def batch(raw: bytes) -> list[Raw] | None:
+    """Of a long array only the first `MAX_BATCH_MESSAGES + 1`, so that a huge one costs no memory."""
+    try:
+        return [item for item in msgspec.structs.astuple(_decode_batch(raw)) if item]
     except ValueError:
         return None
 

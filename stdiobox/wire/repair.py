@@ -4,7 +4,8 @@ import re
 
 from stdiobox.wire import jsonrpc
 
-_STRING_OR_NON_NUMBER = re.compile(jsonrpc.STRING + rb"|NaN|-?Infinity", re.DOTALL)
+# The closing quote is optional so that an unterminated string is scanned once, not from each quote in it.
+_STRING_OR_NON_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|NaN|-?Infinity', re.DOTALL)
 _HEX = rb"[0-9a-fA-F]"
 _ESCAPE = re.compile(
     rb"\\u[dD][89abAB]%b{2}\\u[dD][c-fC-F]%b{2}|(?P<half>\\u[dD][89a-fA-F]%b{2})|\\." % (_HEX, _HEX, _HEX)

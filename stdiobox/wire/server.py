@@ -153,6 +153,8 @@ class Server:
         except Exception as error:
             log.bug("request_failed", error)
             status, message = 500, "The box failed on this request. Its log says where."
+        finally:
+            connection.hold_body(0)
         if connection.h11.our_state in (h11.IDLE, h11.SEND_RESPONSE):
             body = encode({"error": HTTPStatus(status).name.lower(), "message": message})
             head_only = exchange is not None and exchange.method == "HEAD"

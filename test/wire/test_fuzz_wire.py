@@ -75,3 +75,22 @@ def test_lines_and_events_stay_within_their_limit(chunks):
         assert all(len(getattr(line, "head", line)) <= 16 for line in framer.feed(chunk))
     with suppress(sse.EventTooLarge):
         assert all(len(event.data) <= 16 for chunk in chunks for event in parser.feed(chunk))
+
+
+@given(
+    st.integers(190, 210), st.lists(st.text('[]{}"\\', max_size=6), max_size=5), st.sampled_from([1, 30_000])
+)
+def test_only_real_brackets_count_as_depth(depth, strings, times):
+    data = (
+        "[" * 100
+        + json.dumps(strings * times)[1:-1]
+        + "," * bool(strings)
+        + "[" * (depth - 100)
+        + "]" * depth
+    )
+    try:
+        jsonrpc.check_text(data.encode())
+    except jsonrpc.RpcError:
+        assert depth > jsonrpc.MAX_DEPTH
+    else:
+        assert depth <= jsonrpc.MAX_DEPTH

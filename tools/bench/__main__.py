@@ -31,7 +31,7 @@ def main() -> None:
         parser.error("run it as root: it needs a network namespace, and a uid for each child")
     if not args.inside:
         testbed.apt("iproute2", "postgresql")
-        testbed.system_box()
+        os.environ["BENCH_BIN"] = str(testbed.system_box())
         contenders.peer_commands(Path())
         os.execvp(
             "unshare", ["unshare", "--net", sys.executable, "-m", "tools.bench", "--inside", *args.parts]

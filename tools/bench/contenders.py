@@ -113,7 +113,9 @@ def new_box(home: Path, program: Path, tools: list[dict] = child.TOOLS, **env: o
     """As the image runs it: `launch`, a uid for each child, a log line and an audit row for each call."""
     override = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program, "BOX_REPLAY_MAX_ENTRIES": 5_000_000}
     directory = providers.write_provider(home, tools=tools)
-    return Box(home, provider_dir=directory, argv=["launch"], bin=testbed.system_box(), env=override | env)
+    return Box(
+        home, provider_dir=directory, argv=["launch"], bin=Path(os.environ["BENCH_BIN"]), env=override | env
+    )
 
 
 def contender(name: str, box: Box, subjects: Sequence[str] = ("ann@example.com",)) -> Contender:
