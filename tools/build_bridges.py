@@ -53,17 +53,20 @@ def sources(module: str) -> dict[Path, Path]:
         if source.suffix != ".py":
             raise SystemExit(f"{module} needs {name}, which is not pure Python and cannot go in a zipapp")
         found[Path(*(spec.parent or "").split("."), source.name)] = source
-        wanted += [name.rpartition(".")[0], *_imports(source, spec.parent)]
+        wanted += [name.rpartition(".")[0], *_imports(ast.parse(source.read_bytes()), spec.parent)]
     return found
 
 
-def _imports(source: Path, package: str | None) -> Iterator[str]:
-    for node in ast.walk(ast.parse(source.read_bytes())):
+def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:
+    for node in ast.iter_child_nodes(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             base = resolve_name("." * node.level + (node.module or ""), package)
             yield from (base, *(f"{base}.{alias.name}" for alias in node.names))
+        # An import in a handler is a fallback for an older Python.
+        elif not isinstance(node, ast.ExceptHandler):
+            yield from _imports(node, package)
 
 
 def _licences(files: dict[Path, Path]) -> dict[Path, Path]:

@@ -84,7 +84,8 @@ class Holder(Box):
         """The audit rows of that job's calls, oldest first, once there are so many."""
 
         def written():
-            rows = [row for row in self.audit() if row["event"] != "admin" and _job_of(row) == job_id]
+            rows = [row | {"detail": json.loads(row["detail"] or "{}")} for row in self.audit()]
+            rows = [row for row in rows if row["event"] != "admin" and row["detail"].get("job") == job_id]
             return len(rows) >= at_least and sorted(rows, key=lambda row: row["id"])
 
         return wait_for(written)
@@ -93,10 +94,6 @@ class Holder(Box):
         assert self.process.poll() is None, self.log()
         with socket.socket(socket.AF_UNIX) as probe:
             return probe.connect_ex(str(self.control)) == 0
-
-
-def _job_of(row):
-    return json.loads(row["detail"] or "{}").get("job")
 
 
 def write_remote(parent, url):

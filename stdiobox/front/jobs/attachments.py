@@ -73,6 +73,7 @@ class Attachments:
     async def drain(self, seconds: float) -> None:
         """Give the running calls this long, then detach every job."""
         jobs = [attachment.job for attachment in self._live.values()]
+        log.info("draining", seconds=seconds, jobs=len(jobs))
         for job in jobs:
             job.wind_down(seconds)
         for job in jobs:
@@ -80,7 +81,7 @@ class Attachments:
 
     def status(self) -> list[dict[str, Any]]:
         return [
-            {**_facts(each.job), "connections": len(each.connections)}
+            {**_facts(each.job), "connections": len(each.connections), "detaching": each.job.ended}
             for _, each in sorted(self._live.items())
         ]
 
