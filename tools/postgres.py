@@ -34,7 +34,7 @@ class Cluster:
         return f"postgresql://box:{self.password}@127.0.0.1:{self.port}/postgres"
 
     def new_store(self) -> str:
-        """The URL of an empty schema. A whole database for each test would be 300 files to make and remove."""
+        """The URL of an empty schema. A database for each test would be 300 files to make and remove."""
         name = f"box_{secrets.token_hex(6)}"
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"CREATE SCHEMA {name}")

@@ -103,8 +103,8 @@ class Postgres:
         cause = str(fault).strip().partition("\n")[0].rstrip(".")
         return unavailable(
             f"PostgreSQL: {cause}",
-            "Try again shortly; the box reconnects by itself. If it lasts, check that the database is up and "
-            "has room, and that the user in BOX_STORE_URL may log in and create tables.",
+            "Try again shortly. If it lasts, check that the database is up and has room, "
+            "and that the user in its URL may log in and create tables.",
         )
 
     def before_migration(self, found: int, wanted: int) -> None:

@@ -23,11 +23,11 @@ def lay_out_format(number, data_dir):
     return path
 
 
-def add_profile(tx, name, token=None):
-    profile = Profile(provider="echo", name=name, variant="token", created_by="test")
+def add_profile(tx, name, token=None, provider="echo", field="TOKEN"):
+    profile = Profile(provider=provider, name=name, variant="token", created_by="test")
     tx.profiles.add(profile)
     if token is not None:
-        tx.secrets.save(profile.id, {"TOKEN": Secret(token)})
+        tx.secrets.save(profile.id, {field: Secret(token)})
     return profile.id
 
 

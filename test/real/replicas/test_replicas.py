@@ -15,8 +15,11 @@ from urllib.parse import urlencode, urlsplit
 
 import pytest
 
+from stdiobox.settings import load as load_settings
+from stdiobox.store.opening import open_store
 from support.box import Box, refusal, sign, tool_request
 from support.daemons import answers, daemon
+from support.stores import add_profile
 from support.waiting import free_port, wait_for
 from tools import testbed
 
@@ -33,7 +36,10 @@ def boxes(cluster, tmp_path):
         # Together, on an empty database.
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(running.enter_context, pair))
-        pair[0].account("fake/shared", "default", FAKE_TOKEN="token-one")
+        with open_store(load_settings(pair[0].env)) as store, store.write() as tx:
+            tx.bindings.put(
+                "fake", "default", add_profile(tx, "shared", "token-one", "fake", "FAKE_TOKEN"), "test"
+            )
         yield pair
 
 
