@@ -172,5 +172,5 @@ def test_a_refusal_has_one_audit_row_with_its_reason(holder):
     with JobSocket(holder.attach("audited")["socket"]) as job:
         job.error("upper", GOOD["upper"])
         job.text("whoami")
-    rows = [(row["outcome"], json.loads(row["detail"]).get("reason")) for row in holder.rows("audited", 2)]
+    rows = [(row["outcome"], row["detail"].get("reason")) for row in holder.rows("audited", 2)]
     assert rows == [("refused", "not_found"), ("ok", None)]
