@@ -18,7 +18,8 @@ from tools.fake_vendor import FakeVendor, write_provider
 
 @contextmanager
 def enrolled(home):
-    with FakeVendor() as vendor, Box(home, provider_dir=write_provider(home), env=LOOPBACK_VENDORS) as box:
+    env = {**LOOPBACK_VENDORS, "BOX_COMMAND": None}
+    with FakeVendor() as vendor, Box(home, provider_dir=write_provider(home), env=env) as box:
         box.account("acme/main", "default", **vendor.fields)
         yield box, vendor
 
