@@ -26,7 +26,7 @@ class Output:
 def add_command(
     subparsers: Subparsers,
     name: str,
-    run: "Callable[[argparse.Namespace, Session], Output]",
+    run: "Callable[[argparse.Namespace, Session], Output | None]",
     *examples: str,
 ) -> argparse.ArgumentParser:
     """The first line of `run`'s docstring is the summary, and all of it the description."""
