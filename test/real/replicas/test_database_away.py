@@ -112,21 +112,30 @@ async def test_callers_that_arrive_together_share_one_round_trip(settings):
     assert spent == 200 and commits <= 3
 
 
+# An index that takes its time, ahead of the unique ones: both inserts then pass the check for a conflict.
+WIDEN_THE_RACE = [
+    "CREATE FUNCTION slow(text) RETURNS int IMMUTABLE LANGUAGE plpgsql"
+    " AS 'BEGIN PERFORM pg_sleep(0.2); RETURN 1; END'",
+    "CREATE INDEX ON spent_ids (slow(digest))",
+    "ALTER TABLE spent_ids DROP CONSTRAINT spent_ids_pkey, DROP CONSTRAINT spent_ids_expires_at_digest_key",
+    "ALTER TABLE spent_ids ADD PRIMARY KEY (digest), ADD UNIQUE (expires_at, digest)",
+]
+
+
 def test_replicas_that_claim_the_same_ids_at_the_same_instant_share_them_out(settings):
-    rounds, together = 300, threading.Barrier(3, timeout=60)
+    together, wanted = threading.Barrier(2, timeout=60), [SpentId(digest, 2**40) for digest in "abc"]
 
-    def replica(number):
-        won = []
-        with open_store(settings) as store, store.pool.autocommit() as sql:
-            for turn in range(rounds):
-                wanted = [SpentId(f"{turn}-{each}", 2**40) for each in range(20)]
-                together.wait()
-                won += SpentIds(sql).claim(wanted[::-1] if number % 2 else wanted)[1]
-        return won
+    def replica(order):
+        with store.pool.autocommit() as sql:
+            together.wait()
+            return SpentIds(sql).claim(order)[1]
 
-    with ThreadPoolExecutor(3) as threads:
-        won = [digest for share in threads.map(replica, range(3)) for digest in share]
-    assert len(won) == len(set(won)) == rounds * 20
+    with open_store(settings) as store, ThreadPoolExecutor(2) as threads:
+        with store.write() as tx:
+            for statement in WIDEN_THE_RACE:
+                tx.sql.run(statement)
+        first, second = threads.map(replica, [wanted, wanted[::-1]])
+    assert sorted([*first, *second]) == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,11 @@ from urllib.parse import urlencode, urlsplit
 import pytest
 
 from stdiobox.settings import load as load_settings
+from stdiobox.store.audit import AuditFilter
 from stdiobox.store.opening import open_store
 from support.box import Box, refusal, sign, tool_request
 from support.daemons import answers, daemon
-from support.stores import add_profile
+from support.stores import add_profile, audit_rows
 from support.waiting import free_port, wait_for
 from tools import testbed
 
@@ -96,7 +97,9 @@ def load(client):
 
 
 def calls_run(*boxes):
-    return sum(len(box.seen(method="tools/call")) for box in boxes)
+    """By the children's own journals. They are not parsed, because this is polled under load."""
+    journals = [path for box in boxes for path in box.home.glob("child.jsonl")]
+    return sum(path.read_bytes().count(b'"tools/call"') for path in journals)
 
 
 def wait_for_calls_on(*boxes):
@@ -129,7 +132,8 @@ def test_a_rolling_restart_loses_no_call(boxes, router):
             wait_for_calls_on(box)
     assert {attempt.outcome for attempt in attempts} == {"ok"}
     assert calls_run(*boxes) == len(attempts)
-    wait_for(lambda: len(boxes[0].audit("--event", "call")) == len(attempts))
+    with open_store(load_settings(boxes[0].env)) as store:
+        wait_for(lambda: len(audit_rows(store, AuditFilter(event="call"))) == len(attempts))
 
 
 def test_a_killed_replica_loses_only_its_calls_in_flight(boxes, router):
