@@ -57,6 +57,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
+              # Uids need CHOWN, SETGID and SETUID. KILL lets SIGTERM reach processes of other uids. The other
+              # two are for a container that restarts on volumes that its last run gave away.
               add: [CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID, SETUID]
           # The box listens once its server is installed.
           startupProbe:
