@@ -16,6 +16,8 @@ from stdiobox.egress.streams import Remainder, splice
 
 BODY_PAUSE_SECONDS = 30
 LINGER_SECONDS = 5
+# A quick exchange is spared the cost of watching for a hang-up.
+WATCH_AFTER_SECONDS = 0.1
 
 
 def bad_request(reason: str) -> Blocked:
@@ -108,6 +110,7 @@ async def _watch_for_hang_up(
     exchange: trio.CancelScope,
 ) -> None:
     with watch:
+        await trio.sleep(WATCH_AFTER_SECONDS)
         await body_read.wait()
         # One read only: a child that sends its next request early is still there.
         with suppress(*FAULTS):

@@ -82,8 +82,8 @@ class Reply:
                     await self.channel.receive()
                 except FAULTS as fault:
                     raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
-            if quiet.cancelled_caught:
-                return self._scrubber.pause()
+            if quiet.cancelled_caught and (data := self._scrubber.pause()):
+                break
         return data
 
     async def read_all(self, limit: int) -> bytes:

@@ -17,6 +17,11 @@ LEAD_CHARS = 4
 MAX_SPELLING_BYTES = 20
 WINDOW_STEP_BYTES = 4096
 
+_ALPHANUMERIC_RUN = re.compile(rb"[A-Za-z0-9]*")
+_ALPHANUMERIC_CODE = rb"(3[0-9]|[46][1-9a-fA-F]|[57][0-9aA])"
+# Two patterns, since `re` is many times faster when it can look for one literal first.
+_ALPHANUMERIC_ESCAPES = (re.compile(rb"%" + _ALPHANUMERIC_CODE), re.compile(rb"\\u00" + _ALPHANUMERIC_CODE))
+
 
 @dataclass(frozen=True)
 class _Needle:
@@ -52,14 +57,27 @@ class Patterns:
             _Needle(tuple(map(_spellings, secret.decode())), replacement)
             for secret, replacement in replacements.items()
         ]
+        self._anchors = {max(_ALPHANUMERIC_RUN.findall(secret), key=len) for secret in replacements}
         longest = max((len(needle.spellings) for needle in self._needles), default=0) * MAX_SPELLING_BYTES
         # No secret is longer than this in any spelling. It is rounded so that it does not tell a length.
         self.window = -(-longest // WINDOW_STEP_BYTES) * WINDOW_STEP_BYTES
         self._lead = _any_of(lead for needle in self._needles for lead in _leads(needle))
         self._first = _any_of({re.escape(way[:1]) for each in self._needles for way in each.spellings[0]})
 
+    def may_hold(self, data: bytes) -> bool:
+        """Whether the longest run of letters and digits of some secret is there.
+
+        Comparing character by character takes longer the more of a guess is right, and a child could time
+        that. It starts only on this evidence, which no guess produces.
+        """
+        unescaped = data
+        for escape in _ALPHANUMERIC_ESCAPES:
+            unescaped = escape.sub(lambda found: bytes([int(found[1], 16)]), unescaped)
+        forms = (data,) if len(unescaped) == len(data) else (data, unescaped)
+        return any(anchor in form for form in forms for anchor in self._anchors)
+
     def scrub(self, data: bytes) -> bytes:
-        return self.split(data, final=True)[0]
+        return self.split(data, final=True)[0] if self.may_hold(data) else data
 
     def split(self, data: bytes, *, final: bool) -> tuple[bytes, bytes]:
         """The scrubbed start of `data`, and the raw tail that could begin a secret."""
@@ -94,29 +112,34 @@ class Scrubber:
 
     def __init__(self, patterns: Patterns) -> None:
         self._patterns = patterns
+        # Kept back, in this order: what is scrubbed already, and what is not.
         self._clean = b""
-        self._tail = b""
+        self._raw = b""
+        # Whether `pause` might give something.
+        self.withholds = False
 
     def feed(self, data: bytes) -> bytes:
-        clean, self._tail = self._patterns.split(self._tail + data, final=False)
-        clean = self._clean + clean
-        outside_window = len(clean) + len(self._tail) - self._patterns.window
-        cut = max(outside_window, clean.rfind(b"\n") + 1, clean.rfind(b"\r") + 1)
-        self._clean = clean[cut:]
-        return clean[:cut]
-
-    @property
-    def withholds(self) -> bool:
-        return bool(self._clean)
+        clean, raw = self._clean, self._raw + data
+        if self._patterns.may_hold(raw):
+            scrubbed, raw = self._patterns.split(raw, final=False)
+            clean += scrubbed
+        # No whole secret is left in `raw`, and one that has only begun lies beyond the cut.
+        kept = clean + raw
+        cut = max(len(kept) - self._patterns.window, kept.rfind(b"\n") + 1, kept.rfind(b"\r") + 1)
+        self._clean, self._raw = clean[cut:], raw[max(0, cut - len(clean)) :]
+        self.withholds = cut < len(kept)
+        return kept[:cut]
 
     def pause(self) -> bytes:
         """The sender has gone quiet: give up all but a tail that could begin a secret."""
-        clean, self._clean = self._clean, b""
-        return clean
+        scrubbed, self._raw = self._patterns.split(self._raw, final=False)
+        clean, self._clean, self.withholds = self._clean, b"", False
+        return clean + scrubbed
 
     def finish(self, data: bytes = b"") -> bytes:
-        rest, self._tail = self._tail + data, b""
-        return self.pause() + self._patterns.scrub(rest)
+        clean, raw = self._clean, self._raw + data
+        self._clean, self._raw, self.withholds = b"", b"", False
+        return clean + self._patterns.scrub(raw)
 
 
 @lru_cache(maxsize=512)

@@ -15,38 +15,29 @@ from support.web_vendor import Vendor
 noise = st.text(st.characters(max_codepoint=255), max_size=12)
 
 
-def mostly(*usual):
-    return st.one_of(*[st.sampled_from(usual)] * 7, noise)
-
-
-headers = st.tuples(
-    mostly("Host", "Authorization", "Content-Length", "Transfer-Encoding", "Connection", "Upgrade", "Expect"),
-    mostly(
-        "$AT",
-        "Bearer $PH",
-        "Basic ====",
-        "Basic YTpi",
-        "$PH",
-        "0",
-        "5",
-        "chunked",
-        "close",
-        "websocket",
-        "100-continue",
-    ),
-).map(lambda pair: "{}: {}\r\n".format(*pair))
-requests = st.builds(
-    "{} {}{} {}\r\nHost: $AT\r\nProxy-Authorization: $LOGIN\r\n{}{}\r\n{}".format,
-    mostly("GET", "POST", "HEAD", "CONNECT", "OPTIONS"),
-    mostly("http://$AT", "http://$AT", "$AT", "", "https://$AT", "http://[::1", "http://x@$AT", "*"),
-    mostly("/api", "/api/x?y", "", "/api/..", "/%", "/api/#"),
-    mostly("HTTP/1.1", "HTTP/1.0", "HTTP/2.0"),
-    st.sampled_from(["", "Authorization: Bearer $PH\r\n"]),
-    st.lists(headers, max_size=2).map("".join),
-    mostly("", "", "hello", "2\r\nhi\r\n0\r\n\r\n"),
+# A request that passes, in parts; for each part, what else a child might write there.
+PARTS = {
+    "POST": ["GET", "HEAD", "CONNECT", "OPTIONS"],
+    " http://$AT": [" $AT", " ", " https://$AT", " http://[::1", " http://x@$AT", " *"],
+    "/api/x": ["/api?y", "", "/api/..", "/%", "/api/#"],
+    " HTTP/1.1\r\n": [" HTTP/1.0\r\n", " HTTP/2.0\r\n", " HTTP/1.1\n"],
+    "Host: $AT\r\n": ["", "Host: $AT\r\nHost: $AT\r\n", "Host: [\r\n"],
+    "Proxy-Authorization: $LOGIN\r\n": [""],
+    "Authorization: ": ["X-Copy: ", "Authorization : ", "Connection: authorization\r\nAuthorization: "],
+    "Bearer $PH": ["Basic ====", "Basic YTpiY", "$PH$PH", "Bearer\r\n $PH"],
+    "\r\nAccept: */*": ["\r\nUpgrade: websocket", "\r\nExpect: 100-continue", "\r\nConnection: close"],
+    "\r\nContent-Length: 2": ["", "\r\nContent-Length: 1", "\r\nTransfer-Encoding: chunked"],
+    "\r\n\r\nhi": ["\r\n\r\n", "\r\n\r\n2\r\nhi\r\n0\r\n\r\n"],
+}
+changes = st.sampled_from(list(PARTS)).flatmap(
+    lambda part: st.tuples(st.just(part), st.sampled_from(PARTS[part]) | noise | noise.map(part.__add__))
+)
+requests = st.lists(changes, max_size=3).map(
+    lambda found: "".join(dict(found).get(part, part) for part in PARTS)
 )
 CONNECT = "CONNECT $AT HTTP/1.0\r\nProxy-Authorization: $LOGIN\r\n\r\n"
-LAST = "\r\n\r\n\x00"
+# This is no request, so every conversation ends with a refusal at the latest.
+LAST = "\r\n\r\n\x00\r\n\r\n"
 
 
 def test_no_bytes_crash_the_proxy_or_move_the_secret(tmp_path, capfd):
@@ -60,21 +51,21 @@ def test_no_bytes_crash_the_proxy_or_move_the_secret(tmp_path, capfd):
         words = {"$AT": f"127.0.0.1:{vendor.port}", "$PH": shield.values["TOKEN"]}
         words["$LOGIN"] = trying_child.proxy_login(shield.env)
 
-        @given(st.sampled_from(["", CONNECT]), st.lists(requests | noise, max_size=3))
+        @given(st.sampled_from(["", CONNECT]), st.lists(requests, min_size=1, max_size=3))
         def send(opening, parts):
             text = re.sub(r"\$(AT|PH|LOGIN)", lambda word: words[word[0]], "".join([opening, *parts, LAST]))
             received = b""
             with socket.create_connection(("127.0.0.1", shield.port), 60) as connection, suppress(OSError):
                 connection.sendall(text.encode("latin-1"))
-                # The proxy takes the end of input for a hang-up, so first give it time to answer.
-                connection.settimeout(0.05)
-                while data := connection.recv(65536):
+                connection.settimeout(2)
+                while b"stdio-box shield" not in received and (data := connection.recv(65536)):
                     received += data
             assert TOKEN.encode() not in received
 
         send()
         assert shield.request(vendor.url)["status"] == 200
     assert "egress_connection_failed" not in capfd.readouterr().err
+    assert len(vendor.seen) > 1, "no generated request got as far as the vendor"
     for seen in vendor.seen:
         assert seen.target.startswith("/api")
         assert seen.text().count(TOKEN) == (seen.headers["Authorization"] or "").count(TOKEN)

@@ -7,6 +7,7 @@ import json
 import socket
 import ssl
 import threading
+import time
 import zlib
 from contextlib import closing
 from urllib.parse import quote
@@ -124,6 +125,18 @@ def test_an_event_arrives_while_its_stream_is_open_and_a_hang_up_reaches_the_ven
         expected = f"data: {shield.values['TOKEN']}\n\nno line end, then ".encode()
         assert response.read(len(expected)) == expected
     wait_for(lambda: vendor.hang_ups)
+
+
+def test_a_vendor_that_pauses_inside_the_secret_neither_leaks_it_nor_ends_the_reply(shield, vendor):
+    def answer(exchange):
+        exchange.begin()
+        exchange.chunk(TOKEN[:9].encode())
+        time.sleep(3 * replies.QUIET_SECONDS)
+        exchange.chunk(TOKEN[9:].encode())
+        exchange.chunk(b"")
+
+    vendor.answer = answer
+    assert shield.request(vendor.url)["body"] == shield.values["TOKEN"]
 
 
 def test_open_streams_and_the_port_end_with_the_instance(tmp_path, vendor):

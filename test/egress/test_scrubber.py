@@ -109,6 +109,11 @@ def test_chunk_sizes_do_not_tell_a_right_guess_from_a_wrong_one(length):
     assert len(right) == len(wrong)
 
 
+def test_a_guess_that_is_nearly_right_starts_no_comparison_that_a_child_could_time():
+    patterns = Patterns([(b"ghp_0123456789abcdef", PLACEHOLDER)])
+    assert not patterns.may_hold(b"ghp_0123456789abcde?") and patterns.may_hold(b"ghp_0123456789abcde%66")
+
+
 def test_an_endless_line_is_held_in_bounded_memory():
     scrubber = Scrubber(PATTERNS)
     assert sum(len(scrubber.feed(b"tok" * 1000)) for _ in range(10)) == 30_000 - PATTERNS.window
