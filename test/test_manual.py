@@ -1,0 +1,44 @@
+"""The manual follows the code."""
+
+import re
+from pathlib import Path
+
+from tools import settings_page
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    ROOT / "README.md",
+    *sorted((ROOT / "docs").rglob("*.md")),
+    *sorted(ROOT.glob("providers/*/README.md")),
+]
+
+
+def test_the_settings_page_is_the_settings_table():
+    assert settings_page.PAGE.read_text() == settings_page.rendered(), "run python -m tools.settings_page"
+
+
+def test_every_error_code_is_on_the_errors_page():
+    source = "".join(path.read_text() for path in (ROOT / "stdiobox").rglob("*.py"))
+    codes = set(re.findall(r'Refusal\(\s*"([a-z_]+)"', source))
+    assert len(codes) > 30
+    assert codes - set(re.findall(r"`([a-z_]+)`", (ROOT / "docs/errors.md").read_text())) == set()
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = []
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)", PAGES[0].read_text()))
+    assert listed == {page.name for page in (ROOT / "docs").glob("*.md")}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
