@@ -34,7 +34,8 @@ class Seen:
     body: bytes
 
     def text(self):
-        return f"{self.method} {self.target}\n{self.headers}\n{self.body.decode('latin-1')}"
+        headers = "".join(f"{name}: {value}\n" for name, value in self.headers.items())
+        return f"{self.method} {self.target}\n{headers}\n{self.body.decode('latin-1')}"
 
 
 class Loopback(socketserver.ThreadingTCPServer):
