@@ -11,12 +11,14 @@ import h11
 import trio
 
 from stdiobox import logs
-from stdiobox.wire.http import JSON, Connection, Exchange, HttpError, PeerGone, Shared
+from stdiobox.wire.connection import Connection, HttpError, PeerGone, Shared
+from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
 
 MAX_CONNECTIONS = 2048
 BACKLOG = 1024
 HANGUP_POLL_SECONDS = 0.1
+IDLE_POLL_SECONDS = 1
 # At a drain, a request that is already on its way over an idle connection is still served.
 IDLE_GRACE_SECONDS = 0.25
 ACCEPT_RETRY_SECONDS = 0.1
@@ -55,6 +57,7 @@ class Server:
         with self._serving:
             async with trio.open_nursery() as watchers:
                 watchers.start_soon(self._watch_hangups)
+                watchers.start_soon(self._expire_idle)
                 async with trio.open_nursery() as connections:
                     with self._listener:
                         with self._accepting:
@@ -101,7 +104,7 @@ class Server:
         if (oldest := next(iter(self._shared.idle), None)) is None:
             return False
         del self._shared.idle[oldest]
-        oldest.cancel()
+        trio.lowlevel.notify_closing(oldest)
         return True
 
     async def _close_idle(self) -> None:
@@ -110,8 +113,17 @@ class Server:
             while self._evict_idle():
                 pass
 
+    # The next two look at all connections at once: a timer and a task for each call cost as much as the call.
+
+    async def _expire_idle(self) -> None:
+        while True:
+            await trio.sleep(IDLE_POLL_SECONDS)
+            now = trio.current_time()
+            for sock, deadline in self._shared.idle.items():
+                if deadline <= now:
+                    trio.lowlevel.notify_closing(sock)
+
     async def _watch_hangups(self) -> None:
-        # One poll for all calls, because a watching task for each would cost more than a small call does.
         while True:
             await self._shared.watch_wanted.wait()
             await trio.sleep(HANGUP_POLL_SECONDS)
@@ -143,7 +155,7 @@ class Server:
         """Whether the connection can take another request."""
         exchange = None
         try:
-            exchange = await connection.next_exchange()
+            exchange = Exchange(connection, await connection.next_request())
             await self._handler(exchange)
             return connection.h11.our_state is h11.DONE and connection.h11.their_state is h11.DONE
         except PeerGone:

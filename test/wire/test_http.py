@@ -5,14 +5,15 @@ import trio
 import trio.testing
 
 from stdiobox.tasks import beside
-from stdiobox.wire import http, server
+from stdiobox.wire import connection, server
 
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nHost: a\r\n"
 
 
 @pytest.fixture
-def clock():
+def clock(monkeypatch):
+    monkeypatch.setattr(server, "IDLE_POLL_SECONDS", 5)
     # Loopback delivery is not instant on a loaded machine, so the clock waits a little before it jumps.
     return trio.testing.MockClock(autojump_threshold=0.02)
 
@@ -88,7 +89,7 @@ async def test_a_request_that_trickles_in_has_thirty_seconds_in_all(clock):
             await trio.sleep(7)
             await stream.send_all(b"X: y\r\n")
         assert b" 408 " in await stream.receive_some()
-        assert trio.current_time() - began == pytest.approx(30)
+        assert trio.current_time() - began == pytest.approx(30, abs=5)
 
 
 async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_is_closed(clock):
@@ -101,7 +102,7 @@ async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_i
             b"one",
             b"two",
         ]
-        assert trio.current_time() == pytest.approx(http.KEEP_ALIVE_SECONDS)
+        assert trio.current_time() == pytest.approx(connection.KEEP_ALIVE_SECONDS, abs=5)
 
 
 async def test_a_bug_in_a_handler_is_a_500_and_its_text_is_not_logged(capsys, clock):
@@ -128,14 +129,14 @@ async def test_at_the_cap_a_silent_connection_makes_room_and_busy_ones_do_not(mo
 
 
 async def test_replies_that_nobody_reads_are_given_up_by_size_and_by_time(monkeypatch, clock):
-    monkeypatch.setattr(http, "MAX_STALLED_BYTES", 2**25 + 2**24)
+    monkeypatch.setattr(connection, "MAX_STALLED_BYTES", 2**25 + 2**24)
     async with serving() as (connect, running):
         streams = []
         for _ in range(2):
             streams.append(await connect(GET.replace(b"/ ", b"/large ")))
             await trio.sleep(1)
         assert running._open == 1
-        await trio.sleep(http.REPLY_SECONDS)
+        await trio.sleep(connection.REPLY_SECONDS)
         assert running._open == 0
         assert all([len(await everything(stream)) < 2**25 for stream in streams])
 

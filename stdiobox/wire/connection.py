@@ -1,0 +1,213 @@
+"""One HTTP/1.1 connection of a server, over h11.
+
+The socket is a plain non-blocking one, and Trio is asked only to wait: a read or write that can
+complete at once costs no trip through the scheduler.
+"""
+
+import socket
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from http import HTTPStatus
+
+import h11
+import trio
+
+MAX_HEAD_BYTES = 64 * 1024
+REQUEST_SECONDS = 30
+KEEP_ALIVE_SECONDS = 75
+REPLY_SECONDS = 60
+LINGER_SECONDS = 2
+READ_BYTES = 64 * 1024
+# All replies that wait for slow readers together; beyond it the oldest is given up.
+MAX_STALLED_BYTES = 128 * 1024 * 1024
+
+# All request bodies in memory together. Small ones, and one alone, are always taken.
+MAX_HELD_BODY_BYTES = 128 * 1024 * 1024
+
+Headers = Iterable[tuple[str, str]]
+
+_REASONS = {status.value: status.phrase for status in HTTPStatus}
+END = h11.EndOfMessage()
+
+
+class HttpError(Exception):
+    """A request that gets this status and no further thought."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+
+
+class PeerGone(Exception):
+    """Nothing more can be said on this connection."""
+
+
+@dataclass
+class Shared:
+    """What a server's connections have in common. Each dictionary is in order of age."""
+
+    closing: bool = False
+    body_bytes: int = 0
+    idle: dict[socket.socket, float] = field(default_factory=dict)
+    stalled: dict[trio.CancelScope, int] = field(default_factory=dict)
+    watched: dict[int, trio.CancelScope] = field(default_factory=dict)
+    watch_wanted: trio.Event = field(default_factory=trio.Event)
+
+
+class Connection:
+    def __init__(self, sock: socket.socket, shared: Shared) -> None:
+        self.sock = sock
+        self.shared = shared
+        self.h11 = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self.unsent = bytearray()
+        self._body_bytes = 0
+        self._deadline = 0.0
+        self._received = 0
+        self._fresh = True
+
+    async def next_request(self) -> h11.Request:
+        if not self._fresh:
+            self.h11.start_next_cycle()
+        self._received = len(self.h11.trailing_data[0])
+        if self._received:
+            await trio.lowlevel.checkpoint()
+        elif not self._fresh:
+            await self._wait_idle(trio.current_time() + KEEP_ALIVE_SECONDS)
+        self._fresh = False
+        self._deadline = trio.current_time() + REQUEST_SECONDS
+        if not self._received:
+            await self._receive()
+        request = await self.next_event()
+        if not isinstance(request, h11.Request):
+            raise PeerGone
+        if (
+            self._received > MAX_HEAD_BYTES
+            and self._received - len(self.h11.trailing_data[0]) > MAX_HEAD_BYTES
+        ):
+            raise HttpError(431, f"The headers are larger than {MAX_HEAD_BYTES} bytes.")
+        return request
+
+    async def next_event(self) -> object:
+        try:
+            while (event := self.h11.next_event()) is h11.NEED_DATA:
+                await self._receive()
+        except h11.RemoteProtocolError as error:
+            # h11's own text may quote a header, and so a token.
+            if error.error_status_hint == 431:
+                raise HttpError(431, f"The headers are larger than {MAX_HEAD_BYTES} bytes.") from None
+            raise HttpError(400, "The request is not valid HTTP/1.1.") from None
+        return event
+
+    async def _receive(self) -> None:
+        if self._received > READ_BYTES:
+            await trio.lowlevel.checkpoint()
+        while (data := self._read_now()) is None:
+            if self.h11.their_state is h11.IDLE:
+                await self._wait_idle(self._deadline)
+                continue
+            with trio.move_on_at(self._deadline):
+                await trio.lowlevel.wait_readable(self.sock)
+                continue
+            raise _too_slow()
+        if not data and not self._received:
+            raise PeerGone
+        if trio.current_time() > self._deadline:
+            raise _too_slow()
+        self._received += len(data)
+        self.h11.receive_data(data)
+
+    def _read_now(self) -> bytes | None:
+        try:
+            return self.sock.recv(READ_BYTES)
+        except BlockingIOError:
+            return None
+        except OSError:
+            raise PeerGone from None
+
+    async def _wait_idle(self, deadline: float) -> None:
+        """Wait for a request's head. The server ends the wait: at the deadline, or when full or closing."""
+        self.shared.idle[self.sock] = deadline
+        try:
+            await trio.lowlevel.wait_readable(self.sock)
+        except trio.ClosedResourceError:
+            raise (_too_slow() if self._received and trio.current_time() >= deadline else PeerGone) from None
+        finally:
+            self.shared.idle.pop(self.sock, None)
+
+    def hold_body(self, size: int) -> None:
+        """Count this much as the present request's body; 0 when the request is over."""
+        others = self.shared.body_bytes - self._body_bytes
+        if others and size > READ_BYTES and others + size > MAX_HELD_BODY_BYTES:
+            raise HttpError(503, "Too many large requests are under way. Try again shortly.")
+        self.shared.body_bytes, self._body_bytes = others + size, size
+
+    def write_now(self, data: bytes) -> None:
+        """Write what the socket takes at once, and keep the rest for `flush`."""
+        try:
+            if self.unsent:
+                self.unsent += data
+                del self.unsent[: self.sock.send(self.unsent)]
+            elif (sent := self.sock.send(data)) < len(data):
+                self.unsent += memoryview(data)[sent:]
+        except BlockingIOError:
+            self.unsent = self.unsent or bytearray(data)
+        except OSError:
+            raise PeerGone from None
+
+    async def flush(self) -> None:
+        stalled = self.shared.stalled
+        while stalled and sum(stalled.values()) + len(self.unsent) > MAX_STALLED_BYTES:
+            oldest = next(iter(stalled))
+            oldest.cancel()
+            del stalled[oldest]
+        with trio.move_on_after(REPLY_SECONDS) as scope:
+            stalled[scope] = len(self.unsent)
+            try:
+                while self.unsent:
+                    await trio.lowlevel.wait_writable(self.sock)
+                    self.write_now(b"")
+                return
+            finally:
+                stalled.pop(scope, None)
+        raise PeerGone
+
+    def head(self, status: int, headers: Headers, length: int | None) -> bytes:
+        if self.h11.their_state is h11.SEND_BODY:
+            # A refused request may have arrived whole; then the connection can serve another.
+            with suppress(h11.RemoteProtocolError):
+                while isinstance(self.h11.next_event(), h11.Data):
+                    pass
+        close = self.shared.closing or self.h11.their_state is not h11.DONE
+        return self.h11.send(_response(status, tuple(headers), length, close))
+
+    async def reply(self, status: int, body: bytes, headers: Headers, *, head_only: bool = False) -> None:
+        head = self.head(status, headers, len(body))
+        data = self.h11.send(h11.Data(body)) if body and not head_only else b""
+        self.write_now(head + data + self.h11.send(END))
+        if self.unsent:
+            await self.flush()
+
+    async def linger(self) -> None:
+        """Closing with unread input resets the connection, and the peer may lose the reply."""
+        with suppress(OSError), trio.move_on_after(LINGER_SECONDS):
+            self.sock.shutdown(socket.SHUT_WR)
+            while self._read_now() != b"":
+                await trio.lowlevel.wait_readable(self.sock)
+
+
+@lru_cache(maxsize=512)
+def _response(
+    status: int, headers: tuple[tuple[str, str], ...], length: int | None, close: bool
+) -> h11.Response:
+    framing = [] if length is None else [("Content-Length", str(length))]
+    if close:
+        framing.append(("Connection", "close"))
+    encoded = [(name.encode(), value.encode("latin-1")) for name, value in (*headers, *framing)]
+    return h11.Response(status_code=status, reason=_REASONS.get(status, ""), headers=encoded)
+
+
+def _too_slow() -> HttpError:
+    return HttpError(408, f"The request did not arrive within {REQUEST_SECONDS} seconds.")
