@@ -58,8 +58,11 @@ def test_a_first_start_installs_and_the_next_needs_no_network(podman, image, hom
         assert json.loads(beside.stdout)["uid"] == 21024
         assert box.stop() == 0
         # The cache is carried to another volume, as for a host that never has a network.
-        both = ("--volume", "first-cache:/from", "--volume", "carried-cache:/cache")
-        podman("run", "--rm", *both, image, "sh", "-c", "tar -C /from -c . | tar -C /cache -x")
+        archive = ("-v", f"{home}:/carry", "-w", "/cache", image, "python", "-m", "tarfile")
+        podman("run", "--rm", "-v", "first-cache:/cache", *archive, "-c", "/carry/cache.tar", ".")
+        podman(
+            "run", "--rm", "-v", "carried-cache:/cache", *archive, "--filter=tar", "-e", "/carry/cache.tar"
+        )
         box.options = (
             "--volume",
             "first-store:/data",

@@ -36,23 +36,26 @@ def test_a_child_is_kept_from_the_store_the_cache_and_its_neighbours(installed):
         processes = run(box, PROCESSES)
         assert [uid for uid, _ in processes.values()] == [0, 10001, 0, 20000], processes
         assert processes["1"][1].startswith("tini")
-        isolation.check_child_is_kept_out(box, "/data", int(list(processes)[1]))
         code = "result = [attempt(write, path) for path in (sys.argv[0], sys.prefix + '/new', '/cache/new')]"
         assert run(box, code) == ["EACCES"] * 3
         assert run(box, "import pwd; result = pwd.getpwuid(os.getuid()).pw_name") == "box-slot-0"
         isolation.check_slot_is_emptied_between_owners(box, "/etc/passwd")
+        box.account("fake/ann", f"user:{ANN}", FAKE_TOKEN=TOKENS[ANN])
+        isolation.check_child_is_kept_out(box, "/data", int(list(processes)[1]))
 
 
-def test_the_container_ends_non_zero_when_the_spawner_dies(installed, podman):
-    with installed() as box:
+def test_three_capabilities_are_enough_and_the_container_fails_when_the_spawner_dies(installed, podman):
+    with installed("--cap-drop", "ALL", "--cap-add", "CHOWN,SETUID,SETGID") as box:
         enrol(box)
-        podman("exec", box.id, "sh", "-c", f"kill -9 {run(box, 'result = os.getppid()')}", check=False)
+        isolation.check_slot_is_emptied_between_owners(box, "/etc/passwd")
+        assert run(box, "result = os.getuid()", BOB) == 20000
+        podman("exec", box.id, "sh", "-c", f"kill -9 {run(box, 'result = os.getppid()', BOB)}", check=False)
         assert podman("wait", box.id).stdout.strip() == "1" and box.events("spawner_died")
 
 
 @pytest.mark.parametrize(
     ("options", "uid"),
-    [(["--user", "1234:1234"], 1234), (["--cap-drop", "ALL"], 0), (["--cap-drop", "SETUID,SETGID"], 0)],
+    [(["--user", "1234:1234"], 1234), (["--cap-drop", "ALL"], 0), (["--cap-drop", "CHOWN"], 0)],
 )
 def test_without_the_right_to_change_uid_the_box_says_so_and_still_serves(installed, options, uid):
     with installed(*options) as box:

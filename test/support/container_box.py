@@ -26,6 +26,9 @@ class ContainerBox(Box):
         self.podman, self.image, self.options = podman, image, options
         self._running = ExitStack()
 
+    def __exit__(self, *_):
+        self._running.close()
+
     def run_arguments(self):
         settings = [f"--env={name}={value}" for name, value in self.env.items() if name.startswith("BOX_")]
         usual = ["--security-opt", "no-new-privileges", "--volume", f"{self.home}:{self.home}:ro"]

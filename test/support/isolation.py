@@ -82,7 +82,9 @@ def check_child_is_bare(box, run_dir):
     assert child["env"].pop("PATH").endswith(":/usr/local/bin:/usr/bin:/bin")
     user = f"box-slot-{uid - 20000}"
     own = {"HOME": home, "TMPDIR": home, "LANG": "C.UTF-8", "USER": user, "LOGNAME": user}
-    assert child["env"] == own | {"FAKE_TOKEN": "***"}
+    trust = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS") if "BOX_CA_FILE" in box.env else ()
+    rest = {name: value for name, value in child["env"].items() if name not in trust}
+    assert rest == own | {"FAKE_TOKEN": "***"}, rest
     assert box.get("/healthz").json()["isolation"] == "per_slot_uid"
     return uid
 
@@ -103,4 +105,4 @@ def check_slot_is_emptied_between_owners(box, keep):
     box.credsctl("profile", "delete", "fake/ann")
     wait_for(lambda: box.events("instance_stopped"))
     after = run(box, LOOK, BOB, **litter, keep=keep)
-    assert after == {"uid": litter["uid"], "stray": False, "paths": [], "home": [], "kept": True}
+    assert after == {"uid": litter["uid"], "stray": False, "paths": [], "home": [], "kept": True}, after
