@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 _INSTANCE_KEYS = ("state", "slot", "generation", "tools")
 # These say that the box is full, and nothing about the account.
 _NO_ROOM = ("instances_exhausted", "instance_busy")
+_READ_THE_TAIL = "stderr_tail has the server's last words. If a value is wrong, use creds_profile_rotate."
 
 
 async def check_profile(context: Context, actor: Actor, profile_id: str) -> dict[str, Any]:
@@ -43,7 +44,9 @@ async def check_profile(context: Context, actor: Actor, profile_id: str) -> dict
         "instance": probe.instance,
     }
     if probe.failure:
-        answer["error"] = probe.failure.as_json()
+        # A caller's hint sends them to creds_check, which is where this answer comes from.
+        cure = {"hint": _READ_THE_TAIL} if probe.failure.extra.get("stderr_tail") else {}
+        answer["error"] = probe.failure.as_json() | cure
     return answer
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from stdiobox.accounts import fields, names
-from stdiobox.accounts.checks import SKIPPED, Verdict
+from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import Actor, Change, Context
 from stdiobox.accounts.directory import needs_reentry, open_account
 from stdiobox.accounts.fields import Values
@@ -54,7 +54,7 @@ class Profiles:
             change.tx.profiles.add(profile)
             change.record("profile_create", profile.id, variant=variant.name)
             if not variant.secret_fields:
-                return _saved(change.save(profile, values, verdict))
+                return _saved(change.save(profile, values, verdict), verdict)
             return self._links.issue(change, profile, {}) if self._links.available else None
 
         if answer := await self._context.change(actor, write):
@@ -80,7 +80,7 @@ class Profiles:
         def write(change: Change) -> dict[str, Any]:
             current = self._unchanged(change.tx, profile, account)
             change.record("profile_rotate", profile.id, fields=sorted(changed), check=verdict.outcome)
-            return _saved(change.save(current, values, verdict))
+            return _saved(change.save(current, values, verdict), verdict)
 
         return await self._context.change(actor, write)
 
@@ -199,5 +199,11 @@ def _changed_meanwhile(profile_id: str) -> Refusal:
     )
 
 
-def _saved(profile: Profile) -> dict[str, Any]:
-    return {"profile": profile.id, "state": profile.state.value, "last_check": last_check_json(profile)}
+def _saved(profile: Profile, verdict: Verdict) -> dict[str, Any]:
+    answer = {"profile": profile.id, "state": profile.state.value, "last_check": last_check_json(profile)}
+    if verdict.outcome is Outcome.UNREACHABLE:
+        reason = verdict.worst.reason.rstrip(".")
+        answer["next"] = (
+            f"Saved, but the check could not be made ({reason}). Call creds_check before using it."
+        )
+    return answer

@@ -221,3 +221,8 @@ async def test_a_check_trusts_a_private_ca_only_when_told_to(tmp_path):
             with Desk(tmp_path / name, LOOPBACK_ALLOWED | env) as desk:
                 outcomes.append((await desk.submit(await create(desk, vendor), "good")).verdict.outcome)
     assert (outcomes, len(vendor.seen)) == ([Outcome.UNREACHABLE, Outcome.OK], 1)
+
+
+async def test_values_that_were_saved_without_a_check_say_so_and_why(desk):
+    made = await desk.tool("profile_create", name="a", variant="reader", fields={"FAKE_USER": "ann"})
+    assert made["last_check"]["ok"] is None and "only a running box" in made["next"]
