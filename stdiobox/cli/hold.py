@@ -115,7 +115,7 @@ def _split(settings: Settings, lineup: Lineup, lock: int, uid: int) -> NoReturn:
     spawning.split(
         settings,
         [provider.directory for provider in lineup.providers],
-        ["hold", "--lock-fd", str(lock), *sys.argv[2:]],
+        ["hold", "--lock-fd", str(lock), *(word for word in sys.argv[2:] if word != "--")],
         uid,
         optional={provider.name for provider in lineup.providers} - lineup.required,
         has_store=not settings.store_url,

@@ -6,15 +6,18 @@ with Holder(provider_dir) as holder:
         assert job.text("whoami")
 """
 
+import io
 import json
 import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
 
 from stdiobox.cli import holderctl
+from stdiobox.cli.credsctl.main import run as run_credsctl
 from support import providers
 from support.box import BIN, Box
 from support.waiting import wait_for
@@ -58,6 +61,17 @@ class Holder(Box):
         directory = next(each for each in self.providers if each.name == name)
         self.env |= {"BOX_PROVIDER": name, "BOX_PROVIDER_DIR": str(directory)}
         super().account(profile, *subjects, **fields)
+
+    def credsctl(self, *arguments, stdin="", check=True):
+        """In this process, which saves a start, unless the store has another owner for it to become."""
+        if "--spawner" not in self.options:
+            return super().credsctl(*arguments, stdin=stdin, check=check)
+        out = io.TextIOWrapper(printed := io.BytesIO(), write_through=True)
+        with tempfile.NamedTemporaryFile("w") as file, redirect_stdout(out):
+            print(stdin, file=file, flush=True)
+            code = run_credsctl(["--json", *(file.name if a == "-" else str(a) for a in arguments)], self.env)
+        assert not (check and code), printed.getvalue()
+        return json.loads(printed.getvalue())["result"] if check else json.loads(printed.getvalue())
 
     def ask(self, command, **params):
         """What `holderctl` would print, without its process. Raises Refusal."""
