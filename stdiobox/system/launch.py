@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -41,28 +41,19 @@ def launch(
     owners.check_dedicated("BOX_DATA_DIR", settings.data_dir)
     owners.check_dedicated("BOX_CACHE_DIR", settings.cache_dir)
     owners.check_dedicated("BOX_RUN_DIR", settings.run_dir)
-    to_install = [each for each in providers if servers.ready_program(settings, each) is None]
     with suppress(OSError):
         owners.make_parents(settings.run_dir)
     homes = run_dir.claim(str(settings.run_dir))
-    try:
+    with ExitStack() as on_failure:
+        on_failure.callback(homes.release)
         try:
-            claimed = _separate_uids(settings, providers, homes, uid, has_store)
+            claimed, why_shared = _separate_uids(settings, providers, homes, uid, has_store), ""
         except NoIsolation as reason:
-            # In the image that is a slip in a mount, which must not cost the isolation.
-            if isinstance(reason, Unreachable) and processes.we_are_the_container():
-                raise ConfigError([str(reason)]) from None
-            claimed, why_shared = None, str(reason)
-            if to_install:
-                log.warning("install_isolation_unavailable", reason=why_shared)
+            claimed, why_shared = None, _accept_shared_uid(reason, settings, providers)
         ready, failures = _provide_all(settings, providers, INSTALLER_UID if claimed else None, optional)
-    except BaseException:
-        homes.release()
-        raise
+        on_failure.pop_all()
     if claimed is None:
-        _become_shared_wrapper(
-            settings, wrapper_argv, Handover(homes, ready, failures, why_shared=why_shared)
-        )
+        _become_shared_wrapper(settings, wrapper_argv, Handover(homes, ready, failures, None, why_shared))
     control, spawner_pid = start_spawner(ready, claimed, homes)
     handover = Handover(homes, ready, failures, spawner_pid)
     env = _secrets_in_memory(settings, uid) | {"HOME": homes.wrapper_dir}
@@ -82,9 +73,8 @@ def check_installer(settings: Settings, providers: Sequence[Provider]) -> None:
             if (directory := settings.cache_dir / provider.name).is_dir() and not directory.is_symlink():
                 owners.give(directory, INSTALLER_UID, 0o755, ["*"])
     except OSError as error:
-        # A cache that was filled elsewhere and is mounted read-only needs no owner.
-        if error.errno != errno.EROFS:
-            raise _cannot_own(error) from None
+        # The installer meets any other fault too, and explains it; a filled, read-only cache is none.
+        _raise_if_not_permitted(error)
 
 
 def _separate_uids(
@@ -107,7 +97,8 @@ def _separate_uids(
             owners.give(settings.data_dir, uid, 0o700, STORE_FILES)
         os.chown(homes.wrapper_dir, uid, uid)
     except OSError as error:
-        raise _cannot_own(error) from None
+        _raise_if_not_permitted(error)
+        raise
     return claimed
 
 
@@ -119,11 +110,22 @@ def _claim_uids(wrapper_uid: int) -> UidRange:
     raise NoIsolation(f"no range of {uids.RANGE_SIZE} uids from {uids.FIRST_UID} up is unused")
 
 
-def _cannot_own(error: OSError) -> NoIsolation:
-    return NoIsolation(
-        f"the box cannot set up {error.filename} ({error.strerror}); it needs that writable, "
-        "and the capabilities CHOWN, DAC_OVERRIDE and FOWNER"
-    )
+def _raise_if_not_permitted(error: OSError) -> None:
+    """Only a missing right is a reason to share a uid; a full disk is not. EINVAL is an unmapped uid."""
+    if isinstance(error, PermissionError) or error.errno == errno.EINVAL:
+        raise NoIsolation(
+            f"the box cannot set up {error.filename} ({error.strerror}); "
+            "it needs the capabilities CHOWN, DAC_OVERRIDE and FOWNER"
+        ) from None
+
+
+def _accept_shared_uid(reason: NoIsolation, settings: Settings, providers: Sequence[Provider]) -> str:
+    # In the image that is a slip in a mount, which must not cost the isolation.
+    if isinstance(reason, Unreachable) and processes.we_are_the_container():
+        raise ConfigError([str(reason)]) from None
+    if not all(servers.ready_program(settings, each) for each in providers):
+        log.warning("install_isolation_unavailable", reason=str(reason))
+    return str(reason)
 
 
 def _provide_all(

@@ -188,6 +188,13 @@ def test_a_plain_user_gets_shared_uid_and_is_told_once(launched):
     assert "not started as root" in warning["reason"]
 
 
+def test_a_data_directory_that_cannot_be_made_is_an_error_and_no_reason_to_stay_root(launched):
+    box = launched()
+    (box.home / "data").write_text("a file")
+    done = subprocess.run([box.bin / "stdio-box", "launch"], env=box.env, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, f"error: File exists: {box.home}/data\n")
+
+
 def debug_spawn(box, python, **env):
     argv = [python, "-m", "stdiobox", "debug-spawn"]
     return subprocess.run(argv, env=box.env | env, cwd="/", capture_output=True, text=True)
