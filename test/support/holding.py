@@ -110,13 +110,13 @@ class Holder(Box):
             return probe.connect_ex(str(self.control)) == 0
 
 
-def write_remote(parent, url):
-    """The fake child's tools and fields, at a remote server."""
+def write_remote(parent, url, tools=None):
+    """A remote provider, by default with the fake child's tools."""
     server = {"remote": {"url": url, "auth": {"bearer": "FAKE_TOKEN"}}}
     token = providers.descriptor()["fields"][:1]
     variants = [{"name": "token", "fields": ["FAKE_TOKEN"], "checks": providers.TOOL_CHECK}]
     return providers.write_provider(
-        parent, schema_version=2, name="far", server=server, fields=token, variants=variants
+        parent, schema_version=2, name="far", server=server, fields=token, variants=variants, tools=tools
     )
 
 
