@@ -6,7 +6,6 @@ from typing import Protocol
 
 from stdiobox.settings import Settings
 from stdiobox.store.admission_local import LocalAdmission
-from stdiobox.store.admission_shared import SharedAdmission
 from stdiobox.store.journal import Journal
 from stdiobox.store.opening import Store
 from stdiobox.store.sqlite import Sqlite
@@ -29,11 +28,22 @@ class Admission(Protocol):
     async def ready(self) -> bool:
         """Whether a call would get past the store now."""
 
+    def recall(self) -> None:
+        """Blocks. Once, before the first call: learn what was spent before this box started."""
+
+    async def run(self) -> None:
+        """The background work; it never returns."""
+
 
 @contextlib.asynccontextmanager
 async def open_admission(store: Store, journal: Journal, settings: Settings) -> AsyncIterator[Admission]:
-    kind = LocalAdmission if isinstance(store.database, Sqlite) else SharedAdmission
-    admission = kind(store, journal, settings.replay_max_entries)
+    admission: Admission
+    if isinstance(store.database, Sqlite):
+        admission = LocalAdmission(store, journal, settings.replay_max_entries)
+    else:
+        from stdiobox.store.admission_shared import SharedAdmission
+
+        admission = SharedAdmission(store, journal, settings.replay_max_entries)
     await store.run(admission.recall)
     async with beside(admission.run):
         yield admission

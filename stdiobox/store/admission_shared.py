@@ -1,6 +1,7 @@
 """Admission for replicas on PostgreSQL: calls that arrive during one round trip share the next."""
 
 import time
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import trio
@@ -8,11 +9,12 @@ import trio
 from stdiobox import logs
 from stdiobox.refusals import Refusal
 from stdiobox.store import replay_refusals
+from stdiobox.store.claims import Claims
 from stdiobox.store.journal import Journal
 from stdiobox.store.opening import Store
 from stdiobox.store.replay import digest_of, last_second
-from stdiobox.store.spent import SpentId, SpentIds
 from stdiobox.store.sql import unavailable
+from stdiobox.tasks import beside
 
 WAIT_SECONDS = 5
 READY_WAIT_SECONDS = 2
@@ -39,7 +41,7 @@ class SharedAdmission:
         self._journal = journal
         self._limit = limit
         self._next = Trip()
-        self._lane = trio.CapacityLimiter(1)
+        self._claims = Claims(store)
         self._away = False
         # Every replica's ids at the last count, and ours since.
         self.remembered = 0
@@ -78,13 +80,13 @@ class SharedAdmission:
             self.remembered = tx.spent.count(int(time.time()))
 
     async def run(self) -> None:
-        async with trio.open_nursery() as tasks:
-            tasks.start_soon(self._tend)
-            while True:
-                await self._next.boarded.wait()
-                trip, self._next = self._next, Trip()
-                await self._make(trip)
-                trip.returned.set()
+        with closing(self._claims):
+            async with beside(self._tend):
+                while True:
+                    await self._next.boarded.wait()
+                    trip, self._next = self._next, Trip()
+                    await self._make(trip)
+                    trip.returned.set()
 
     async def _travel(self, trip: Trip) -> int:
         trip.boarded.set()
@@ -99,9 +101,8 @@ class SharedAdmission:
         return trip.revision
 
     async def _make(self, trip: Trip) -> None:
-        wanted = [SpentId(*each) for each in trip.wanted.items()]
         try:
-            trip.revision, trip.claimed = await self._store.run(self._claim, wanted, lane=self._lane)
+            trip.revision, trip.claimed = await self._claims.claim(trip.wanted)
         except Refusal as fault:
             if not self._away:
                 log.error("database_away", message=fault.message, hint=fault.hint)
@@ -111,10 +112,6 @@ class SharedAdmission:
                 log.info("database_back")
             self._away = False
             self.remembered += len(trip.claimed)
-
-    def _claim(self, wanted: list[SpentId]) -> tuple[int, set[str]]:
-        with self._store.pool.autocommit() as sql:
-            return SpentIds(sql).claim(wanted)
 
     async def _tend(self) -> None:
         """Keep the store's key state and the count of remembered ids fresh."""

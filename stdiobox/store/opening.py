@@ -32,7 +32,7 @@ class Store:
 
     def __init__(self, database: Database, store_key: Secret) -> None:
         self.database = database
-        self.pool = Pool(database)
+        self._pool = Pool(database)
         self._threads = trio.CapacityLimiter(THREADS)
         try:
             meta = self._bring_up_to_date(store_key)
@@ -49,7 +49,7 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        self.pool.close()
+        self._pool.close()
 
     @property
     def key_state(self) -> KeyState:
@@ -91,16 +91,16 @@ class Store:
 
     @contextlib.contextmanager
     def _transaction(self, access: Access) -> Iterator[Transaction]:
-        with self.pool.transaction(access) as sql:
+        with self._pool.transaction(access) as sql:
             transaction = Transaction(sql, self.keys)
             yield transaction
         self._key_check = transaction.meta.key_check
 
     def _bring_up_to_date(self, store_key: Secret) -> dict[str, str]:
-        with self.pool.transaction(Access.READ) as sql:
+        with self._pool.transaction(Access.READ) as sql:
             if schema.is_current(sql):
                 return schema.read_meta(sql)
-        with self.pool.transaction(Access.WRITE) as sql:
+        with self._pool.transaction(Access.WRITE) as sql:
             found = schema.migrate(sql, self.database, store_key)
             meta = schema.read_meta(sql)
         if 0 < found < schema.FORMAT:

@@ -17,7 +17,22 @@ class Pool:
         self._closed = False
 
     @contextlib.contextmanager
-    def autocommit(self) -> Iterator[Sql]:
+    def transaction(self, access: Access) -> Iterator[Sql]:
+        with self._borrow() as sql:
+            for statement in sql.dialect.begin[access]:
+                sql.run(statement)
+            yield sql
+            sql.run("COMMIT")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    @contextlib.contextmanager
+    def _borrow(self) -> Iterator[Sql]:
         try:
             connection = self._take()
             try:
@@ -32,21 +47,6 @@ class Pool:
             self._give_back(connection)
         except self.database.faults as fault:
             raise self.database.explain(fault) from None
-
-    @contextlib.contextmanager
-    def transaction(self, access: Access) -> Iterator[Sql]:
-        with self.autocommit() as sql:
-            for statement in sql.dialect.begin[access]:
-                sql.run(statement)
-            yield sql
-            sql.run("COMMIT")
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
 
     def _take(self) -> Connection:
         with self._lock:

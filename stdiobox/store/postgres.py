@@ -65,6 +65,7 @@ _SESSION = f"""
 class PostgresConnection:
     def __init__(self, parameters: dict[str, Any]) -> None:
         self._connection = psycopg.connect(autocommit=True, **parameters)
+        self.libpq = self._connection.pgconn
         try:
             self._connection.execute(_SESSION)
         except psycopg.Error:

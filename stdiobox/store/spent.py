@@ -21,22 +21,6 @@ class SpentIds:
         if spent:
             self._sql.append("spent_ids", {"digest": str, "expires_at": int}, spent, "ON CONFLICT DO NOTHING")
 
-    def claim(self, wanted: Sequence[SpentId]) -> tuple[int, set[str]]:
-        """PostgreSQL only, in one statement: the revision, and the digests that nobody had spent before."""
-        # In one order on every replica, so that overlapping batches cannot deadlock. The conflict names no
-        # index, because two replicas that insert one row at the same instant can meet in either of the two.
-        ordered = sorted(wanted)
-        [(revision, claimed)] = self._sql.rows(
-            """WITH claimed AS (
-                INSERT INTO spent_ids (digest, expires_at)
-                SELECT * FROM unnest(string_to_array(?, ' '), CAST(string_to_array(?, ' ') AS BIGINT[]))
-                ON CONFLICT DO NOTHING RETURNING digest)
-            SELECT value, (SELECT string_agg(digest, ' ') FROM claimed) FROM meta WHERE key = 'revision'""",
-            " ".join(each.digest for each in ordered),
-            " ".join(str(each.expires_at) for each in ordered),
-        )
-        return int(revision), set((claimed or "").split())
-
     def page(self, after: SpentId) -> list[SpentId]:
         rows = self._sql.rows(
             "SELECT digest, expires_at FROM spent_ids WHERE (expires_at, digest) > (?, ?)"

@@ -2,10 +2,8 @@
 
 import os
 import signal
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 
 import psutil
@@ -17,10 +15,10 @@ from stdiobox.secret import Secret
 from stdiobox.settings import Settings
 from stdiobox.store import admission_shared
 from stdiobox.store.admission import open_admission
+from stdiobox.store.claims import Claims
 from stdiobox.store.journal import open_journal
 from stdiobox.store.opening import open_store
 from stdiobox.store.records import AuditRow
-from stdiobox.store.spent import SpentId, SpentIds
 from support.stores import KEY, add_profile, audit_rows, token_of
 
 
@@ -122,20 +120,38 @@ WIDEN_THE_RACE = [
 ]
 
 
-def test_replicas_that_claim_the_same_ids_at_the_same_instant_share_them_out(settings):
-    together, wanted = threading.Barrier(2, timeout=60), [SpentId(digest, 2**40) for digest in "abc"]
+async def test_replicas_that_claim_the_same_ids_at_the_same_instant_share_them_out(settings):
+    won = []
 
-    def replica(order):
-        with store.pool.autocommit() as sql:
-            together.wait()
-            return SpentIds(sql).claim(order)[1]
+    async def claim(replica, order):
+        won.extend((await replica.claim(dict.fromkeys(order, 2**40)))[1])
 
-    with open_store(settings) as store, ThreadPoolExecutor(2) as threads:
+    with open_store(settings) as store, closing(Claims(store)) as one, closing(Claims(store)) as other:
         with store.write() as tx:
             for statement in WIDEN_THE_RACE:
                 tx.sql.run(statement)
-        first, second = threads.map(replica, [wanted, wanted[::-1]])
-    assert sorted([*first, *second]) == ["a", "b", "c"]
+        assert await one.claim({}) == await other.claim({}) == (0, set())
+        async with trio.open_nursery() as replicas:
+            replicas.start_soon(claim, one, "abc")
+            replicas.start_soon(claim, other, "cba")
+    assert sorted(won) == ["a", "b", "c"]
+
+
+async def test_a_claim_whose_commit_fails_pays_for_nothing(settings):
+    async with admitting(settings) as (store, _, admission):
+        with store.write() as tx:
+            tx.sql.run(
+                "ALTER TABLE spent_ids ADD FOREIGN KEY (digest) REFERENCES profiles INITIALLY DEFERRED"
+            )
+        with pytest.raises(Refusal, match="was not run"):
+            await admission.spend("one", time.time() + 270)
+        assert await admission.ready()
+
+
+async def test_a_batch_larger_than_the_sockets_buffer_is_claimed_whole(settings):
+    wanted = {f"{number:0200}": 2**40 for number in range(20_000)}
+    with open_store(settings) as store, closing(Claims(store)) as claims:
+        assert await claims.claim(wanted) == (0, set(wanted))
 
 
 @pytest.mark.parametrize(
