@@ -84,8 +84,12 @@ class Instance:
         except trio.WouldBlock:
             await self._wait_for_turn()
         try:
+            if running.link.closed.is_set():
+                raise unavailable(f"The server for {self.account.profile} ended while this call waited.", 1)
             return await running.call(call)
         finally:
+            # Eviction goes by the end of the last call, and what administrators see must agree with it.
+            self.last_call_at = stamps.now()
             self._turns.release()
 
     def started(self, running: Running) -> None:
@@ -127,3 +131,8 @@ class Instance:
             "This call did not run. Try again when fewer run at once.",
             retryable=True,
         )
+
+
+def unavailable(message: str, seconds: int) -> Refusal:
+    hint = f"This call did not run. Try again in {seconds} s; creds_check shows an administrator why."
+    return Refusal("instance_unavailable", message, hint, retryable=True, retry_after_seconds=seconds)

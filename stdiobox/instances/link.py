@@ -77,7 +77,10 @@ class Link(Peer):
                 meta["progressToken"] = id
             result = await self.exchange(id, "tools/call", self._params(params, meta), call.progress)
             found = _tool_result(result)
-            if jsonrpc.string(found.get("resultType")) != "input_required":
+            kind = jsonrpc.string(found.get("resultType")) or "complete"
+            if kind != "input_required":
+                if kind != "complete" and "content" not in found:
+                    raise _unusable("has a resultType that the box does not know")
                 return result
             if jsonrpc.members(found.get("inputRequests")) or "requestState" not in found:
                 raise _unusable("asks for input from the caller, which the box cannot give")

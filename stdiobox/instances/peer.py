@@ -14,6 +14,8 @@ from stdiobox.wire.jsonrpc import Members, Message, RpcError
 from stdiobox.wire.lines import LineFramer, Overlong
 
 LINES_PER_TURN = 64
+# A child's id is echoed, so with the outbox's bound this limits what waits for a child that does not read.
+MAX_ECHOED_ID_BYTES = 1024
 
 # Runs in the reader's task, so it must neither wait nor raise.
 Progress = Callable[[Members], None]
@@ -94,7 +96,7 @@ class Peer:
             self.close(_unreadable(f"is longer than {self._max_line_bytes} bytes (BOX_MAX_MESSAGE_BYTES)"))
             return
         try:
-            message, nulled = repair.read(line)
+            message, nulled = _read(line)
         except RpcError:
             self._log.noise(line)
         except RecursionError:
@@ -110,6 +112,8 @@ class Peer:
             if (pending := self._pending.pop(bytes(message.id).strip(b'"'), None)) is not None:
                 pending.answer = message
                 pending.done.set()
+        elif len(message.id) > MAX_ECHOED_ID_BYTES:
+            self._log.warning(f"request_skipped: its id is longer than {MAX_ECHOED_ID_BYTES} bytes")
         elif message.id and message.method == "ping":
             self._send(jsonrpc.response(message.id, b"{}"))
         elif message.id:
@@ -131,6 +135,19 @@ class Peer:
         if (reason := self.reason) is not None:
             # A new one for each asker: an exception collects the traceback of whoever raises it.
             raise Refusal(reason.code, reason.message, reason.hint, **reason.extra)
+
+
+def _read(line: bytes) -> tuple[Message, bool]:
+    """As `repair.read`. An ill-formed answer still goes to its asker, who would else wait for the timeout."""
+    try:
+        return repair.read(line)
+    except RpcError:
+        found = jsonrpc.members(line) or {}
+        is_answer = "id" in found and found.get("method", jsonrpc.NULL) == jsonrpc.NULL
+        if not is_answer or jsonrpc.string(found.get("jsonrpc")) != "2.0":
+            raise
+    result, error = (found.get(key, jsonrpc.NULL) for key in ("result", "error"))
+    return Message(id=found["id"], result=result, error=error), False
 
 
 def _unreadable(fault: str) -> Refusal:

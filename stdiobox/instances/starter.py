@@ -1,8 +1,8 @@
 """Starting a child for an account. It stops only by leaving `start`, and then nothing of it remains."""
 
 import signal
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import trio
@@ -15,7 +15,7 @@ from stdiobox.instances.stderr import ChildLog
 from stdiobox.masking import Mask
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, sole_cause
 from stdiobox.settings import Settings
 from stdiobox.store.opening import Store
 from stdiobox.system.children import Child, ChildLaunch, Spawner
@@ -51,13 +51,21 @@ class Starter:
 
     @asynccontextmanager
     async def start(
-        self, account: Account, generation: int = 0, store: Store | None = None
+        self,
+        account: Account,
+        generation: int = 0,
+        store: Store | None = None,
+        on_failure: Callable[[StartFailed], None] = lambda _: None,
     ) -> AsyncIterator[Running]:
-        """Raises Refusal. With a `store`, a held CLI resumes and saves its login there."""
+        """Raises Refusal. With a `store`, a held CLI resumes and saves its login there.
+
+        `on_failure` hears of a failed handshake at once. It is raised only when the child is gone.
+        """
         await self.spawner.prepare(self.provider.name)
-        with self.slots.claim() as slot:
+        with _fault_before_cancellation(), self.slots.claim() as slot:
             async with (
                 self.shield.guard(self.provider, account) as guard,
+                beside() as until_gone,
                 self.spawner.child(slot, self._launch(account, guard)) as child,
                 beside() as tasks,
             ):
@@ -67,11 +75,13 @@ class Starter:
                 )
                 stdin, stdout = pipes.descriptor(child.stdin), pipes.descriptor(child.stdout)
                 link = Link(stdin, stdout, log, self.settings.max_message_bytes)
-                tasks.start_soon(log.drain, pipes.descriptor(child.stderr))
-                tasks.start_soon(log.report_suppressed)
+                until_gone.start_soon(log.drain, child.stderr)
+                until_gone.start_soon(log.report_suppressed)
                 tasks.start_soon(_run_link, link, child, log)
                 try:
-                    await self._handshake(link, log, everything)
+                    if failure := await self._handshake(link, log, everything):
+                        on_failure(failure)
+                        raise failure
                     secrets = Mask([*(s.reveal() for s in account.secrets.values()), *self._own_secrets()])
                     timeout = self.settings.call_timeout_seconds
                     async with self._held_login(link, account, guard, store):
@@ -98,18 +108,18 @@ class Starter:
         credentials, at, _ = self.settings.https_proxy.reveal().rpartition("@")
         return [credentials.rpartition(":")[2]] if at else []
 
-    async def _handshake(self, link: Link, log: ChildLog, mask: Mask) -> None:
+    async def _handshake(self, link: Link, log: ChildLog, mask: Mask) -> StartFailed | None:
         seconds = self.settings.start_timeout_seconds
         cause = f"It did not answer initialize within {seconds} seconds (BOX_START_TIMEOUT_SECONDS)."
         try:
             with trio.move_on_after(seconds):
                 await link.handshake()
-                return
+                return None
         except RpcError as error:
             cause = f"It refused initialize: {masked_error(error, mask).message}"
         except Refusal as refusal:
             cause = refusal.message
-        raise StartFailed(cause, log.tail())
+        return StartFailed(cause, log.tail())
 
     def _held_login(
         self, link: Link, account: Account, guard: Guard, store: Store | None
@@ -119,6 +129,20 @@ class Starter:
         from stdiobox.holder.session import attend
 
         return attend(link, self.provider, account, guard.values, store, self.settings.max_message_bytes)
+
+
+@contextmanager
+def _fault_before_cancellation() -> Iterator[None]:
+    """Grouped with a cancellation, a fault would slip past `except Exception` and end the parent.
+
+    The cancellation is not lost: Trio raises it again at the next wait.
+    """
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        if (faults := group.split(trio.Cancelled)[1]) is None:
+            raise
+        raise sole_cause(faults) from None
 
 
 async def _run_link(link: Link, child: Child, log: ChildLog) -> None:

@@ -1,11 +1,11 @@
 """A child's stderr, and the noise on its stdout: always drained, logged masked and rate-limited."""
 
 from collections import deque
+from contextlib import suppress
 
 import trio
 
 from stdiobox import logs
-from stdiobox.instances import pipes
 from stdiobox.instances.rules import TokenBucket
 from stdiobox.masking import Mask, hide_token_shapes
 from stdiobox.tally import Tally
@@ -34,9 +34,11 @@ class ChildLog:
         self._suppressing = trio.Event()
         self.ended = trio.Event()
 
-    async def drain(self, fd: int) -> None:
-        while data := await pipes.receive(fd):
-            self._stderr_lines(self._framer.feed(self._thin(data)))
+    async def drain(self, stderr: trio.abc.ReceiveStream) -> None:
+        """Ends only with the stream: a child that is being stopped must not block on its last words."""
+        with trio.CancelScope(shield=True), suppress(trio.ClosedResourceError):
+            async for data in stderr:
+                self._stderr_lines(self._framer.feed(self._thin(data)))
         self._stderr_lines(self._framer.finish())
         self.ended.set()
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from itertools import count
 
 import trio
 
 from stdiobox import logs
-from stdiobox.instances.instance import Instance, InstanceView, State
+from stdiobox.instances.instance import Instance, InstanceView, State, unavailable
 from stdiobox.instances.link import ToolCall
 from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
 from stdiobox.instances.running import Running
@@ -145,7 +146,7 @@ class Supervisor:
                 # Routed just before a rotation: the newer child serves it, if it offers the same tools.
                 if current.variant == account.variant:
                     return instance
-                raise _unavailable(f"The account {account.profile} has just been changed.", 1)
+                raise unavailable(f"The account {account.profile} has just been changed.", 1)
             self._retire(instance)
         backoff = self._backoffs.get(account.profile)
         if backoff is None or backoff.edition != account.edition:
@@ -198,21 +199,25 @@ class Supervisor:
 
     async def _live(self, instance: Instance, backoff: Backoff) -> None:
         """An instance from start to end. Nothing that goes wrong in it reaches the nursery."""
+        failed = partial(self._start_failed, instance, backoff)
         try:
             with instance.scope:
                 await self._seats.acquire()
                 instance.has_seat = True
                 if instance.draining:
                     self._leave_seat(instance)
-                async with self._starter.start(instance.account, instance.generation, self._store) as running:
+                starting = self._starter.start(instance.account, instance.generation, self._store, failed)
+                async with starting as running:
                     await self._serve(instance, running, backoff)
+        except StartFailed:
+            pass  # `failed` has told the callers, who need not wait for a hung child to be killed.
         except Exception as error:
-            self._start_failed(instance, backoff, error)
+            failed(error)
         finally:
             self._withdraw(instance)
             self._alive.remove(instance)
             self._leave_seat(instance)
-            instance.fail_waiters(_unavailable("The server was stopped before it had started.", 1))
+            instance.fail_waiters(unavailable("The server was stopped before it had started.", 1))
             log.info("instance_stopped", **_labels(instance), reason=instance.stop_reason or "shutdown")
 
     async def _serve(self, instance: Instance, running: Running, backoff: Backoff) -> None:
@@ -237,7 +242,7 @@ class Supervisor:
         if not isinstance(error, Refusal):
             log.bug("instance_error", error, **_labels(instance))
             error = StartFailed("The box's log says where it went wrong.", [])
-        instance.stop_reason = instance.stop_reason or "start_failed"
+        instance.state, instance.stop_reason = State.STOPPING, instance.stop_reason or "start_failed"
         if error.code == "instances_exhausted":
             instance.fail_waiters(error)
             return
@@ -315,12 +320,7 @@ def _held_back(profile: str, backoff: Backoff, cause: str = "") -> Refusal:
             "Ask an administrator to run creds_check on this account, or to rotate it.",
         )
     seconds = max(1, math.ceil(backoff.not_before - trio.current_time()))
-    return _unavailable(f"{cause}The server for {profile} is waiting to be restarted.", seconds)
-
-
-def _unavailable(message: str, seconds: int) -> Refusal:
-    hint = f"This call did not run. Try again in {seconds} s; creds_check shows an administrator why."
-    return Refusal("instance_unavailable", message, hint, retryable=True, retry_after_seconds=seconds)
+    return unavailable(f"{cause}The server for {profile} is waiting to be restarted.", seconds)
 
 
 def _exhausted(message: str, hint: str) -> Refusal:

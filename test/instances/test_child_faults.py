@@ -131,9 +131,27 @@ def test_a_secret_in_a_result_an_error_or_progress_is_masked(box):
     assert reply.messages()[0]["params"]["message"] == "***"
 
 
-@pytest.mark.parametrize("result", ["null", "[]", '"text"', '{"content":"text"}'])
+@pytest.mark.parametrize("result", ["null", "[]", '"text"', '{"content":"text"}', '{"resultType":"task"}'])
 def test_an_answer_that_is_no_tool_result_is_an_upstream_error(box, result):
     assert box.refusal("act", {"raw": [answer(result)]})["code"] == "upstream_error"
+
+
+def test_an_ill_formed_answer_does_not_leave_its_caller_waiting(box):
+    assert box.refusal("act", {"raw": ['{"jsonrpc":"2.0","id":$ID}\n']})["code"] == "upstream_error"
+    assert said(box, text("fine").replace('"result"', '"method":null,"error":null,"result"')) == "fine"
+
+
+def test_a_request_with_a_huge_id_is_not_echoed(box):
+    asks = [json.dumps({"jsonrpc": "2.0", "id": id, "method": "ping"}) + "\n" for id in ("i" * 2000, "small")]
+    box.value("act", {"raw": asks, "answer": True})
+    wait_for(lambda: box.seen(id="small"))
+    assert not box.seen(id="i" * 2000)
+
+
+def test_stderr_is_drained_and_logged_while_the_child_is_being_stopped(tmp_path):
+    with start(tmp_path, child_mode="farewell") as box:
+        box.value("whoami")
+    assert box.events("child_stderr")[-1]["line"] == "goodbye ***"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
 import trio
 
+from stdiobox.refusals import Refusal
 from support.simulated import account, simulate
 
 ANN, BOB, EVE = account("ann"), account("bob"), account("eve")
@@ -157,11 +158,41 @@ async def test_a_check_shows_the_masked_end_of_stderr(autojump_clock):
         assert caught.value.extra["stderr_tail"] == ["no login with ***"]
 
 
-async def test_a_start_that_takes_too_long_fails(autojump_clock):
+async def test_a_start_that_takes_too_long_fails_without_waiting_for_the_child_to_end(autojump_clock):
     async with simulate(start_timeout_seconds=9) as world:
         world.ignored = {"initialize"}
         assert "within 9 seconds" in (await world.call(ANN)).message
+        assert (len(world.alive), world.supervisor.view("sim/ann").state) == (1, "backoff")
+        await trio.sleep(1)
         assert not world.alive
+
+
+async def test_a_profile_deleted_while_its_failed_child_is_stopped_counts_one_failure(capsys, autojump_clock):
+    async with simulate() as world:
+        world.failing = True
+        await world.call(ANN)
+        world.supervisor.forget("sim/ann")
+        await trio.sleep(1)
+    assert capsys.readouterr().err.count("instance_start_failed") == 1
+
+
+async def test_a_one_off_child_that_fails_as_its_owner_gives_up_raises_a_plain_refusal(autojump_clock):
+    async with simulate(start_timeout_seconds=9) as world:
+        world.ignored = {"initialize"}
+        with pytest.raises(Refusal, match="within 9 seconds"), trio.move_on_after(9.1):
+            async with world.supervisor.one_off(ANN):
+                pass
+        assert not world.alive
+
+
+async def test_a_call_that_waited_for_a_turn_on_a_lost_child_is_told_that_it_did_not_run(autojump_clock):
+    async with simulate() as world:
+        async with trio.open_nursery() as callers:
+            outcomes = [world.call_soon(callers, ANN, 20) for _ in range(9)]
+            await trio.sleep(1)
+            world.started[0].exit()
+        assert len(world.started[0].got("tools/call")) == 8
+        assert sorted("did not run" in refusal.hint for [refusal] in outcomes) == [False] * 8 + [True]
 
 
 async def test_after_a_rotation_the_old_child_drains_in_a_slot_of_its_own(nursery, autojump_clock):

@@ -165,6 +165,8 @@ def main():
         message = json.loads(line)
         note(method=message.get("method"), id=message.get("id"), size=len(line))
         handle(message, line.decode())
+    if "farewell" in MODE:
+        chatter({"stderr": "x" * 2**20 + "\ngoodbye $TOKEN\n"}, {})
     if "stubborn" in MODE:
         time.sleep(120)
 
