@@ -60,7 +60,10 @@ def _kind(accepts: str, test: Callable[[str], object], convert: Callable[[str], 
 
 
 def _integer(low: int, high: int) -> Kind[int]:
-    return _kind(f"an integer from {low} to {high}", lambda text: low <= int(text) <= high, int)
+    def in_range(text: str) -> bool:
+        return text.isascii() and text.isdigit() and low <= int(text) <= high
+
+    return _kind(f"an integer from {low} to {high}", in_range, int)
 
 
 def _one_of(*words: str, fold: Callable[[str], str]) -> Kind[str]:
@@ -83,6 +86,7 @@ PATH = Kind("a path", lambda text: Path(text).absolute())
 FILE = _kind("a readable file", lambda t: os.path.isfile(t) and os.access(t, os.R_OK), PATH.parse)
 FLAG = _kind("true or false", lambda text: text.lower() in _BOOLEANS, lambda text: _BOOLEANS[text.lower()])
 KEY = _kind(f"at least {MIN_KEY_BYTES} bytes", lambda text: len(text.encode()) >= MIN_KEY_BYTES, Secret)
+TOKEN = _kind("a token that is not blank", lambda text: text.encode().strip(), Secret)
 SECONDS = _integer(1, YEAR_SECONDS)
 PORT = _integer(1, 65535)
 PROVIDER = _kind(
@@ -126,7 +130,7 @@ class Settings:
     drain_seconds: int = _row(5, _integer(0, 3600), "How long calls may finish after SIGTERM")
     log_level: str = _row("INFO", _one_of(*logs.LEVELS, fold=str.upper), "The least that is logged")
     ops_port: int | None = _row(None, PORT, "Turns the operations listener on")
-    ops_token: Secret = _row(UNSET, KEY, "The operations listener's bearer token; required with its port")
+    ops_token: Secret = _row(UNSET, TOKEN, "The operations listener's bearer token; required with its port")
 
     data_dir: Path = _row(Path("/data"), PATH, "The SQLite store and its backups")
     cache_dir: Path = _row(Path("/cache"), PATH, "Installed servers")

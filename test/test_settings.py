@@ -35,7 +35,7 @@ def test_every_missing_setting_is_named():
 def test_ranges_hold_from_both_sides(name, low, high):
     for value in (low, high):
         assert getattr(load({f"BOX_{name}": str(value)}), name.lower()) == value
-    for value in (low - 1, high + 1, "1.5", "many"):
+    for value in (low - 1, high + 1, "1.5", "many", "_".join(str(high)), "٦٠"):
         assert problems({f"BOX_{name}": str(value)}) == [
             f"BOX_{name} must be an integer from {low} to {high}"
         ]
@@ -82,6 +82,8 @@ def test_a_secret_file_must_be_the_only_source_exist_and_be_private(tmp_path):
 
 def test_the_operations_port_needs_its_token():
     assert problems({"BOX_OPS_PORT": "9000"}) == ["BOX_OPS_TOKEN is required with BOX_OPS_PORT"]
+    assert problems({"BOX_OPS_TOKEN": " \n"}) == ["BOX_OPS_TOKEN must be a token that is not blank"]
+    assert load({"BOX_OPS_PORT": "9000", "BOX_OPS_TOKEN": "short"}).ops_token.reveal() == "short"
 
 
 def test_an_unknown_name_comes_with_the_nearest_known_one():

@@ -24,6 +24,7 @@ from stdiobox.front import site
 from stdiobox.front.creds_tools import BoxFacts, CredsTools
 from stdiobox.front.door import Door
 from stdiobox.front.form import Form
+from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings, unknown_names
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     logs.setup(settings.log_level)
     for name, nearest in unknown_names(os.environ):
         log.warning("unknown_setting", name=name, hint=f"Did you mean {nearest}?")
-    trio.run(_serve, args, settings, load_served_provider(settings))
+    trio.run(_serve, args, settings, load_served_provider(settings, check=load_catalog))
     return 0
 
 

@@ -1,12 +1,12 @@
 """The settings and the provider of a box behind the door, as `launch`, `serve` and `doctor` read them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from stdiobox.provider import shipped
 from stdiobox.provider.descriptor import Provider, StdioServer
-from stdiobox.provider.loading import load_provider
+from stdiobox.provider.loading import ProviderError, load_provider
 from stdiobox.settings import DOOR, PACKAGES_DIR, ConfigError, Settings, load
 
 
@@ -30,8 +30,14 @@ def provider_dir(settings: Settings) -> Path:
     return directory
 
 
-def load_served_provider(settings: Settings) -> Provider:
-    provider = load_provider(provider_dir(settings))
+def load_served_provider(settings: Settings, check: Callable[[Provider], object] | None = None) -> Provider:
+    """Raises ConfigError. `check` may find more that is wrong in the provider's directory."""
+    try:
+        provider = load_provider(provider_dir(settings))
+        if check:
+            check(provider)
+    except ProviderError as error:
+        raise ConfigError([f"BOX_PROVIDER_DIR: {problem}" for problem in error.problems]) from None
     if provider.name != settings.provider:
         raise ConfigError(
             [f"BOX_PROVIDER must be {provider.name}, the name in its directory's provider.yaml"]

@@ -31,12 +31,13 @@ FOREIGN_ORIGIN = Denial(403, "forbidden_origin")
 
 class Bearer:
     def __init__(self, token: Secret) -> None:
-        self._digest = hashlib.sha256(token.reveal().encode()).digest()
+        # HTTP drops the white space around a value, so a token set with a line end could never match.
+        self._digest = hashlib.sha256(token.reveal().encode().strip()).digest()
 
     def accepts(self, authorization: str) -> bool:
         # Digests are compared, so that not even the token's length shows in the time taken.
         scheme, _, token = authorization.partition(" ")
-        digest = hashlib.sha256(token.strip().encode("latin-1")).digest()
+        digest = hashlib.sha256(token.encode("latin-1").strip()).digest()
         return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
 
 

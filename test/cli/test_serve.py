@@ -28,9 +28,12 @@ def test_a_port_in_use_and_a_missing_provider_are_said_in_words(tmp_path):
     with socket.create_server(("127.0.0.1", box.port)):
         taken = serve(box.env)
     absent = serve(box.env | {"BOX_PROVIDER_DIR": str(tmp_path / "absent")})
-    assert [done.returncode for done in (taken, absent)] == [2, 2]
+    (tmp_path / "fake/tools.snapshot.json").unlink()
+    unlisted = serve(box.env)
+    assert [done.returncode for done in (taken, absent, unlisted)] == [2, 2, 2]
     assert "Address already in use" in taken.stderr
-    assert "provider.yaml" in absent.stderr
+    assert absent.stderr.startswith("config error: BOX_PROVIDER_DIR: provider.yaml")
+    assert unlisted.stderr.startswith("config error: BOX_PROVIDER_DIR: tools.snapshot.json")
 
 
 def test_sigterm_lets_calls_finish_cuts_off_the_rest_and_leaves_no_child(tmp_path):
