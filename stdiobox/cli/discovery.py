@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,17 +84,10 @@ def _account(provider: Provider, real: Mapping[str, str] | None) -> Account:
 
 @contextmanager
 def _cache(settings: Settings) -> Iterator[Path]:
-    """The box's cache where there is one, as in the image; else the user's; else one for this run."""
-    if os.environ.get("BOX_CACHE_DIR") or os.access(settings.cache_dir, os.W_OK):
+    """One for this run, so that the cache of a box that is serving is left alone unless it is named."""
+    if os.environ.get("BOX_CACHE_DIR"):
         yield settings.cache_dir
         return
-    personal = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "stdio-box")
-    if personal.is_absolute():
-        with suppress(OSError):
-            personal.mkdir(parents=True, exist_ok=True)
-        if os.access(personal, os.W_OK):
-            yield personal
-            return
     with tempfile.TemporaryDirectory(prefix="stdio-box-cache-") as temporary:
         yield Path(temporary)
 

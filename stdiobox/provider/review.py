@@ -14,6 +14,7 @@ from stdiobox.refusals import Refusal
 from stdiobox.wire import exact
 
 DOOR_SCHEMA_BYTES = 64 * 1024
+SET_BY_THE_BOX = ("PATH", "HOME", "TMPDIR", "USER", "LOGNAME")
 
 
 def findings(provider: Provider) -> Iterator[str]:
@@ -23,6 +24,9 @@ def findings(provider: Provider) -> Iterator[str]:
             check_lock(provider, parse_command(provider.server.command))
         except Refusal as refusal:
             yield f"server.lock: {refusal.message}"
+        for name in provider.server.static_env:
+            if name in SET_BY_THE_BOX:
+                yield f"server.static_env.{name}: has no effect, because the box sets it for each child"
     try:
         catalog = load_catalog(provider)
     except ProviderError as error:

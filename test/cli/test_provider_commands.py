@@ -29,10 +29,12 @@ def test_a_stub_lock_and_no_snapshot_are_warnings_unless_strict(tmp_path):
 
 def test_rules_that_match_no_tool_and_checks_that_would_fail_are_found(tmp_path):
     data = descriptor() | {"tools": {"rename": {"serch": "find"}, "hide": ["wipe"]}}
+    changed(data, "server.static_env", {"HOME": "/srv", "LANG": "C"})
     changed(data, "variants.0.tools", ["jira_*"])
     changed(data, "variants.0.checks", [{"tool": {"name": "whoami"}}, {"tool": {"name": "search"}}])
     tools = [{"name": "search", "inputSchema": {"required": ["query"], "description": "x" * 70_000}}]
     assert list(review.findings(load_provider(write(tmp_path, data, tools=tools)))) == [
+        "server.static_env.HOME: has no effect, because the box sets it for each child",
         "tools.rename: no tool is named 'serch' after normalising; did you mean search?",
         "tools.hide[0]: no tool is named 'wipe' after renaming",
         "variants[0].tools[0]: 'jira_*' matches none of the server's own names",
