@@ -13,7 +13,6 @@ _BACKSLASHES = r"\\{1,8}"
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 # The characters that JSON can write in another way only as \u0020 to \u007e.
 _PLAIN_RUN = re.compile(r"[ !#-.0-\[\]-~]+")
-_ESCAPED_ASCII = re.compile(rb"\\u00[2-7]")
 _JSON_STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"|-?[0-9][0-9.eE+-]*+', re.DOTALL)
 
 _TOKEN_SHAPES = re.compile(
@@ -63,7 +62,7 @@ class Mask:
         for anchor in self._anchors:
             if anchor in data:
                 return True
-        return bool(self._anchors) and b"\\" in data and _ESCAPED_ASCII.search(data) is not None
+        return bool(self._anchors) and b"\\" in data and self._anchor_escape.search(data) is not None
 
     def _token(self, match: re.Match[bytes]) -> bytes:
         token = match[0]
@@ -72,6 +71,12 @@ class Mask:
         text = json.loads(token) if token.startswith(b'"') else token.decode()
         masked = self.text(text)
         return token if masked == text else json.dumps(masked).encode()
+
+    @cached_property
+    def _anchor_escape(self) -> re.Pattern[bytes]:
+        """Only an anchor's characters and the backslash count: Go, for one, escapes every < > and &."""
+        codes = b"|".join(b"%02x" % byte for byte in set(b"".join([*self._anchors, b"\\"])))
+        return re.compile(rb"\\u00(?i:%b)" % codes)
 
     @cached_property
     def _any_spelling(self) -> re.Pattern[str]:
