@@ -49,23 +49,26 @@ class Audit:
 
     def page(self, wanted: AuditFilter = EVERYTHING, after: StoredRow | None = None) -> Sequence[StoredRow]:
         """The next rows, oldest first, with every column as it is stored."""
-        conditions = ["(at, id) > (?, ?)"]
-        parameters: list[object] = [after["at"], after["id"]] if after else [wanted.since or "", -1]
-        for column, value in (("profile_id", wanted.profile_id), ("event", wanted.event)):
-            if value is not None:
-                conditions.append(f"{column} = ?")
-                parameters.append(value)
-        rows = self._sql.rows(
-            f"SELECT {', '.join(COLUMNS)} FROM audit WHERE {' AND '.join(conditions)}"
-            f" ORDER BY at, id LIMIT {PAGE_ROWS}",
-            *parameters,
-        )
-        return [dict(zip(COLUMNS, row, strict=True)) for row in rows]
+        if after is None:
+            return self._select(wanted, PAGE_ROWS, "at >= ?", wanted.since or "")
+        # In two steps, because SQLite would answer `(at, id) > (?, ?)` by walking that whole second.
+        rows = self._select(wanted, PAGE_ROWS, "at = ? AND id > ?", after["at"], after["id"])
+        return rows + self._select(wanted, PAGE_ROWS - len(rows), "at > ?", after["at"])
 
     def delete_page(self, before: str) -> bool:
         """Delete the oldest rows from before that time. True when there may be more."""
         oldest = f"SELECT id FROM audit WHERE at < ? ORDER BY at, id LIMIT {PAGE_ROWS}"
         return self._sql.run(f"DELETE FROM audit WHERE id IN ({oldest})", before) == PAGE_ROWS
+
+    def _select(
+        self, wanted: AuditFilter, limit: int, condition: str, *parameters: object
+    ) -> list[StoredRow]:
+        for column, value in (("profile_id", wanted.profile_id), ("event", wanted.event)):
+            if value is not None:
+                condition += f" AND {column} = ?"
+                parameters += (value,)
+        statement = f"SELECT {', '.join(COLUMNS)} FROM audit WHERE {condition} ORDER BY at, id LIMIT ?"
+        return [dict(zip(COLUMNS, row, strict=True)) for row in self._sql.rows(statement, *parameters, limit)]
 
 
 def _cells(row: AuditRow) -> Row:

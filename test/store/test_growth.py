@@ -13,6 +13,7 @@ from stdiobox.store.sql import Sql
 from stdiobox.store.transaction import Transaction
 from support.stores import KEY, add_profile
 
+BUSY_SECOND = stamps.stamp(10**6)
 OPERATIONS = {
     "route": lambda tx: tx.bindings.of_subjects("echo", ["user:u7", "role:a", "default"]),
     "profile": lambda tx: (tx.profiles.get("echo/p7"), tx.secrets.open("echo/p7")),
@@ -25,6 +26,9 @@ OPERATIONS = {
     "delete": lambda tx: (tx.bindings.of_profile("echo/p8"), tx.profiles.delete("echo/unbound")),
     "audit since": lambda tx: tx.audit.page(AuditFilter(since=stamps.stamp(30))),
     "audit of a profile": lambda tx: tx.audit.page(AuditFilter(profile_id="echo/p7")),
+    "audit within a busy second": lambda tx: tx.audit.page(
+        after={"at": BUSY_SECOND, "id": tx.sql.value("SELECT MAX(id) FROM audit") - 20}
+    ),
     "retention": lambda tx: (tx.audit.delete_page(stamps.stamp(10**9)), tx.spent.delete_page(10**9)),
 }
 
@@ -40,6 +44,7 @@ def stores(tmp_path_factory):
                     profile_id = add_profile(tx, f"p{number}", "token")
                     tx.bindings.put("echo", f"user:u{number}", profile_id, "me")
                     tx.audit.add(AuditRow("call", "ok", profile_id=profile_id, at=stamps.stamp(number)))
+                tx.audit.add(*[AuditRow("call", "ok", at=BUSY_SECOND)] * size)
                 tx.spent.add([SpentId(f"{number:04x}", number) for number in range(size)])
                 tx.bindings.put("echo", "role:a", "echo/p7", "me")
         yield small, large
