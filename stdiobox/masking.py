@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 HIDDEN = "***"
@@ -13,7 +13,9 @@ _BACKSLASHES = r"\\{1,8}"
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 # The characters that JSON can write in another way only as \u0020 to \u007e.
 _PLAIN_RUN = re.compile(r"[ !#-.0-\[\]-~]+")
-_JSON_STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"|-?[0-9][0-9.eE+-]*+', re.DOTALL)
+_NOT_PLAIN = rb"[^ -.0-\[\]-~]"
+_NUMBER_BYTES = b"0123456789.eE+-"
+_REST_OF_NUMBER = re.compile(b"[%b]*" % _NUMBER_BYTES)
 
 _TOKEN_SHAPES = re.compile(
     r"gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}"  # GitHub
@@ -55,7 +57,13 @@ class Mask:
 
     def json(self, raw: bytes) -> bytes:
         """Mask a JSON document. It stays valid, and what holds no value is not rewritten."""
-        return _JSON_STRING_OR_NUMBER.sub(self._token, raw) if self._may_hold(raw) else raw
+        if not self._may_hold(raw):
+            return raw
+        masked, done = bytearray(), 0
+        for start, end in _scalars_with(self._trace, raw):
+            masked += raw[done:start] + self._scalar(raw[start:end])
+            done = end
+        return bytes(masked + raw[done:])
 
     def _may_hold(self, data: bytes) -> bool:
         # This runs on every result, so the usual "no" costs only a few substring searches.
@@ -64,10 +72,7 @@ class Mask:
                 return True
         return bool(self._anchors) and b"\\" in data and self._anchor_escape.search(data) is not None
 
-    def _token(self, match: re.Match[bytes]) -> bytes:
-        token = match[0]
-        if not self._may_hold(token):
-            return token
+    def _scalar(self, token: bytes) -> bytes:
         text = json.loads(token) if token.startswith(b'"') else token.decode()
         masked = self.text(text)
         return token if masked == text else json.dumps(masked).encode()
@@ -79,8 +84,29 @@ class Mask:
         return re.compile(rb"\\u00(?i:%b)" % codes)
 
     @cached_property
+    def _trace(self) -> re.Pattern[bytes]:
+        """Matches somewhere in each spelling of each value."""
+        anchors = (re.escape(anchor) or _NOT_PLAIN for anchor in self._anchors)
+        return re.compile(b"|".join([*anchors, self._anchor_escape.pattern]))
+
+    @cached_property
     def _any_spelling(self) -> re.Pattern[str]:
         return re.compile("|".join("".join(map(_spellings, value)) for value in self._values))
+
+
+def _scalars_with(pattern: re.Pattern[bytes], raw: bytes) -> Iterator[tuple[int, int]]:
+    """The span of each string or number that has a match. The others, which may be millions, cost no step."""
+    # With these escapes blanked, every quote opens or closes a string.
+    quotes, done = raw.replace(b"\\\\", b"__").replace(b'\\"', b"__"), 0
+    while found := pattern.search(raw, done):
+        at = found.start()
+        if quotes.count(b'"', done, at) % 2:
+            start, done = quotes.rindex(b'"', done, at), quotes.index(b'"', at) + 1
+        else:
+            start = done + len(raw[done:at].rstrip(_NUMBER_BYTES))
+            rest = _REST_OF_NUMBER.match(raw, at)
+            done = max(at + 1, rest.end() if rest else at)
+        yield start, done
 
 
 def _spellings(char: str) -> str:

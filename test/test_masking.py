@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -51,6 +52,34 @@ def test_masking_never_breaks_the_json_around_a_secret():
     assert json.loads(Mask(["12345678"]).json(b'{"id":9912345678}')) == {"id": "99***"}
     assert Mask(["nsecret"]).json(b'"a\\nsecret"') == b'"a\\nsecret"'
     assert Mask(['a","b:']).json(b'["a","b:"]') == b'["a","b:"]'
+
+
+PIECES = st.lists(st.sampled_from(['"', "\\", ",", "/", "é", "123", "456", "true", "\n"])).map("".join)
+SCALARS = PIECES | st.sampled_from([123456, -91234567, 1.123456e-9, 123, True, None])
+DOCUMENTS = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=4), max_leaves=12)
+
+
+@given(DOCUMENTS, st.sampled_from(["123456", "true,123", 'é/é"é\\', '123"456']), st.booleans())
+def test_a_document_is_masked_as_each_of_its_values_would_be_alone(document, secret, ascii):
+    def masked(value):
+        if isinstance(value, list):
+            return [masked(each) for each in value]
+        text = value if isinstance(value, str) else json.dumps(value)
+        return value if mask.text(text) == text else mask.text(text)
+
+    mask = Mask([secret])
+    raw = json.dumps([document, secret], ensure_ascii=ascii, separators=(",\t" if ascii else ",", ":"))
+    assert json.loads(mask.json(raw.encode())) == [masked(document), "***"]
+
+
+def test_one_secret_among_a_million_values_takes_memory_only_for_a_few_copies():
+    raw = b"[" + b'1,"",' * 500_000 + b'"the-secret"]'
+    tracemalloc.start()
+    try:
+        assert Mask(["the-secret"]).json(raw).endswith(b'"","***"]')
+        assert tracemalloc.get_traced_memory()[1] < 8 * len(raw)
+    finally:
+        tracemalloc.stop()
 
 
 def test_values_under_six_characters_stay():
