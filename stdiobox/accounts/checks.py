@@ -99,7 +99,7 @@ async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> 
     values = account.values()
     if missing := [field.name for field in account.variant.fields if field.name not in values]:
         return Finding(Outcome.REJECTED, reason=f"the account has no {', '.join(missing)}")
-    headers = {name: fill(template, account.public) for name, template in check.headers.items()}
+    headers = {name: fill(text, account.public, quote=True) for name, text in check.headers.items()}
     headers.update([auth_header(check.auth, values)] if check.auth else [])
     try:
         reply = await fetch(

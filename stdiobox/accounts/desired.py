@@ -39,6 +39,8 @@ class Desired:
     profiles: tuple[Wanted, ...]
     bindings: Mapping[str, str] | None
     from_chat: bool
+    # Of a set that is kept in the store.
+    sha256: str = ""
 
 
 @dataclass(frozen=True)
@@ -208,6 +210,9 @@ class _Reader:
                 raise invalid("A mapping is expected here.", hint)
         for key, value in node.pairs():
             with self._at(value):
+                # YAML takes such an indent for a part of the key.
+                if key[:1].isspace() and not key[:1].isascii():
+                    raise invalid("The line is indented with a no-break space.", "Type plain spaces.")
                 if known is not None and key.upper() in self._secret_names:
                     raise self._literal(key.upper())
                 if known is not None and key not in known:

@@ -1,5 +1,6 @@
 """The desired set that administrators keep in the box, version by version, and apply from chat."""
 
+from dataclasses import replace
 from typing import Any
 
 import trio
@@ -63,7 +64,7 @@ class DesiredSets:
 
     async def sync(self, actor: Actor, prune: bool, confirm: str | None) -> dict[str, Any]:
         stored = await self._load(None)
-        desired = await self._parse(stored.body)
+        desired = replace(await self._parse(stored.body), sha256=stored.sha256)
         if confirm is None:
             report = await self._sync.preview(desired, prune)
         else:

@@ -34,10 +34,10 @@ def parse_env(data: bytes, known: Collection[str], *, unquote: bool = False) -> 
         if name not in known:
             unknown[_label(number, typed_name, typed.strip())] = None
             continue
-        if textfile.UNDECODABLE in typed:
-            raise invalid(f"line {number}: the value of {name} is not UTF-8.", "Save the file as UTF-8.")
         bare = _without_decoration(typed)
         value = bare if unquote else typed.strip()
+        if textfile.UNDECODABLE in value:
+            raise invalid(f"line {number}: the value of {name} is not UTF-8.", "Save the file as UTF-8.")
         if value != bare:
             warnings[name] = (
                 f"line {number}: the value of {name} has quotes or ' #' in it and is kept as typed. "

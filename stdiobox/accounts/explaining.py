@@ -53,9 +53,11 @@ def _reasons(caller: Caller, choice: Choice | None) -> list[str]:
     if not choice.not_used:
         return reasons
     loser = choice.not_used[0]
+    move = f"creds_bind {loser.subject} {loser.profile_id} --replace --position {winner.position or 1}"
+    reasons += [
+        f"It was used because it is higher in the order than {loser.subject}.",
+        f"To move {loser.subject} up, an administrator runs {move}.",
+    ]
     if choice.tier is Tier.USER:
-        cure = f"To use {loser.subject} instead, an administrator runs creds_unbind {winner.subject}."
-    else:
-        move = f"creds_bind {loser.subject} {loser.profile_id} --replace --position {winner.position}"
-        cure = f"To move {loser.subject} up, an administrator runs {move}."
-    return [*reasons, f"It was used because it is higher in the order than {loser.subject}.", cure]
+        reasons.append(f"No role applies before creds_unbind {winner.subject}, whatever its position.")
+    return reasons

@@ -44,7 +44,7 @@ class Profiles:
             description=fields.description(description),
         )
         fields.require(variant, variant.public_fields, profile.public_fields)
-        await self._context.read(lambda tx: _require_absent(tx, profile.id))
+        await self.require_absent(profile.id)
         await self._context.vet_urls(variant, profile.public_fields)
         values = Values(variant, profile.public_fields, {})
         verdict = SKIPPED if variant.secret_fields else await self._accepted(profile.id, values)
@@ -52,10 +52,14 @@ class Profiles:
         def write(change: Change) -> dict[str, Any] | None:
             _require_absent(change.tx, profile.id)
             change.tx.profiles.add(profile)
+            if variant.secret_fields and not self._links.available:
+                # The request's own row will be its refusal.
+                change.note("profile_create", profile.id, variant=variant.name)
+                return None
             change.record("profile_create", profile.id, variant=variant.name)
-            if not variant.secret_fields:
-                return _saved(change.save(profile, values, verdict), verdict)
-            return self._links.issue(change, profile, {}) if self._links.available else None
+            if variant.secret_fields:
+                return self._links.issue(change, profile, {})
+            return _saved(change.save(profile, values, verdict), verdict)
 
         if answer := await self._context.change(actor, write):
             return answer
@@ -97,8 +101,6 @@ class Profiles:
         """Create or rotate from complete values, as an operator does. Returns which, and the verdict."""
         names.name_within(self._provider.name, profile_id)
         described = fields.description(description)
-        if if_absent:
-            await self._context.read(lambda tx: _require_absent(tx, profile_id))
         verdict = await self._accepted(profile_id, values) if check else SKIPPED
 
         def write(change: Change) -> str:
@@ -114,6 +116,9 @@ class Profiles:
             return action
 
         return await self._context.change(actor, write), verdict
+
+    async def require_absent(self, profile_id: str) -> None:
+        await self._context.read(lambda tx: _require_absent(tx, profile_id))
 
     async def delete(self, actor: Actor, profile_id: str) -> dict[str, Any]:
         def write(change: Change) -> None:

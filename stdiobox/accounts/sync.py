@@ -155,8 +155,7 @@ def _code(key: bytes, run: _Run, state: State) -> str:
     """Covers all that a plan follows from. A check's result is not among that."""
     facts = [
         run.prune,
-        [(each.id, each.variant.name, dict(each.public), each.description) for each in run.desired.profiles],
-        None if run.desired.bindings is None else list(run.desired.bindings.items()),
+        run.desired.sha256,
         [
             (p.id, p.variant, dict(p.public_fields), p.description, p.managed_by, p.version, p.created_at)
             for p in state.profiles.values()

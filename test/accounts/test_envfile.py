@@ -63,3 +63,7 @@ def test_other_names_are_listed_but_half_of_a_pasted_token_is_not():
     data = b"db_host=a\ndb_host=b\nLOG=\xff\nTOKEN=\nc2VjcmV0LXRva2VuMQ==\nATATT3xFfGF0abc=1F2E3D4C\n"
     env = parse_env(data, KNOWN)
     assert (env.values, env.unknown) == ({}, ("db_host", "LOG", "line 5", "line 6"))
+
+
+def test_a_comment_that_is_stripped_may_have_any_encoding():
+    assert parse_env("TOKEN=ab # ключ".encode("cp1251"), KNOWN, unquote=True).values == {"TOKEN": "ab"}

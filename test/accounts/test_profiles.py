@@ -169,6 +169,13 @@ async def test_without_a_public_address_the_profile_is_kept_and_no_link_is_made(
         assert (await desk.refused("profile_create", name="a", variant="token")).code == "form_unavailable"
         assert (await desk.refused("profile_rotate", profile="fake/a")).code == "form_unavailable"
         assert desk.profile("a").state == "awaiting_secrets"
+        # The one row with the call's jti is the refusal, which the call path writes.
+        assert [(row["event"], row["jti"]) for row in desk.audit()] == [("admin", None)]
+
+
+async def test_a_field_in_the_header_of_a_check_is_percent_encoded(desk, vendor):
+    await desk.enrol("a", web_fields(vendor, FAKE_ORG="r&d é:1/2"))
+    assert [seen.headers["X-Org"] for seen in vendor.seen] == ["r%26d%20%C3%A9:1/2"]
 
 
 @pytest.mark.parametrize(

@@ -198,6 +198,13 @@ async def test_a_plan_changes_nothing_and_its_code_fits_only_that_plan(desk):
     assert (await desk.refused("sync", confirm=code)).code == "sync_plan_stale"
 
 
+async def test_any_edit_of_the_set_ends_the_code_of_its_plan(desk):
+    await desk.tool("desired_set", text="version: 1")
+    code = (await desk.tool("sync"))["confirm"]
+    await desk.tool("desired_set", text="version: 1 # do not apply yet")
+    assert (await desk.refused("sync", confirm=code)).code == "sync_plan_stale"
+
+
 async def test_versions_of_the_set_are_kept_and_can_be_brought_back(desk):
     assert (
         (await desk.refused("desired_get")).code == (await desk.refused("sync")).code == "desired_not_found"
@@ -230,3 +237,8 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in
 async def test_a_set_that_chat_may_not_have_is_not_stored(desk, text):
     assert (await desk.refused("desired_set", text=text)).code == "desired_invalid"
     assert (await desk.refused("desired_get")).code == "desired_not_found"
+
+
+async def test_an_indent_that_was_pasted_from_a_page_is_named_as_the_cause(desk):
+    refusal = await desk.refused("desired_set", text="version: 1\nprofiles:\n\u00a0\u00a0fake/a: {}\n")
+    assert "line 3: The line is indented with a no-break space." in refusal.message

@@ -183,3 +183,10 @@ def test_an_export_to_a_full_disk_fails_without_a_traceback(desk):
         argv = [BIN / "credsctl", "store", "export", "--to", key]
         done = subprocess.run(argv, env=desk.env, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (done.returncode, len(done.stderr.splitlines())) == (74, 1)
+
+
+def test_if_absent_exits_4_although_the_account_has_left_the_file(desk):
+    rerun = ("--if-absent", "--ignore-unknown")
+    assert desk.failure(*importing(desk, *rerun, DB_HOST="db")) == (3, "variant_ambiguous")
+    desk.put("a")
+    assert desk.failure(*importing(desk, *rerun, DB_HOST="db")) == (4, "profile_exists")

@@ -123,3 +123,18 @@ async def test_listing_ten_thousand_profiles_leaves_the_event_loop_free(desk):
     bindings = await desk.tools.run("creds_bindings", {}, ADMIN, "k")
     assert time.thread_time() - on_loop < (time.process_time() - in_all) / 2
     assert (len(profiles.result["profiles"]), len(bindings.result["user"])) == (10_000, 10_000)
+
+
+async def test_a_whole_number_may_be_written_with_a_point(desk):
+    binding = {"subject": "role:x", "profile": "fake/a"}
+    await desk.tool("profile_create", name="a", variant="token")
+    assert (await desk.refused("bind", **binding, position=1.5)).code == "invalid_argument"
+    assert (await desk.tool("bind", **binding, position=1.0))["position"] == 1
+
+
+async def test_whoami_says_how_a_role_could_win_over_the_callers_own_binding(desk):
+    await desk.tool("profile_create", name="a", variant="token")
+    for subject in ("user:ann", "role:x"):
+        await desk.tool("bind", subject=subject, profile="fake/a")
+    hint = (await desk.tool("whoami", Caller("ann", "human", ("x",), "enforce")))["hint"]
+    assert "creds_bind role:x fake/a --replace --position 1" in hint and "creds_unbind user:ann" in hint

@@ -35,15 +35,21 @@ def add_command(
         name,
         help=lines[0][:1].lower() + lines[0][1:].rstrip(".") if lines else None,
         description="\n".join(lines),
-        epilog="examples:\n" + "\n".join(f"  {example}" for example in examples) if examples else None,
+        epilog=_epilog(examples),
     )
     parser.set_defaults(run=run)
     return parser
 
 
-def add_group(subparsers: Subparsers, name: str, summary: str) -> Subparsers:
-    parser: argparse.ArgumentParser = subparsers.add_parser(name, help=summary, description=summary)
+def add_group(subparsers: Subparsers, name: str, summary: str, *examples: str) -> Subparsers:
+    parser: argparse.ArgumentParser = subparsers.add_parser(
+        name, help=summary, description=summary, epilog=_epilog(examples)
+    )
     return parser.add_subparsers(required=True, metavar="COMMAND")
+
+
+def _epilog(examples: Sequence[str]) -> str | None:
+    return "examples:\n" + "\n".join(f"  {example}" for example in examples) if examples else None
 
 
 def table(columns: Sequence[str], rows: Iterable[Iterable[object]], empty: str = "None.") -> str:

@@ -12,7 +12,8 @@ _CHECKED = {True: "ok", False: "failed", None: "not checked"}
 
 
 def add_commands(subparsers: Subparsers) -> None:
-    group = add_group(subparsers, "profile", "import, list and delete accounts")
+    examples = ("credsctl profile import notion/team --from-file notion.env", "credsctl profile list")
+    group = add_group(subparsers, "profile", "import, list and delete accounts", *examples)
     add_command(group, "list", list_profiles, "credsctl profile list --json")
 
     parser = add_command(
@@ -59,6 +60,9 @@ def import_profile(args: Namespace, session: Session) -> Output:
     provider = session.provider
     names.name_within(provider.name, args.id)
     data = read_file(args.from_file, envfile.MAX_ENV_FILE_BYTES, private=True)
+    if args.if_absent:
+        # Before the file is judged: a deploy script runs again after the account has left its env file.
+        session.with_accounts(lambda accounts: accounts.profiles.require_absent(args.id))
     env = envfile.parse_env(data, {field.name for field in provider.fields}, unquote=args.unquote)
     for warning in env.warnings:
         warn(warning)

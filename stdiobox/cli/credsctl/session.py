@@ -61,6 +61,11 @@ class Session:
     def provider(self) -> Provider:
         return load_served_provider(self.settings)
 
+    @cached_property
+    def _outbound(self) -> Outbound:
+        """Made once: it reads BOX_CA_FILE, which may be open to root only."""
+        return Outbound(self.settings)
+
     def open_store(self) -> Store:
         """As root, become the owner of the data directory first, so that the box can use every new file."""
         settings = self.settings
@@ -68,7 +73,7 @@ class Session:
         return open_store(settings)
 
     def with_accounts(self, work: Callable[[Accounts], Awaitable[Result]]) -> Result:
-        provider, outbound = self.provider, Outbound(self.settings)
+        provider, outbound = self.provider, self._outbound
         with self.open_store() as store, ungrouped():
             return trio.run(work, Accounts(store, provider, self.settings, outbound))
 

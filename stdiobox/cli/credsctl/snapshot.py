@@ -7,7 +7,9 @@ from stdiobox.cli.credsctl.session import Session
 
 
 def add_commands(subparsers: Subparsers) -> None:
-    group = add_group(subparsers, "snapshot", "the tool lists that creds_snapshot_tools took")
+    group = add_group(
+        subparsers, "snapshot", "the tool lists that creds_snapshot_tools took", "credsctl snapshot list"
+    )
     add_command(group, "list", list_snapshots, "credsctl snapshot list")
     parser = add_command(group, "export", export_snapshot, "credsctl snapshot export 3 > tools.snapshot.json")
     parser.add_argument("id")

@@ -29,6 +29,9 @@ def read_arguments(
     arguments = {}
     for name, schema in known.items():
         value = given.get(name)
+        # JSON Schema counts 1.0 as an integer, and some clients write every number so.
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
         if value is None and name in definition["inputSchema"].get("required", ()):
             raise invalid(f"The argument {name} is required.", schema["description"])
         if value is not None and not _fits(value, schema["type"]):
