@@ -9,7 +9,7 @@ from stdiobox.accounts.routing import Caller
 from stdiobox.front import identity
 from stdiobox.front.gate import Gate
 from stdiobox.settings import Settings
-from stdiobox.wire import jsonrpc
+from stdiobox.wire import jsonrpc, repair
 from stdiobox.wire.http import Exchange
 from stdiobox.wire.server import Handler
 
@@ -54,7 +54,7 @@ class DevDoor:
 def called_tool(body: bytes) -> str | None:
     """The tool of a `tools/call`; of an array, that of its first, since one assertion pays for one call."""
     try:
-        jsonrpc.check_text(body)
+        body = repair.from_caller(body)
         for message in map(jsonrpc.decode, jsonrpc.items(body) or [body]):
             if message.method == "tools/call":
                 return jsonrpc.string((jsonrpc.members(message.params) or {}).get("name"))

@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -14,7 +14,7 @@ from stdiobox.front.creds_tools import DEFINITIONS, CredsTools
 from stdiobox.front.gate import Gate
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
-from stdiobox.wire import eras, jsonrpc, mirrors, results, sse
+from stdiobox.wire import eras, jsonrpc, mirrors, repair, results, sse
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.http import JSON, Exchange, HttpError
 from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, RpcError
@@ -29,6 +29,8 @@ EVENT_STREAM = (
 )
 
 _OWN_TOOLS = frozenset(tool["name"] for tool in DEFINITIONS)
+_ONLY_EVENTS = {"text/event-stream"}
+_RULED_OUT = re.compile(r"\bq=0(\.0*)?(;|$)")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
@@ -56,14 +58,15 @@ class Door:
         _check_media_type(exchange.headers)
         body = await exchange.body(self._max_body_bytes)
         try:
-            jsonrpc.check_text(body)
-            if body[:64].lstrip().startswith(b"["):
+            body = repair.from_caller(body)
+            if body.lstrip().startswith(b"["):
                 status, answer = await self._answer_batch(exchange, body)
             else:
                 status, answer = await self._answer(exchange, jsonrpc.decode(body), may_stream=True)
         except RpcError as error:
-            status, answer = 400, jsonrpc.error_response(jsonrpc.NULL, error)
-        if status == 200 and not exchange.streaming and _accepts_only_events(exchange.headers):
+            status, answer = 400, jsonrpc.error_response(error.id, error)
+        only_events = _accepted(exchange.headers.get("accept", "")) == _ONLY_EVENTS
+        if only_events and status == 200 and not exchange.streaming:
             await exchange.begin(200, EVENT_STREAM)
         if exchange.streaming:
             await exchange.end(sse.encode(answer))
@@ -84,7 +87,7 @@ class Door:
             try:
                 answers.append((await self._answer(exchange, jsonrpc.decode(item), may_stream=False))[1])
             except RpcError as error:
-                answers.append(jsonrpc.error_response(jsonrpc.NULL, error))
+                answers.append(jsonrpc.error_response(error.id, error))
         return (200, b"[%b]" % b",".join(filter(None, answers))) if any(answers) else (202, b"")
 
     async def _answer(
@@ -118,11 +121,7 @@ class Door:
             return results.refusal(refusal)
         call = Call(caller, tool, arguments, request.meta, assertion, era=request.era)
         call.traceparent = _traceparent(request, headers)
-        if (
-            may_stream
-            and "progressToken" in request.meta
-            and "text/event-stream" in headers.get("accept", "")
-        ):
+        if may_stream and request.wants_progress and _accepted(headers.get("accept", "")) >= _ONLY_EVENTS:
             call.progress = partial(_report_progress, exchange, request)
         # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
         if tool in _OWN_TOOLS:
@@ -161,9 +160,11 @@ def _check_media_type(headers: Mapping[str, str]) -> None:
         raise HttpError(415, "Send uncompressed JSON with Content-Type: application/json.")
 
 
-def _accepts_only_events(headers: Mapping[str, str]) -> bool:
-    accept = headers.get("accept", "")
-    return "json" not in accept and "*" not in accept and "text/event-stream" in accept
+@lru_cache(maxsize=16)
+def _accepted(accept: str) -> frozenset[str]:
+    """The media types of an Accept header, less those that it rules out with `q=0`."""
+    ranges = (each.replace(" ", "").partition(";") for each in accept.lower().split(","))
+    return frozenset(name for name, _, parameters in ranges if not _RULED_OUT.search(parameters))
 
 
 def _traceparent(request: Request, headers: Mapping[str, str]) -> str | None:

@@ -1,8 +1,8 @@
 """Starting a child for an account. It stops only by leaving `start`, and then nothing of it remains."""
 
 import signal
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 import trio
@@ -15,7 +15,7 @@ from stdiobox.instances.stderr import ChildLog
 from stdiobox.masking import Mask
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
-from stdiobox.refusals import Refusal, sole_cause
+from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.store.opening import Store
 from stdiobox.system.children import Child, ChildLaunch, Spawner
@@ -62,7 +62,7 @@ class Starter:
         `on_failure` hears of a failed handshake at once. It is raised only when the child is gone.
         """
         await self.spawner.prepare(self.provider.name)
-        with _fault_before_cancellation(), self.slots.claim() as slot:
+        with self.slots.claim() as slot:
             async with (
                 self.shield.guard(self.provider, account) as guard,
                 beside() as until_gone,
@@ -129,20 +129,6 @@ class Starter:
         from stdiobox.holder.session import attend
 
         return attend(link, self.provider, account, guard.values, store, self.settings.max_message_bytes)
-
-
-@contextmanager
-def _fault_before_cancellation() -> Iterator[None]:
-    """Grouped with a cancellation, a fault would slip past `except Exception` and end the parent.
-
-    The cancellation is not lost: Trio raises it again at the next wait.
-    """
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        if (faults := group.split(trio.Cancelled)[1]) is None:
-            raise
-        raise sole_cause(faults) from None
 
 
 async def _run_link(link: Link, child: Child, log: ChildLog) -> None:

@@ -44,10 +44,14 @@ class Request:
     meta: Members
     era: Era
 
+    @property
+    def wants_progress(self) -> bool:
+        return jsonrpc.is_id(self.meta.get("progressToken"))
+
 
 def read_request(message: jsonrpc.Message, header_version: str | None = None) -> Request:
     """Open a request that has an id, tell its era, and check a stateless one's envelope."""
-    if jsonrpc.first_byte(message.id) not in b'"-0123456789':
+    if not jsonrpc.is_id(message.id):
         raise RpcError(jsonrpc.INVALID_REQUEST, "Invalid request: the id must be a string or a number.")
     params = jsonrpc.members(message.params)
     meta = None if params is None else jsonrpc.members(params.get("_meta"))

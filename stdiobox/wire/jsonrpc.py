@@ -30,8 +30,10 @@ encode = msgspec.json.Encoder().encode
 
 
 class RpcError(Exception):
-    def __init__(self, code: int, message: str, data: object = None) -> None:
+    def __init__(self, code: int, message: str, data: object = None, id: Raw = NULL) -> None:
         super().__init__(message)
+        # Of a message that `decode` refused, if it has a usable one.
+        self.id = id
         self.code = code
         self.message = message
         self.data = data
@@ -68,7 +70,8 @@ def decode(data: bytes | Raw) -> Message:
     except ValueError:
         raise RpcError(PARSE_ERROR, "Parse error: the message is not JSON.") from None
     if message.jsonrpc != "2.0" or not (message.method or (message.id and (message.result or message.error))):
-        raise RpcError(INVALID_REQUEST, 'Invalid request: send an object with "jsonrpc": "2.0" and a method.')
+        fault = 'Invalid request: send an object with "jsonrpc": "2.0" and a method.'
+        raise RpcError(INVALID_REQUEST, fault, id=message.id if is_id(message.id) else NULL)
     return message
 
 
@@ -129,6 +132,11 @@ def string(raw: Raw | None) -> str | None:
 def first_byte(raw: Raw) -> bytes:
     """Tells a value's type without reading it."""
     return bytes(memoryview(raw)[:1])
+
+
+def is_id(raw: Raw | None) -> bool:
+    """A request's id, like a progress token, is a string or a number."""
+    return bool(raw) and memoryview(raw or b"")[0] in b'"-0123456789'
 
 
 def read_error(raw: bytes | Raw) -> RpcError:

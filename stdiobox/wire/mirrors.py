@@ -13,6 +13,7 @@ from stdiobox.wire.eras import VERSION_KEY, Request
 # A header's name, and the keys that lead to the argument it repeats.
 Mirror = tuple[str, tuple[str, ...]]
 
+_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _WRAPPED = re.compile(r"=\?base64\?(.*)\?=")
 _DECIMAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
@@ -33,12 +34,14 @@ def check(request: Request, headers: Mapping[str, str], by_tool: Mapping[str, tu
         raise _mismatch("MCP-Protocol-Version")
     if headers.get("mcp-method") != request.method:
         raise _mismatch("Mcp-Method")
-    name = jsonrpc.string(request.params.get("name"))
-    if request.method != "tools/call" or name is None:
+    if (
+        request.method not in _NAMED_BY
+        or (name := jsonrpc.string(request.params.get(_NAMED_BY[request.method]))) is None
+    ):
         return
     if _unwrap(headers.get("mcp-name")) != name:
         raise _mismatch("Mcp-Name")
-    for header, path in by_tool.get(name, ()):
+    for header, path in by_tool.get(name, ()) if request.method == "tools/call" else ():
         value = request.params.get("arguments", jsonrpc.NULL)
         for key in path:
             value = (jsonrpc.members(value) or {}).get(key, jsonrpc.NULL)

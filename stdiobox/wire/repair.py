@@ -1,19 +1,27 @@
-"""Reading a child's line, and mending the kinds of almost-JSON that real servers write."""
+"""Mending the kinds of almost-JSON that real programs write. The scans run in C: a line may be huge."""
 
 import re
 
 from stdiobox.wire import jsonrpc
 
-# The closing quote is optional so that an unterminated string is scanned once, not from each quote in it.
-_STRING_OR_NON_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|NaN|-?Infinity', re.DOTALL)
-_HEX = rb"[0-9a-fA-F]"
-_ESCAPE = re.compile(
-    rb"\\u[dD][89abAB]%b{2}\\u[dD][c-fC-F]%b{2}|(?P<half>\\u[dD][89a-fA-F]%b{2})|\\." % (_HEX, _HEX, _HEX)
+_BOM = b"\xef\xbb\xbf"
+_HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_HALF_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
+# All up to the next NaN or Infinity outside a string. An unterminated string runs to the end.
+_UP_TO_NON_NUMBER = re.compile(
+    rb'((?:"(?:[^"\\]++|\\.)*+"?|(?!NaN|-?Infinity)[^"])*+)(NaN|-?Infinity|\Z)', re.DOTALL
 )
 
 
+def from_caller(data: bytes) -> bytes:
+    """What a caller sent, ready for `jsonrpc.decode`. Raises RpcError."""
+    jsonrpc.check_text(data)
+    return _without_half_pairs(data.removeprefix(_BOM))
+
+
 def read(line: bytes) -> tuple[jsonrpc.Message, bool]:
-    """The message, and whether a NaN or an Infinity in it became null. Raises RpcError for noise."""
+    """A child's message, and whether a NaN or an Infinity in it became null. Raises RpcError for noise."""
     if not line.isascii():
         try:
             line.decode()
@@ -24,13 +32,13 @@ def read(line: bytes) -> tuple[jsonrpc.Message, bool]:
     except jsonrpc.RpcError as error:
         if error.code != jsonrpc.PARSE_ERROR or not line.lstrip().startswith(b"{"):
             raise
-    nulled = False
+    line = _without_half_pairs(line)
+    finite = _UP_TO_NON_NUMBER.sub(lambda found: found[1] + (b"null" if found[2] else b""), line)
+    return jsonrpc.decode(finite), finite != line
 
-    def mend(token: re.Match[bytes]) -> bytes:
-        nonlocal nulled
-        if token[0].startswith(b'"'):
-            return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape["half"] else escape[0], token[0])
-        nulled = True
-        return b"null"
 
-    return jsonrpc.decode(_STRING_OR_NON_NUMBER.sub(mend, line)), nulled
+def _without_half_pairs(text: bytes) -> bytes:
+    if b"\\u" not in text:
+        return text
+    # UTF-8 has no 0xFF, so it can stand in for an escaped backslash, which begins no escape.
+    return _HALF_PAIR.sub(rb"\\ufffd", text.replace(b"\\\\", b"\xff")).replace(b"\xff", b"\\\\")

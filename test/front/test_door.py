@@ -245,7 +245,7 @@ def test_the_answer_is_json_unless_progress_comes_and_the_caller_accepts_events(
     assert kind({"progress": 1}, both) == kind({}, "text/event-stream") == ("text/event-stream", "no")
     for todo, accept in [
         ({}, both),
-        *(({"progress": 1}, each) for each in ("*/*", "application/json", None)),
+        *(({"progress": 1}, each) for each in ("*/*", "application/json", None, f"{both};q=0")),
     ]:
         assert kind(todo, accept) == ("application/json", None)
 
@@ -260,6 +260,16 @@ def test_pretty_printed_json_reaches_the_child_as_one_line_with_its_numbers(box)
 def test_a_chunked_body_a_charset_and_a_stale_session_are_served(box):
     headers = {"Content-Type": "application/json; charset=utf-8", "Mcp-Session-Id": "stale"}
     assert box.request(iter([b'{"jsonrpc":"2.0",', b'"id":0,"method":"ping"}']), headers).json()["id"] == 0
+
+
+def test_a_bom_and_half_a_surrogate_pair_are_served_and_a_null_progress_token_is_none(box):
+    body, headers = tool_request("act", {"tag": "cut \ud83d", "progress": 1}, meta={"progressToken": None})
+    [answer] = box.request(json.dumps(body).encode("utf-8-sig"), headers).messages()
+    assert answer["result"]["structuredContent"]["tag"] == "cut \ufffd"
+
+
+def test_a_bad_request_is_answered_under_its_id(box):
+    assert box.request({"jsonrpc": "1.0", "id": 4, "method": "ping"}).json()["id"] == 4
 
 
 def test_expect_100_continue_is_served(box):

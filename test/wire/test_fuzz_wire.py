@@ -40,8 +40,7 @@ HEADERS = {
 @given(INPUT, st.sampled_from([None, "2025-06-18", "2026-07-28"]))
 def test_a_callers_message_gets_an_answer_that_is_json(data, version):
     try:
-        jsonrpc.check_text(data)
-        message = jsonrpc.decode(data)
+        message = jsonrpc.decode(repair.from_caller(data))
         request = eras.read_request(message, version)
         if request.era is eras.Era.STATELESS:
             mirrors.check(request, HEADERS, {"t": (("Mcp-Param-A", ("a",)),)})
