@@ -1,7 +1,9 @@
 """Questions to the process table. A process can end at any moment, and then it matches nothing."""
 
 import os
+import re
 import signal
+import sys
 import time
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
@@ -17,7 +19,7 @@ def of_uids(uids: Container[int]) -> set[int]:
 
 
 def at_home(prefix: str, directory: str) -> set[int]:
-    """Those whose HOME starts with `prefix`, and to whom `directory` is the one it is to us."""
+    """Children and their descendants whose HOME starts with `prefix`, and who see our `directory`."""
     variable = b"\0HOME=" + os.fsencode(prefix)
 
     def lives_there(pid: int) -> bool:
@@ -26,7 +28,7 @@ def at_home(prefix: str, directory: str) -> set[int]:
         # A container on this host may use the same path for a directory of its own.
         return variable in environment and os.path.samefile(f"/proc/{pid}/root{directory}", directory)
 
-    return _matching(lives_there) - {os.getpid()}
+    return set(filter(has_child_limits, _matching(lives_there))) - {os.getpid()}
 
 
 def descends_from(ancestor: int, pid: int) -> bool:
@@ -39,7 +41,21 @@ def descends_from(ancestor: int, pid: int) -> bool:
 
 def we_are_the_container() -> bool:
     """Whether the end of this process is the end of a container, and so of every process in it."""
-    return os.getpid() == 1 or (os.getppid() == 1 and _status(1, "Name") == ["tini"])
+    if os.getppid() != 1 or _status(1, "Name") != ["tini"]:
+        return os.getpid() == 1
+    # tini also adopts a box that was left in the background of somebody else's container.
+    with open("/proc/1/cmdline", "rb") as file:
+        command = os.fsdecode(file.read()).split("\0")[:-1]
+    return command[-len(sys.argv) + 1 :] == sys.argv[1:]
+
+
+def has_child_limits(pid: int, most_processes: float = float("inf")) -> bool:
+    """Whether `pid` is restricted as a child is. Descendants inherit that, and cannot take it off."""
+    with suppress(OSError), open(f"/proc/{pid}/limits") as file:
+        hard = dict(re.findall(r"^Max (processes|core file size) +\w+ +([0-9]+) ", file.read(), re.M))
+        limited = hard.get("core file size") == "0" and float(hard.get("processes", "inf")) <= most_processes
+        return limited and _status(pid, "NoNewPrivs") == ["1"]
+    return False
 
 
 def in_container(pid: int) -> bool:

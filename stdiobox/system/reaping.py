@@ -40,7 +40,8 @@ def _end_processes(uid: int, is_ours: Callable[[int], bool]) -> bool:
     while time.monotonic() < deadline:
         present, known_strangers = processes.of_uids({uid}), strangers
         ours = set(filter(is_ours, present))
-        if strangers := present - ours:
+        # One that ended while we asked is no stranger: else a child could hold off kill(-1) by forking.
+        if strangers := {pid for pid in present - ours if os.path.exists(f"/proc/{pid}")}:
             # Someone took this uid after our claim, a container perhaps. We leave both them and the slot.
             processes.kill(ours)
             if not ours and strangers & known_strangers:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from stdiobox.system import processes
-from stdiobox.system.forking import fork_to
+from stdiobox.system.forking import MAX_PROCESSES, fork_to
 from stdiobox.system.reaping import reap
 from stdiobox.system.run_dir import RunDir
 from stdiobox.system.uids import UidRange
@@ -47,6 +47,13 @@ def main() -> None:
     uids, homes = json.loads(sys.argv[-1])
     run_dir = RunDir(*homes)
     for slot in run_dir.slots():
-        # The spawner's orphans have gone to init, so descent no longer tells them from others.
-        reap(UidRange(*uids), run_dir, slot, lambda pid: not processes.in_container(pid))
+        reap(UidRange(*uids), run_dir, slot, _was_ours)
     run_dir.release()
+
+
+def _was_ours(pid: int) -> bool:
+    """The spawner's orphans have gone to init, so descent no longer tells them from others.
+
+    Only a box gives a slot's uid these limits, and only one in a container ignores our claim.
+    """
+    return processes.has_child_limits(pid, MAX_PROCESSES) and not processes.in_container(pid)

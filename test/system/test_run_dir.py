@@ -1,11 +1,29 @@
 import os
+import resource
 import subprocess
 
-from stdiobox.system import run_dir
+from stdiobox.system import kernel, run_dir
 
 
-def sleeper(home):
-    return subprocess.Popen(["sleep", "600"], env={"HOME": str(home), "PATH": os.defpath})
+def restrict():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    kernel.forbid_new_privileges()
+
+
+def sleeper(home, prepare=restrict):
+    return subprocess.Popen(["sleep", "600"], env={"HOME": str(home), "PATH": os.defpath}, preexec_fn=prepare)
+
+
+def test_a_process_that_only_borrows_the_home_of_a_slot_is_left_alone(tmp_path):
+    claimed = run_dir.claim(str(tmp_path / "run"))
+    with sleeper(claimed.home(1)) as doomed, sleeper(claimed.home(1), prepare=None) as visitor:
+        try:
+            assert claimed.vacate(1)
+            assert (doomed.wait(30), visitor.poll()) == (-9, None)
+        finally:
+            claimed.release()
+            doomed.kill()
+            visitor.kill()
 
 
 def test_a_second_box_gets_a_directory_of_its_own(tmp_path):
