@@ -8,6 +8,8 @@ Exit status: 2 for a wrong setting, 3 when the install fails.
 
 import argparse
 import os
+import signal
+import sys
 
 from stdiobox import logs
 from stdiobox.cli import spawning
@@ -19,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # A stop during the install is a clean stop too. The installer dies with us.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     settings = load_settings(os.environ)
     logs.setup(settings.log_level)
     provider = load_served_provider(settings)

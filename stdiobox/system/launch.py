@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import socket
+import stat
 import subprocess
 import sys
 from collections.abc import Collection, Sequence
@@ -25,6 +26,7 @@ from stdiobox.system.spawn_protocol import MAX_REQUEST_BYTES
 from stdiobox.system.uids import UidRange
 
 EXIT_INSTALL_FAILED = 3
+WRAPPER_MODULE = "stdiobox.cli.wrapper"
 STORE_FILES = ("box.sqlite3*", "backup")
 
 log = logs.get("launch")
@@ -44,6 +46,9 @@ def launch(
     with suppress(OSError):
         owners.make_parents(settings.run_dir)
     homes = run_dir.claim(str(settings.run_dir))
+    if homes.temporary:
+        hint = "BOX_RUN_DIR must be a directory of this user's, not a link, that no other box is using."
+        log.warning("run_dir_unavailable", wanted=str(settings.run_dir), using=homes.path, hint=hint)
     with ExitStack() as on_failure:
         on_failure.callback(homes.release)
         try:
@@ -95,11 +100,21 @@ def _separate_uids(
             check_installer(settings, [p for p, ready in zip(providers, programs, strict=True) if not ready])
         if has_store:
             owners.give(settings.data_dir, uid, 0o700, STORE_FILES)
+        _close_unused(settings, uid)
         os.chown(homes.wrapper_dir, uid, uid)
     except OSError as error:
         _raise_if_not_permitted(error)
         raise
     return claimed
+
+
+def _close_unused(settings: Settings, uid: int) -> None:
+    """The image leaves both open for `--user`. What a child wrote there would outlive its slot."""
+    with suppress(OSError):
+        owners.give(settings.cache_dir, INSTALLER_UID, 0o755, [])
+    with suppress(OSError):
+        if settings.data_dir.stat().st_mode & stat.S_IWOTH:
+            owners.give(settings.data_dir, uid, 0o700, [])
 
 
 def _claim_uids(wrapper_uid: int) -> UidRange:
@@ -194,7 +209,7 @@ def _become_shared_wrapper(settings: Settings, wrapper_argv: Sequence[str], hand
 
 
 def _exec_wrapper(arguments: Sequence[str], handover: Handover, env: dict[str, str]) -> NoReturn:
-    argv = [sys.executable, "-P", "-m", "stdiobox", *arguments, "--handover-fd", str(handover.write())]
+    argv = [sys.executable, "-P", "-m", WRAPPER_MODULE, *arguments, "--handover-fd", str(handover.write())]
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, argv, os.environ | env)

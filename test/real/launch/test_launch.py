@@ -3,8 +3,12 @@
 import fcntl
 import json
 import os
+import shlex
+import shutil
 import signal
+import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -56,6 +60,7 @@ def test_each_child_has_a_uid_of_its_own_and_reaches_nothing_of_the_others(launc
         peek = subprocess.run(["cat", f"/proc/{wrapper.pid}/environ"], user=10001, group=10001)
         assert peek.returncode == 1
     assert owner_and_mode(box.home / "data") == (10001, 0o700)
+    assert owner_and_mode(box.home / "cache") == (10002, 0o755)
     assert owner_and_mode(box.home / "run") == (0, 0o711) and os.listdir(box.home / "run") == []
     assert not box.events("child_isolation_unavailable")
 
@@ -106,6 +111,7 @@ def test_two_boxes_never_share_a_uid_or_a_home(launched, home):
         enrol(two)
         mine, theirs = run(one, isolation.SELF), run(two, isolation.SELF)
         assert abs(mine["ids"][0] - theirs["ids"][0]) >= 1024 and mine["cwd"] != theirs["cwd"]
+        assert len(two.events("run_dir_unavailable")) == 1 and not one.events("run_dir_unavailable")
         two.stop()
         assert run(one, "result = os.getpid()") == mine["pid"] and not os.path.exists(theirs["cwd"])
 
@@ -126,6 +132,29 @@ def test_a_process_that_the_box_did_not_start_is_never_signalled(launched):
                 assert bystander.poll() is None
             finally:
                 bystander.kill()
+
+
+def test_nor_is_it_signalled_by_the_clean_up_after_a_killed_spawner(launched):
+    with launched() as box:
+        enrol(box)
+        uid, ours = run(box, "result = os.getuid()"), run(box, STRAY)
+        with subprocess.Popen(["sleep", "600"], user=uid, group=uid, cwd="/") as bystander:
+            try:
+                spawner_of(box).kill()
+                wait_for(lambda: os.listdir(box.home / "run") == [])
+                assert not any(map(alive, ours)) and bystander.poll() is None
+            finally:
+                bystander.kill()
+
+
+def test_directories_that_were_left_open_are_closed_though_the_box_does_not_use_them(launched, system_bin):
+    box = launched()
+    for name in ("data", "cache"):
+        (box.home / name).mkdir()
+        (box.home / name).chmod(0o1777)
+    assert debug_spawn(box, system_bin / "python").returncode == 0
+    assert owner_and_mode(box.home / "data") == (10001, 0o700)
+    assert owner_and_mode(box.home / "cache") == (10002, 0o755)
 
 
 def test_secret_files_that_only_root_can_read_reach_the_wrapper_and_no_environment(launched, home):
@@ -154,6 +183,34 @@ def test_the_installer_is_10002_and_no_child_can_change_what_it_wrote(launched, 
     with box:
         assert box.get("/healthz").json()["install"]["from_cache"]
         assert run(box, "result = sys.prefix") == str(tree)
+
+
+def test_a_stop_during_the_install_exits_0_and_leaves_no_installer(launched, home):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        mute.settimeout(120)
+        mirror = f"https://127.0.0.1:{mute.getsockname()[1]}/simple"
+        box = launched(provider_dir=write_python_provider(home), BOX_PIP_INDEX_URL=mirror)
+        with subprocess.Popen([box.bin / "stdio-box", "launch"], env=box.env) as process:
+            try:
+                with mute.accept()[0]:
+                    installers = psutil.Process(process.pid).children(recursive=True)
+                    assert {each.uids().real for each in installers} == {10002}
+                    process.terminate()
+                    assert process.wait(60) == 0
+                    wait_for(lambda: not any(alive(each.pid) for each in installers))
+            finally:
+                process.kill()
+    assert not list((box.home / "cache").rglob(".complete")) and os.listdir(box.home / "run") == []
+
+
+@pytest.mark.parametrize(("started_by_tini", "contained"), [(True, "True"), (False, "False")])
+def test_the_box_is_the_container_only_when_tini_was_told_to_run_it(home, started_by_tini, contained):
+    tini = shutil.copy(shutil.which("timeout"), home / "tini")
+    code = "from stdiobox.system.processes import we_are_the_container as ask; print(ask())"
+    box = [sys.executable, "-c", code, "launch"]
+    command = box if started_by_tini else ["sh", "-c", f"exec {shlex.join(box)}"]
+    argv = ["unshare", "--pid", "--fork", "--mount-proc", tini, "60", *command]
+    assert subprocess.check_output(argv, text=True).strip() == contained
 
 
 def test_npm_installs_from_a_mirror_runs_no_script_and_checks_integrity(home, system_bin):

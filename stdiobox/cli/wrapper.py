@@ -1,0 +1,10 @@
+"""What `launch` execs: the `stdio-box` command, hidden from its own uid before the slow imports begin."""
+
+from stdiobox.system import kernel
+
+if __name__ == "__main__":
+    kernel.hide_memory()
+
+    from stdiobox.cli.main import main
+
+    main()
