@@ -11,27 +11,22 @@ from pathlib import Path
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.cli.served import provider_dir
+from stdiobox.cli import provider_option
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.refusals import Refusal
-from stdiobox.settings import ConfigError, Settings
+from stdiobox.settings import Settings
 from stdiobox.system import launch, owners, servers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--provider-dir", metavar="DIR", help="or a shipped name; default: BOX_PROVIDER_DIR")
+    provider_option.add_argument(parser)
     parser.add_argument("--cache", metavar="DIR", type=Path, help="default: BOX_CACHE_DIR")
 
 
 def run(args: argparse.Namespace) -> int:
     settings = table.load(os.environ)
     logs.setup(settings.log_level)
-    if not args.provider_dir and settings.provider_dir == table.PACKAGES_DIR:
-        raise ConfigError(["--provider-dir, BOX_PROVIDER_DIR or BOX_PROVIDER is required"])
-    provider = load_provider(
-        find_provider(args.provider_dir) if args.provider_dir else provider_dir(settings)
-    )
+    provider = provider_option.load(args)
     settings = replace(settings, debug=False, cache_dir=(args.cache or settings.cache_dir).absolute())
     try:
         server = servers.provide(settings, provider, _installer_uid(settings, provider))
