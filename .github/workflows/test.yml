@@ -17,6 +17,8 @@ jobs:
     container:
       image: python:3.11-bookworm
       options: --privileged --init
+      # Podman keeps its layers here, and cannot stack them on the container's own overlay.
+      volumes: ["testbed:/var/tmp"]
     steps:
       - uses: actions/checkout@v5
         with:
