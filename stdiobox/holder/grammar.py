@@ -48,7 +48,8 @@ def check(operation: Operation, arguments: object, *, paths: bool) -> dict[str, 
     given = [param for param in operation.params if param.name in arguments]
     values = {param.name: _value(param, arguments[param.name], paths) for param in given}
     outputs = [param for param in given if param.type is ParameterType.OUTPUT_FILE]
-    if len({values[param.name] for param in outputs}) < len(outputs):
+    # Inline outputs are told apart by their parameters, so only paths can collide.
+    if paths and len({values[param.name] for param in outputs}) < len(outputs):
         raise _refuse(outputs[-1], Reason.DUPLICATE_OUTPUT, "and another output need a file each")
     return values
 

@@ -18,7 +18,7 @@ Attempt = Callable[[], Awaitable[str | None]]
 
 class State(Enum):
     NONE = auto()  # no login, or the last one was rejected
-    SAVED = auto()  # session files from before, which prove nothing
+    UNPROVEN = auto()  # there are session files, which prove nothing
     HEALTHY = auto()
     LOST = auto()  # was healthy, until the health command failed
 
@@ -30,7 +30,7 @@ class Login:
         self._tasks = tasks
         self._log_in = log_in
         self._check_health = check_health
-        self._state = State.SAVED if saved else State.NONE
+        self._state = State.UNPROVEN if saved else State.NONE
         self._ever_had_session = saved
         self._turn = trio.Lock()
         self._pause = FIRST_BACKOFF_SECONDS
@@ -45,6 +45,11 @@ class Login:
     async def confirm(self) -> None:
         """After a failed call, whose exit status cannot tell a revoked login from a denied request."""
         await self._in_turn(self._doubt)
+
+    def suspect(self) -> None:
+        """After a run that timed out, whose caller has waited long enough: the next call runs `health`."""
+        if self._state is State.HEALTHY:
+            self._state = State.UNPROVEN
 
     async def health(self) -> None:
         """For an operator. A lost login is reported, not replaced."""
@@ -82,11 +87,11 @@ class Login:
             await self._enroll()
 
     async def _doubt(self) -> None:
-        if self._state is State.HEALTHY:
+        if self._state in (State.HEALTHY, State.UNPROVEN):
             await self._observe()
 
     async def _observe(self) -> None:
-        if self._state in (State.NONE, State.SAVED):
+        if self._state in (State.NONE, State.UNPROVEN):
             await self._establish()
         elif await self._passes(self._check_health):
             self._trust()

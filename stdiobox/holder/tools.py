@@ -64,7 +64,13 @@ class Tools:
         operation = grammar.find_operation(self.server, name)
         values = grammar.check(operation, arguments, paths=False)
         await self._login.require()
-        outcome = await self._program.run(operation.step, values)
+        try:
+            outcome = await self._program.run(operation.step, values)
+        except HeldRefusal as refusal:
+            # Some programs answer a lost login by waiting for a new one.
+            if refusal.reason is Reason.TIMEOUT:
+                self._login.suspect()
+            raise
         if outcome.status != 0:
             await self._login.confirm()
             hint = "The login is healthy, so look at the arguments and the account's permissions."

@@ -98,6 +98,16 @@ async def test_health_reports_a_lost_login_without_replacing_it(nursery, autojum
     assert vendor.asked.count("login") == 1
 
 
+async def test_after_a_timeout_the_next_call_proves_the_login_first(nursery, autojump_clock):
+    vendor = Vendor(valid=True)
+    login = vendor.login(nursery, saved=True)
+    await login.require()
+    vendor.valid = False
+    login.suspect()
+    await login.require()
+    assert vendor.asked == ["health", "health", "login", "health"]
+
+
 async def test_an_outage_costs_no_login(nursery, autojump_clock):
     vendor = Vendor(valid=True)
     login = vendor.login(nursery, saved=True)
