@@ -151,7 +151,6 @@ class Bridge:
     def finish(self) -> None:
         if self._connection:
             self._connection.finish()
-            self._connection = None
 
     def _note_cancellation(self, message: dict[str, Any]) -> None:
         params = message.get("params")
@@ -170,7 +169,11 @@ class Bridge:
                 return _error(REFUSED, "detached", unreachable(self._path, error))
             if connection.send(line, request_id):
                 return None
-            self.finish()
+            connection.finish()
+            # A socket at the same path would now be another attachment's.
+            if connection.last_word["data"].get("reason") == "detached":
+                break
+            self._connection = None
         return connection.last_word
 
 

@@ -83,6 +83,8 @@ def run(args: argparse.Namespace) -> int:
         _split(settings, lineup, lock, uid)
     os.set_inheritable(lock, False)
     _check_uid(args.uid)
+    # Where the split could not change the uid, the directory must not stay with the one that was meant.
+    runtime.give_to(os.geteuid())
     for name, nearest in table.unknown_names(os.environ):
         log.warning("unknown_setting", name=name, hint=f"Did you mean {nearest}?")
     # Imported late: none of the daemon is loaded while this process is root.

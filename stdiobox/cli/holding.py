@@ -1,6 +1,7 @@
 """The daemon of `stdio-box hold`, from the store's opening to the last socket's removal."""
 
 import argparse
+import math
 import os
 import signal
 from collections.abc import AsyncIterator
@@ -25,6 +26,9 @@ from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.tasks import beside
 from stdiobox.wire.server import Server, listen
+
+# How long a provider that is not required may keep jobs from the others.
+OPTIONAL_START_SECONDS = 10
 
 _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -63,13 +67,16 @@ async def _run(args: argparse.Namespace, settings: Settings, lineup: Lineup, at_
             jobs = Attachments(nursery, runtime, services, site, core.journal, limits, guarded)
             control = Control(jobs, broken, spawner.isolation.value, wanted.cancel, at_exit)
             with wanted:
-                await _start(services, lineup.required)
-                with sockets.listen(runtime.control_socket) as listener:
-                    log.info(
-                        "listening", socket=runtime.control_socket, version=__version__, uid=os.geteuid()
-                    )
-                    await control.serve(listener)
+                async with beside() as starts:
+                    await _start(starts, services, lineup.required)
+                    await _serve(control, runtime.control_socket)
             await jobs.drain(settings.drain_seconds)
+
+
+async def _serve(control: Control, path: Path) -> None:
+    with sockets.listen(path) as listener:
+        log.info("listening", socket=path, version=__version__, uid=os.geteuid())
+        await control.serve(listener)
 
 
 async def _cancel_on_signal(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
@@ -109,22 +116,27 @@ def _invalid(problems: list[str]) -> Refusal:
     return Refusal("provider_invalid", "; ".join(problems), "Mend its directory, then restart the daemon.")
 
 
-async def _start(services: dict[str, Service], required: set[str]) -> None:
-    """Side by side. The first required provider that fails ends the others' starts."""
+async def _start(starts: trio.Nursery, services: dict[str, Service], required: set[str]) -> None:
+    """Side by side. Raises for the first required provider that fails; a slow optional one goes on."""
+    enough = trio.current_time() + OPTIONAL_START_SECONDS
+    settled = {name: trio.Event() for name in services}
     fatal: list[Refusal] = []
 
     async def start(service: Service) -> None:
-        if (fault := await service.start()) is None:
-            return
-        log.error("provider_unhealthy", provider=service.name, **fault.as_json())
-        if service.name in required:
-            message = f"The required provider {service.name} did not start. {fault.message}"
-            fatal.append(Refusal(fault.code, message, fault.hint))
-            starts.cancel_scope.cancel()
+        if fault := await service.start():
+            log.error("provider_unhealthy", provider=service.name, **fault.as_json())
+            if service.name in required:
+                message = f"The required provider {service.name} did not start. {fault.message}"
+                fatal.append(Refusal(fault.code, message, fault.hint))
+                waiting.cancel()
+        settled[service.name].set()
 
-    async with trio.open_nursery() as starts:
+    with trio.CancelScope() as waiting:
         for service in services.values():
             starts.start_soon(start, service)
+        for name, event in settled.items():
+            with trio.move_on_at(math.inf if name in required else enough):
+                await event.wait()
     if fatal:
         raise fatal[0]
 

@@ -129,6 +129,19 @@ def test_the_reason_for_a_hang_up_answers_each_pending_call_but_not_a_cancelled_
     assert [json.loads(line) for line in rig.bridge.stdout] == [{"jsonrpc": "2.0", "id": 2, "error": refusal}]
 
 
+def test_a_bridge_whose_job_was_detached_does_not_join_the_next_one_at_that_path(rig):
+    peer = rig.accept()
+    refusal = {"code": 1003, "message": "Detached.", "data": {"reason": "detached"}}
+    peer.answer(None, error=refusal)
+    peer.close()
+    for request_id in (1, 2):
+        rig.ask(request_id)
+        assert rig.read() == {"jsonrpc": "2.0", "id": request_id, "error": refusal}
+    rig.listener.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        rig.accept()
+
+
 def test_a_line_that_is_not_json_and_a_socket_that_is_gone_get_errors(rig):
     rig.accept().close()
     os.unlink(rig.path)

@@ -19,6 +19,8 @@ from stdiobox.wire.jsonrpc import RpcError
 
 CONNECTIONS_PER_JOB = 16
 CALLS_PER_SOCKET = 32
+# A job that closes one connection and opens another must not be refused because we saw the second first.
+CLOSE_GRACE_SECONDS = 0.05
 
 log = logs.get("jobs")
 
@@ -43,6 +45,9 @@ class Endpoint:
     async def serve(self, listener: socket.socket) -> None:
         async with trio.open_nursery() as conversations:
             while True:
+                await trio.lowlevel.wait_readable(listener)
+                if len(self._connections) >= CONNECTIONS_PER_JOB:
+                    await trio.sleep(CLOSE_GRACE_SECONDS)
                 connection = await accept(listener)
                 if len(self._connections) < CONNECTIONS_PER_JOB:
                     self._connections.add(connection)

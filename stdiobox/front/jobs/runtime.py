@@ -53,13 +53,21 @@ class Runtime:
         check_socket_path(self.control_socket, "Give --runtime a shorter directory.")
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
-            directory = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                return self._lock(directory, uid)
-            finally:
-                os.close(directory)
+            lock = self._lock()
+            self.give_to(uid)
+            return lock
         except OSError as error:
             raise self._unusable(error.strerror) from None
+
+    def give_to(self, uid: int) -> None:
+        """A directory that holds anything else keeps its owner and mode; `reset` tells if that will do."""
+        with suppress(PermissionError):
+            if set(os.listdir(self.path)) <= {_LOCK, self.jobs.name, self.control_socket.name}:
+                self.path.chmod(0o700)
+                if self.path.stat().st_uid != uid:
+                    os.chown(self.path, uid, uid)
+                    # The new uid could not remove what the last one left.
+                    trees.remove(self.jobs)
 
     def outwait_spawner(self) -> None:
         with suppress(OSError):
@@ -76,13 +84,12 @@ class Runtime:
         except OSError as error:
             raise self._unusable(f"{error.strerror}, for uid {os.geteuid()}") from None
 
-    def _lock(self, directory: int, uid: int) -> int:
-        names, owner = set(os.listdir(directory)), os.fstat(directory).st_uid
-        # The lock file marks a directory as ours. Without it, `jobs` holds somebody's own files.
-        if _LOCK not in names and names & {self.jobs.name, self.control_socket.name}:
+    def _lock(self) -> int:
+        # The lock file marks a directory as ours. Without it, only sockets may be thrown away.
+        if _LOCK not in os.listdir(self.path) and any(map(_holds_data, (self.jobs, self.control_socket))):
             raise self._unusable("it has a `jobs` or `holder.sock` that no daemon made")
         flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK
-        lock = os.open(_LOCK, flags, 0o644, dir_fd=directory)
+        lock = os.open(self.path / _LOCK, flags, 0o644)
         if not _acquire(lock, LOCK_WAIT_SECONDS):
             os.close(lock)
             raise Refusal(
@@ -90,14 +97,6 @@ class Runtime:
                 f"Another daemon holds {self.path}.",
                 "Stop it with `holderctl shutdown`, or give this one a directory of its own.",
             )
-        # A directory that holds anything else keeps its owner and mode; `reset` finds out if that will do.
-        if names <= {_LOCK, self.jobs.name, self.control_socket.name}:
-            with suppress(PermissionError):
-                os.fchmod(directory, 0o700)
-                if owner != uid:
-                    os.fchown(directory, uid, uid)
-                    # The new uid could not remove what the last one left.
-                    trees.remove(self.jobs)
         return lock
 
     def _unusable(self, reason: str | None) -> Refusal:
@@ -106,6 +105,12 @@ class Runtime:
             f"{self.path} cannot be the runtime directory: {reason}.",
             "Give --runtime a new or empty directory, in a place that the daemon's uid can reach.",
         )
+
+
+def _holds_data(path: Path) -> bool:
+    if path.is_symlink() or not path.is_dir():
+        return path.is_symlink() or (path.exists() and not path.is_socket())
+    return any(not Path(parent, name).is_socket() for parent, _, names in os.walk(path) for name in names)
 
 
 def _acquire(lock: int, seconds: float) -> bool:

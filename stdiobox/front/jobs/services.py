@@ -12,6 +12,7 @@ from stdiobox.accounts.directory import needs_reentry, open_account
 from stdiobox.calls import CallPath
 from stdiobox.front.jobs.orders import Order, caller_for
 from stdiobox.holder.errors import refusal_in
+from stdiobox.holder.session import locate
 from stdiobox.instances.link import ToolCall
 from stdiobox.provider import held
 from stdiobox.provider.account import Account
@@ -25,6 +26,7 @@ from stdiobox.wire.eras import Answers
 CHECKS_AT_ONCE = 4
 
 _KINDS = {StdioServer: "stdio", RemoteServer: "remote", CliServer: "cli"}
+_STARTING = Refusal("provider_starting", "It has not finished starting.", "`holderctl health` waits for it.")
 
 Report = dict[str, Any]
 
@@ -39,7 +41,7 @@ class Service:
     store: Store
     spawner: Spawner
     # What the last start, `health` or `reenroll` found.
-    last_check: Report = field(default_factory=dict)
+    last_check: Report = field(default_factory=lambda: verdict(_STARTING))
 
     @property
     def name(self) -> str:
@@ -71,7 +73,7 @@ class Service:
         """Install the server, and try the account that a job gets by default. Having none is no fault."""
         fault = None
         try:
-            await self.spawner.prepare(self.name)
+            await self._prepare()
             route = await self.calls.directory.route(caller_for(), await self.calls.admission.revision())
             await self._try(route.account, held.HEALTH_TOOL)
         except Refusal as refusal:
@@ -82,7 +84,7 @@ class Service:
     async def check(self, profile: str | None, *, reenroll: bool = False) -> Report:
         """Try one account, or each one that is bound to anybody."""
         try:
-            await self.spawner.prepare(self.name)
+            await self._prepare()
             profiles = [profile] if profile else await self.store.run(self._bound_profiles)
         except Refusal as refusal:
             return self._remember(verdict(refusal))
@@ -95,6 +97,12 @@ class Service:
         views = {profile: supervisor.view(profile) for profile in sorted(supervisor.profiles())}
         instances = {profile: asdict(view) for profile, view in views.items() if view}
         return {"kind": self.kind, "tools": len(self.tools), **self.last_check, "instances": instances}
+
+    async def _prepare(self) -> None:
+        """What can fail with no account at all."""
+        await self.spawner.prepare(self.name)
+        if isinstance(server := self.calls.provider.server, CliServer):
+            locate(server)
 
     def _remember(self, report: Report) -> Report:
         self.last_check = {**report, "checked_at": stamps.now()}

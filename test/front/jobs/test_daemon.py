@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import trio
 
+from stdiobox.cli import holding
 from stdiobox.refusals import Refusal
 from support.box import BIN, refusal
 from support.holding import BridgeProcess, Holder, JobSocket, code_and_reason
@@ -196,10 +199,68 @@ def test_a_provider_that_fails_is_unhealthy_unless_it_is_required(make, acme, be
     assert not any(alive(run["pid"]) for run in vendor.runs)
 
 
+def test_a_required_cli_that_is_not_installed_fails_with_no_account_too(make, beta):
+    set_program(beta, "absent")
+    failed = make(beta, options=["--required", "beta"]).run()
+    assert (failed.returncode, "absent was not found" in failed.stderr) == (1, True)
+
+
+class SlowService:
+    def __init__(self, name, seconds, fault=None):
+        self.name, self._seconds, self._fault = name, seconds, fault
+
+    async def start(self):
+        await trio.sleep(self._seconds)
+        return self._fault
+
+
+@pytest.mark.parametrize(
+    ("seconds", "required", "waited"), [(3, set(), 3), (60, set(), 10), (60, {"slow"}, 60)]
+)
+async def test_only_a_required_provider_keeps_the_others_waiting(
+    nursery, autojump_clock, seconds, required, waited
+):
+    await holding._start(
+        nursery, {"slow": SlowService("slow", seconds), "ok": SlowService("ok", 2)}, required
+    )
+    assert trio.current_time() == waited
+
+
+async def test_a_required_provider_that_fails_does_not_wait_for_a_slow_one(nursery, autojump_clock):
+    services = {"slow": SlowService("slow", 60), "bad": SlowService("bad", 1, Refusal("no", "No."))}
+    with pytest.raises(Refusal, match="required provider bad"):
+        await holding._start(nursery, services, set(services))
+    assert trio.current_time() == 1
+
+
+def test_sockets_that_were_left_without_a_lock_file_are_cleared(make):
+    holder = make()
+    (left := holder.runtime / "jobs/old/gone/job.sock").parent.mkdir(parents=True)
+    for path in (left, holder.control):
+        socket.create_server(str(path), family=socket.AF_UNIX).close()
+    assert holder.start().ask("status")["jobs"] == list((holder.runtime / "jobs").iterdir()) == []
+
+
+def test_two_outputs_may_share_a_name_but_not_a_path(make, acme, vendor):
+    (acme / "split").write_text('#!/bin/sh\nif [ $1 = split ]; then echo 1 > "$2"; echo 2 > "$3"; fi\n')
+    (acme / "split").chmod(0o755)
+    set_program(acme, "split")
+    descriptor = acme / "provider.yaml"
+    split = "{name: split, argv: [split, '{a}', '{b}'], params: {a: &out {type: output_file}, b: *out}}"
+    descriptor.write_text(descriptor.read_text().replace("operations:\n", f"operations:\n      - {split}\n"))
+    holder = make(acme)
+    holder.account("acme/main", "default", **vendor.fields)
+    (holder.root("one") / "sub").mkdir()
+    with JobSocket(holder.start().attach("one")["socket"]) as job:
+        assert job.error("split", {"a": "out", "b": "./out"}) == (1003, "duplicate_output")
+        job.text("split", {"a": "out", "b": "sub/out"})
+    assert [(holder.root("one") / name).read_text() for name in ("out", "sub/out")] == ["1\n", "2\n"]
+
+
 def test_a_start_that_is_cancelled_leaves_no_child_and_no_socket(make, tmp_path):
     (mute := tmp_path / "mute").write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\nexec sleep 600\n")
     mute.chmod(0o755)
-    holder = make(env={"BOX_CHILD_ARGV_OVERRIDE": mute})
+    holder = make(env={"BOX_CHILD_ARGV_OVERRIDE": mute}, options=["--required", "fake"])
     holder.account("fake/main", "default", FAKE_TOKEN="token-main")
     holder.process = subprocess.Popen(holder.command(), env=holder.env, stderr=subprocess.DEVNULL)
     child = int(wait_for(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))

@@ -195,6 +195,9 @@ def test_the_17th_connection_is_refused_until_one_closes(holder, attach):
             kept[0].close()
             wait_for(lambda: holder.ask("status")["jobs"][0]["connections"] == 15)
             assert token_of(bridge) == "token-main"
+            for each in kept[1:]:
+                each.close()
+                assert "result" in stack.enter_context(JobSocket(path)).request("ping")
 
 
 def test_a_second_attach_is_refused_and_leaves_the_first_alone(holder, job):

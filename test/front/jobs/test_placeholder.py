@@ -1,13 +1,17 @@
 """A job's own HTTP conversation with a remote provider. The vendor's record is the witness."""
 
 import json
+import selectors
+import socket
 import ssl
 import sys
 import threading
+from contextlib import ExitStack
 
 import httpx
 import pytest
 
+from stdiobox.front.jobs.placeholder_site import EXCHANGES_PER_JOB
 from support import child, web_vendor
 from support.box import BIN, ENVELOPE, STATELESS, refusal
 from support.holding import BridgeProcess, Holder, JobSocket, write_remote
@@ -197,6 +201,32 @@ def test_a_placeholder_is_dead_after_its_time_limit(holder, post):
     told = holder.attach("brief", ttl_seconds=1)
     wait_for(lambda: holder.events("job_expired"))
     assert post(told, call("whoami")).status_code == 502
+
+
+def test_a_job_with_too_many_requests_under_way_is_refused_and_others_are_not(holder, vendor, post):
+    told = holder.attach("greedy")
+    port = int(told["proxy_url"].rpartition(":")[2])
+    head = f"POST /mcp HTTP/1.1\r\nHost: box\r\nAuthorization: Bearer {told['placeholder']}\r\n"
+    with ExitStack() as held:
+        unfinished = held.enter_context(selectors.DefaultSelector())
+        for _ in range(EXCHANGES_PER_JOB + 1):
+            connection = held.enter_context(socket.create_connection(("127.0.0.1", port)))
+            connection.sendall(f"{head}Content-Length: 10\r\n\r\n".encode())
+            unfinished.register(connection, selectors.EVENT_READ)
+        assert [key.fileobj.recv(12) for key, _ in unfinished.select(60)] == [b"HTTP/1.1 429"]
+        assert post(holder.attach("modest"), call("whoami")).status_code == 200
+    wait_for(lambda: post(told, call("whoami")).status_code == 200)
+
+
+def test_a_call_that_the_vendor_never_answers_ends_in_the_stream_it_began(vendor, post, tmp_path):
+    env = {"BOX_ALLOW_PRIVATE_URLS": "true", "BOX_CA_FILE": web_vendor.write_ca(tmp_path)}
+    env["BOX_CALL_TIMEOUT_SECONDS"] = 2
+    with Holder(write_remote(tmp_path, f"{vendor.url}/v1/mcp"), env=env) as holder:
+        holder.account("far/main", "default", FAKE_TOKEN=TOKEN)
+        reply = post(holder.attach("late"), call("act", {"hold": True}))
+        last = json.loads(reply.text.rpartition("data: ")[2])
+        assert (last["id"], refusal(last["result"])["code"]) == (1, "upstream_timeout")
+        assert [row["code"] for row in holder.rows("late", 1)] == ["upstream_timeout"]
 
 
 def test_a_redirect_is_not_followed(holder, vendor, post):

@@ -75,6 +75,21 @@ def test_a_start_after_daemon_and_spawner_were_killed_clears_what_they_left(home
     shutil.rmtree(os.path.dirname(left["home"]), ignore_errors=True)
 
 
+def test_where_uids_cannot_be_separated_root_keeps_its_directory_and_refuses_an_explicit_uid(
+    home, system_bin
+):
+    holder = Holder(write_provider(home), inline=False, bin=system_bin)
+    holder.home.chmod(0o700)
+    try:
+        assert holder.start().ask("status")["uid"] == holder.runtime.stat().st_uid == 0
+        holder.stop()
+        holder.options += ["--uid", str(JOB_UID)]
+        failed = holder.run()
+        assert (failed.returncode, f"--uid {JOB_UID} cannot be had" in failed.stderr) == (2, True)
+    finally:
+        holder.__exit__()
+
+
 def test_a_plain_user_keeps_their_uid(home, system_bin):
     holder = Holder(write_provider(home), inline=False, bin=system_bin)
     os.chown(holder.home, JOB_UID, JOB_UID)
