@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 import socket
 import stat
 import subprocess
@@ -40,6 +41,7 @@ def launch(
     optional: Collection[str],
     has_store: bool,
 ) -> NoReturn:
+    _forget_how_we_were_started()
     owners.check_dedicated("BOX_DATA_DIR", settings.data_dir)
     owners.check_dedicated("BOX_CACHE_DIR", settings.cache_dir)
     owners.check_dedicated("BOX_RUN_DIR", settings.run_dir)
@@ -64,6 +66,15 @@ def launch(
     env = _secrets_in_memory(settings, uid) | {"HOME": homes.wrapper_dir}
     kernel.become(uid)
     _exec_wrapper([*wrapper_argv, "--spawner-fd", str(control)], handover, env)
+
+
+def _forget_how_we_were_started() -> None:
+    """A supervisor's signal settings outlive `exec`, and a closed stdin would give its number to a lock."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
 
 
 def check_installer(settings: Settings, providers: Sequence[Provider]) -> None:
@@ -191,12 +202,12 @@ def _lean_python(module: str) -> list[str]:
 
 
 def _secrets_in_memory(settings: Settings, uid: int) -> dict[str, str]:
-    """The wrapper may be unable to read a `<NAME>_FILE`, so it gets a copy that only it can open."""
+    """A `<NAME>_FILE` may be root's alone, or a pipe, so the wrapper gets a copy that only it can open."""
     env = {}
     for row in TABLE:
         if row.name in SECRET_NAMES and os.environ.get(f"{row.name}_FILE"):
             fd = memory_file(getattr(settings, row.attribute).reveal().encode(), inheritable=True)
-            os.fchown(fd, uid, uid)
+            os.fchown(fd, uid, -1)
             env[f"{row.name}_FILE"] = f"/proc/self/fd/{fd}"
     return env
 
@@ -205,11 +216,12 @@ def _become_shared_wrapper(settings: Settings, wrapper_argv: Sequence[str], hand
     with suppress(OSError):
         settings.data_dir.chmod(0o700)
     os.set_inheritable(handover.run_dir.lock, True)
-    _exec_wrapper([*wrapper_argv, "--spawner", "inline"], handover, {})
+    _exec_wrapper(
+        [*wrapper_argv, "--spawner", "inline"], handover, _secrets_in_memory(settings, os.geteuid())
+    )
 
 
 def _exec_wrapper(arguments: Sequence[str], handover: Handover, env: dict[str, str]) -> NoReturn:
     argv = [sys.executable, "-P", "-m", WRAPPER_MODULE, *arguments, "--handover-fd", str(handover.write())]
-    sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, argv, os.environ | env)

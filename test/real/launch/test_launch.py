@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from support import isolation
-from support.box import STORE_KEY
+from support.box import BEARER, STORE_KEY
 from support.isolation import ANN, BOB, enrol, run
 from support.package_index import open_index, write_npm_provider, write_python_provider
 from support.waiting import alive, wait_for
@@ -243,6 +243,35 @@ def test_a_plain_user_gets_shared_uid_and_is_told_once(launched):
         assert box.stop() == 0
     (warning,) = box.events("child_isolation_unavailable")
     assert "not started as root" in warning["reason"]
+
+
+def test_a_secret_from_a_pipe_reaches_a_wrapper_that_keeps_its_uid(launched):
+    read_end, write_end = os.pipe()
+    os.fchown(read_end, NOBODY, NOBODY)
+    with open(write_end, "w") as pipe:
+        pipe.write(BEARER)
+    box = launched(BOX_BEARER_TOKEN=None, BOX_BEARER_TOKEN_FILE=f"/dev/fd/{read_end}")
+    os.chown(box.home, NOBODY, NOBODY)
+    with open(read_end):
+        box.start(user=NOBODY, group=NOBODY, cwd="/", pass_fds=[read_end])
+    try:
+        assert box.value("creds_whoami")["sub"] == ANN
+    finally:
+        box.stop()
+
+
+def test_a_supervisor_that_closes_descriptors_and_mutes_signals_does_no_harm(launched):
+    def carelessly():
+        os.closerange(0, 2)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGTERM])
+
+    box = launched().start(preexec_fn=carelessly)
+    try:
+        enrol(box)
+        isolation.check_child_is_bare(box, box.home / "run")
+    finally:
+        assert box.stop() == 0
 
 
 def test_a_data_directory_that_cannot_be_made_is_an_error_and_no_reason_to_stay_root(launched):
