@@ -47,6 +47,14 @@ class Audit:
         if rows:
             self._sql.append("audit", _WRITTEN, [_cells(row) for row in rows])
 
+    def last_added(self) -> StoredRow:
+        """Call it right after `add`."""
+        return self._select(EVERYTHING, 1, f"id = (SELECT {self._sql.dialect.last_id})")[0]
+
+    def holds(self, row: StoredRow) -> bool:
+        """Every column is compared, because an id that was never committed may be given out again."""
+        return self._select(EVERYTHING, 1, "id = ?", row["id"]) == [row]
+
     def page(self, wanted: AuditFilter = EVERYTHING, after: StoredRow | None = None) -> Sequence[StoredRow]:
         """The next rows, oldest first, with every column as it is stored."""
         if after is None:

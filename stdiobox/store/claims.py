@@ -12,7 +12,7 @@ from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 
 from stdiobox.store.opening import Store
-from stdiobox.store.postgres import PATIENCE_SECONDS, Postgres, PostgresConnection
+from stdiobox.store.postgres import PATIENCE_SECONDS, Postgres, PostgresConnection, no_answer
 
 _NAME = b"claim"
 # The conflict names no index: two replicas that insert one row at the same instant can meet in either.
@@ -43,7 +43,7 @@ class Claims:
                 answer = await _answer(link)
                 revision, claimed = answer.get_value(0, 0), answer.get_value(0, 1)
                 return int(revision or 0), set((claimed or b"").decode().split())
-            raise psycopg.OperationalError(f"no answer within {PATIENCE_SECONDS} s")
+            raise no_answer()
         except psycopg.Error as fault:
             self.close()
             raise self._database.explain(fault) from None

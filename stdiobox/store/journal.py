@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import NamedTuple
 
 import trio
 
@@ -10,6 +11,7 @@ from stdiobox import logs
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.store import retention
+from stdiobox.store.audit import StoredRow
 from stdiobox.store.opening import Store
 from stdiobox.store.records import AuditRow
 from stdiobox.store.spent import SpentId
@@ -27,6 +29,11 @@ QUEUE_ROWS = 30_000
 log = logs.get("store")
 
 
+class Batch(NamedTuple):
+    size: int
+    last_row: StoredRow
+
+
 class Journal:
     def __init__(self, store: Store) -> None:
         self.observers: list[Callable[[AuditRow], None]] = []
@@ -39,6 +46,7 @@ class Journal:
         self._writing = trio.CancelScope(shield=True)
         self._lane = trio.CapacityLimiter(1)
         self._fault: Refusal | None = None
+        self._unconfirmed: Batch | None = None
 
     def record(self, row: AuditRow) -> None:
         """Never blocks. A row that the queue has no room for goes to the log."""
@@ -111,8 +119,14 @@ class Journal:
         # The lane admits one thread, and the event loop only appends.
         rows, spent = self._rows[:BATCH_ROWS], self._spent[:BATCH_ROWS]
         with self._store.append() as tx:
-            tx.audit.add(*rows)
+            # A database that goes away may have committed without saying so.
+            sent = self._unconfirmed
+            landed = sent.size if sent and tx.audit.holds(sent.last_row) else 0
+            if fresh := rows[landed:]:
+                tx.audit.add(*fresh)
+                self._unconfirmed = Batch(len(rows), tx.audit.last_added())
             tx.spent.add(spent)
+        self._unconfirmed = None
         del self._rows[: len(rows)], self._spent[: len(spent)]
 
     def _log_unwritten(self, row: AuditRow) -> None:

@@ -27,6 +27,10 @@ class Pool:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        with self._lock:
             idle, self._idle = self._idle, []
         for connection in idle:
             connection.close()
@@ -38,8 +42,9 @@ class Pool:
             try:
                 yield Sql(connection, self.database.dialect)
             except self.database.faults:
-                # It may be cut off, or have been opened while the disk was read-only: the next starts afresh.
+                # It may be cut off, or have been opened while the disk was read-only, and so may the others.
                 connection.close()
+                self._drop_idle()
                 raise
             except BaseException:
                 self._roll_back(connection)

@@ -1,11 +1,15 @@
 """The database that replicas share. Imported only when `BOX_STORE_URL` is set: psycopg is an extra."""
 
+import os
+import re
 import select
+import time
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
 import psycopg
+from psycopg.abc import RV, PQGen
 from psycopg.conninfo import conninfo_to_dict
 
 from stdiobox.refusals import Refusal
@@ -13,8 +17,9 @@ from stdiobox.secret import Secret
 from stdiobox.store.sql import LOCK_WAIT_SECONDS, Access, Cursor, Dialect, unavailable
 
 PATIENCE_SECONDS = 15
-# A replica that freezes inside a transaction must not keep the others out for ever.
+# A replica that freezes while it holds the write lock must not keep the others out for ever.
 IDLE_IN_TRANSACTION_SECONDS = 60
+ENCODINGS = ("UTF8", "SQL_ASCII")
 WRITE_LOCK = int.from_bytes(b"stdiobox")
 
 # The URL may override each. Together they notice a server that vanished within about ten seconds.
@@ -31,7 +36,10 @@ DIALECT = Dialect(
     begin={
         Access.READ: ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"],
         Access.APPEND: ["BEGIN"],
-        Access.WRITE: ["BEGIN", f"SELECT pg_advisory_xact_lock({WRITE_LOCK})"],
+        Access.WRITE: [
+            f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s'",
+            f"SELECT pg_advisory_xact_lock({WRITE_LOCK})",
+        ],
     },
     types={
         # Byte order, as in SQLite: listings must not depend on the server's locale.
@@ -45,6 +53,7 @@ DIALECT = Dialect(
     " WHERE attrelid = to_regclass('profiles')",
     # With IN the planner expects a hundred values, and reads the whole table for them.
     is_among="= ANY (ARRAY({}))",
+    last_id="lastval()",
     json_rows="json_array_elements(CAST(? AS json))",
     json_cell="value ->> {}",
     after_copy=[
@@ -56,17 +65,43 @@ DIALECT = Dialect(
 # Whatever the server's defaults, an acknowledged commit is on disk and a writer sees its predecessor's rows.
 _SESSION = f"""
     SET lock_timeout = '{LOCK_WAIT_SECONDS}s';
-    SET idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s';
     SET default_transaction_isolation = 'read committed';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
 """
 
 
+class _ImpatientConnection(psycopg.Connection[Any]):
+    """A proxy that has lost its server may keep a connection open and silent, which TCP never notices."""
+
+    def wait(self, gen: PQGen[RV], *arguments: Any, **options: Any) -> RV:
+        return super().wait(_within_patience(gen), *arguments, **options)
+
+
+def _within_patience(steps: PQGen[RV]) -> PQGen[RV]:
+    # psycopg resumes this ten times a second, with what the socket is ready for.
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    try:
+        wanted = next(steps)
+        while (ready := (yield wanted)) or time.monotonic() < deadline:
+            wanted = steps.send(ready)
+    except StopIteration as end:
+        result: RV = end.value
+        return result
+    raise no_answer()
+
+
+def no_answer() -> psycopg.Error:
+    return psycopg.OperationalError(f"no answer within {PATIENCE_SECONDS} s")
+
+
 class PostgresConnection:
     def __init__(self, parameters: dict[str, Any]) -> None:
-        self._connection = psycopg.connect(autocommit=True, **parameters)
+        self._connection = _ImpatientConnection.connect(autocommit=True, **parameters)
         self.libpq = self._connection.pgconn
         try:
+            # Any other would refuse some caller's name, and with it the whole batch of audit rows.
+            if (encoding := self._connection.info.parameter_status("server_encoding")) not in ENCODINGS:
+                raise psycopg.OperationalError(f"the database has the encoding {encoding}; create it as UTF8")
             self._connection.execute(_SESSION)
         except psycopg.Error:
             self.close()
@@ -93,7 +128,7 @@ class Postgres:
         self._parameters = CONNECTION_DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
 
     def connect(self) -> PostgresConnection:
-        return PostgresConnection(self._parameters)
+        return PostgresConnection(_without_home() | self._parameters)
 
     def is_stale(self, connection: PostgresConnection) -> bool:
         # An idle connection has something to read only when the server has said goodbye.
@@ -112,14 +147,22 @@ class Postgres:
         """Nothing to do: PostgreSQL stores began with format 4, and the server's owner backs it up."""
 
 
+def _without_home() -> dict[str, str]:
+    """libpq gives up on TLS when it may not look for a client certificate, as after credsctl gave up root."""
+    if "PGSSLCERT" in os.environ or os.access(os.path.expanduser("~"), os.X_OK):
+        return {}
+    return {"sslcert": f"{os.devnull}/none"}
+
+
 def _parse(url: Secret) -> dict[str, Any]:
     """libpq quotes a URL that it cannot read, or takes part of a password for the host. Neither may show."""
     try:
         parameters = conninfo_to_dict(url.reveal())
     except (psycopg.Error, UnicodeError):
         parameters = None
-    location = unquote(" ".join(str((parameters or {}).get(key, "")) for key in ("host", "port", "dbname")))
-    if parameters is None or "@" in location or not url.reveal().startswith(("postgresql://", "postgres://")):
+    host, port, name = (str((parameters or {}).get(key, "")) for key in ("host", "port", "dbname"))
+    misread = "@" in unquote(host + name) or not re.fullmatch("[0-9,]*", port)
+    if parameters is None or misread or not url.reveal().startswith(("postgresql://", "postgres://")):
         raise Refusal(
             "store_unavailable",
             "The store's URL is not a PostgreSQL URL that can be read.",

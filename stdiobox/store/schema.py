@@ -61,7 +61,7 @@ LATER_FORMATS = {
 ADDITIONS = {
     "spent_ids": "CREATE TABLE spent_ids (digest {text} NOT NULL, expires_at BIGINT NOT NULL, {spent_key}",
     "held_logins": """CREATE TABLE held_logins (
-        profile_id {text} PRIMARY KEY REFERENCES profiles (id) ON DELETE CASCADE, edition {text} NOT NULL,
+        profile_id {text} PRIMARY KEY, edition {text} NOT NULL,
         nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL,
         saved_at {text} NOT NULL)""",
     "replicas": "CREATE TABLE replicas (id {text} PRIMARY KEY, at {text} NOT NULL, body {text} NOT NULL)",

@@ -34,6 +34,7 @@ class Dialect:
     json_rows: str
     json_cell: str
     is_among: str
+    last_id: str
     after_copy: Sequence[str] = ()
 
 

@@ -31,6 +31,7 @@ DIALECT = Dialect(
     list_relations="SELECT name FROM sqlite_master"
     " UNION SELECT 'profiles.' || name FROM pragma_table_info('profiles')",
     is_among="IN ({})",
+    last_id="last_insert_rowid()",
     json_rows="json_each(?)",
     json_cell="json_extract(value, '$[{}]')",
 )

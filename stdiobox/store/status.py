@@ -5,6 +5,8 @@ import os
 import socket
 import time
 from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from stdiobox import stamps
@@ -21,7 +23,7 @@ def replica_id() -> str:
 
 def write_status(store: Store, body: Mapping[str, object]) -> None:
     at, replica = stamps.now(), replica_id()
-    text = to_json({**body, "at": at, "replica": replica})
+    text = to_json({**body, "at": at, "replica": replica, "process": (_pid_space(), os.getpid())})
     with store.write() as tx:
         tx.sql.run("DELETE FROM replicas WHERE id = ? OR at < ?", replica, _oldest_live())
         tx.sql.insert("replicas", id=replica, at=at, body=text)
@@ -40,7 +42,29 @@ def live_replicas(store: Store) -> list[dict[str, Any]]:
     """Their last status bodies, by id."""
     with store.read() as tx:
         rows = tx.sql.rows("SELECT body FROM replicas WHERE at >= ? ORDER BY id", _oldest_live())
-    return [json.loads(body) for (body,) in rows]
+    bodies = (json.loads(body) for (body,) in rows)
+    return [body for body in bodies if not _has_ended(*body.pop("process", (None, 0)))]
+
+
+def _has_ended(pid_space: str | None, pid: int) -> bool:
+    """A killed box must not be counted beside its successor. Of one elsewhere, only silence tells."""
+    if pid_space is None or pid_space != _pid_space():
+        return False
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+@cache
+def _pid_space() -> str | None:
+    """The same for all processes to which a pid means the same."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return None
 
 
 def _oldest_live() -> str:

@@ -1,5 +1,7 @@
 """What holds on both databases. test/real/replicas runs this file again, with `settings` for PostgreSQL."""
 
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,12 +18,13 @@ from stdiobox.store import audit, status
 from stdiobox.store.admission import open_admission
 from stdiobox.store.audit import AuditFilter
 from stdiobox.store.copying import back_up, copy_store, tables
-from stdiobox.store.journal import open_journal
+from stdiobox.store.journal import Journal, open_journal
 from stdiobox.store.links import hash_token
 from stdiobox.store.opening import open_sqlite, open_store
 from stdiobox.store.records import AuditRow, FormLink, LastCheck, ProfileState
 from stdiobox.store.sealed import Rekeyed
 from stdiobox.store.spent import SpentId
+from stdiobox.store.sql import Sql
 from support.stores import KEY, OTHER_KEY, add_profile, audit_rows, lay_out_format, token_of
 
 PATIENCE_SECONDS = 60
@@ -325,6 +328,30 @@ async def test_no_text_in_a_row_can_jam_the_journal(store, settings):
     assert stored == ["a\ufffdb", "\ufffd", *texts[2:6], "😀" * audit.MAX_TEXT_CHARACTERS]
 
 
+@pytest.mark.parametrize("committed", [True, False])
+async def test_a_commit_that_is_never_answered_leaves_each_row_once(store, settings, monkeypatch, committed):
+    run = Sql.run
+
+    def cut_off(sql, statement, *parameters):
+        if statement != "COMMIT" or committed:
+            changed = run(sql, statement, *parameters)
+        if statement == "COMMIT":
+            raise store.database.faults("the connection is lost")
+        return changed
+
+    journal = Journal(store)
+    for jti in ("first", "second"):
+        journal.record(AuditRow("call", "ok", jti=jti))
+        with monkeypatch.context() as patch, pytest.raises(Refusal):
+            patch.setattr(Sql, "run", cut_off)
+            await journal.flush()
+    with store.append() as tx:
+        tx.audit.add(*[AuditRow("call", "ok", jti="other")] * 3)
+    journal.record(AuditRow("call", "ok", jti="third"))
+    await journal.flush()
+    assert sorted(row["jti"] for row in audit_rows(store)) == ["first", *["other"] * 3, "second", "third"]
+
+
 async def test_the_journal_writes_by_itself_and_again_when_it_is_cancelled(store, settings):
     seen = []
     with trio.CancelScope() as scope:
@@ -432,6 +459,19 @@ def test_status_shows_the_boxes_that_wrote_lately(store, monkeypatch):
         ("a", "ok"),
         ("b", "ok"),
     ]
+
+
+@pytest.mark.parametrize(("here", "listed"), [(True, 0), (False, 1)])
+def test_a_killed_box_is_gone_at_once_if_it_ran_among_our_processes(store, monkeypatch, here, listed):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as box:
+        with monkeypatch.context() as patch:
+            patch.setattr(status.os, "getpid", lambda: box.pid)
+            if not here:
+                patch.setattr(status, "_pid_space", lambda: "another machine")
+            status.write_status(store, {})
+        assert len(status.live_replicas(store)) == 1
+        box.kill()
+    assert len(status.live_replicas(store)) == listed
 
 
 def test_boxes_that_start_together_make_one_store(settings):

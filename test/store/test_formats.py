@@ -106,6 +106,17 @@ def test_our_own_tables_need_no_backup_and_no_new_format(settings):
     assert not (settings.data_dir / "backup").exists()
 
 
+def test_a_store_whose_profiles_have_no_primary_key_can_be_changed(settings):
+    with closing(sqlite3.connect(lay_out_format(4, settings.data_dir))) as database:
+        for table in ("profiles", "profile_secrets", "bindings", "form_links"):
+            database.executescript(
+                f"CREATE TABLE bare AS SELECT * FROM {table}; DROP TABLE {table};"
+                f"ALTER TABLE bare RENAME TO {table}"
+            )
+    with open_store(settings) as store, store.write() as tx:
+        assert tx.profiles.delete(add_profile(tx, "new"))
+
+
 def test_the_three_newest_backups_are_kept(settings):
     lay_out_format(1, settings.data_dir)
     directory = settings.data_dir / "backup"

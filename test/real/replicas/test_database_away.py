@@ -7,13 +7,14 @@ from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 
 import psutil
+import psycopg
 import pytest
 import trio
 
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
-from stdiobox.store import admission_shared
+from stdiobox.store import admission_shared, postgres
 from stdiobox.store.admission import open_admission
 from stdiobox.store.claims import Claims
 from stdiobox.store.journal import open_journal
@@ -100,6 +101,33 @@ async def test_a_silent_database_holds_up_neither_an_operation_nor_the_exit(sett
     assert "audit_row_unwritten" in capsys.readouterr().err
 
 
+def test_connections_that_stay_open_and_silent_are_given_up_together(settings, monkeypatch):
+    with open_store(settings) as store, ExitStack() as afterwards:
+        with store.read() as one, store.read() as other:
+            backends = [psutil.Process(tx.sql.value("SELECT pg_backend_pid()")) for tx in (one, other)]
+        for backend in backends:
+            afterwards.callback(backend.resume)
+            backend.suspend()
+        with monkeypatch.context() as patch, pytest.raises(Refusal, match="no answer within"):
+            patch.setattr(postgres, "PATIENCE_SECONDS", 0.3)
+            audit_rows(store)
+        assert audit_rows(store) == []
+
+
+def test_only_a_writer_is_cut_off_for_idling_so_that_a_long_backup_ends(settings):
+    with open_store(settings) as store:
+        for transaction, limit in ((store.write, "1min"), (store.read, "0")):
+            with transaction() as tx:
+                assert tx.sql.value("SHOW idle_in_transaction_session_timeout") == limit
+
+
+def test_a_database_that_cannot_hold_every_name_is_refused(settings, cluster):
+    with psycopg.connect(cluster.url(), autocommit=True) as connection:
+        connection.execute("CREATE DATABASE latin ENCODING LATIN1 TEMPLATE template0")
+    with pytest.raises(Refusal, match="LATIN1; create it as UTF8"):
+        open_store(replace(settings, store_url=Secret(f"{cluster.url().rpartition('/')[0]}/latin")))
+
+
 async def test_callers_that_arrive_together_share_one_round_trip(settings):
     async with admitting(settings) as (store, _, admission):
         async with trio.open_nursery() as callers:
@@ -164,6 +192,7 @@ async def test_a_batch_larger_than_the_sockets_buffer_is_claimed_whole(settings)
         "postgresql://box:hunter2 hunter2@127.0.0.1:{port}/postgres",
         "postgresql://box:hunter2@127.0.0.1:{port}/postgres?no_such_option=1",
         "postgresql://box:hunter2@127.0.0.1:{port}/postgres?connect_timeout=soon",
+        "postgresql://127.0.0.1:hunter2/postgres",
         "mysql://box:hunter2@127.0.0.1:{port}/postgres",
     ],
 )

@@ -5,6 +5,8 @@ import http.client
 import json
 import os
 import re
+import shutil
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from dataclasses import dataclass
 from itertools import count
 from urllib.parse import urlencode, urlsplit
 
+import psycopg
 import pytest
 
 from stdiobox.settings import load as load_settings
@@ -22,7 +25,7 @@ from support.box import Box, refusal, sign, tool_request
 from support.daemons import answers, daemon
 from support.stores import add_profile, audit_rows
 from support.waiting import free_port, wait_for
-from tools import testbed
+from tools import postgres, testbed
 
 CALLERS = 8
 MAX_CALLS_A_CALLER = 20_000
@@ -128,8 +131,9 @@ def test_a_rolling_restart_loses_no_call(boxes, router):
         wait_for_calls_on(*boxes)
         for box in boxes:
             assert box.stop() == 0
+            # The next is stopped as soon as this one answers, before the router can know that it does.
             box.start()
-            wait_for_calls_on(box)
+        wait_for_calls_on(*boxes)
     assert {attempt.outcome for attempt in attempts} == {"ok"}
     assert calls_run(*boxes) == len(attempts)
     with open_store(load_settings(boxes[0].env)) as store:
@@ -179,6 +183,13 @@ def test_a_database_crash_loses_no_acknowledged_change_and_lets_no_replay_in(box
     with ThreadPoolExecutor(CALLERS) as threads:
         assert set(threads.map(lambda token: call_as(router, token, token), paid)) == {"identity_rejected"}
     assert calls_run(*boxes) == len(paid)
+    with open_store(load_settings(boxes[0].env)) as store:
+
+        def audited():
+            return sum(row["tool"] == "whoami" for row in audit_rows(store, AuditFilter(event="call")))
+
+        wait_for(lambda: audited() >= len(paid))
+        assert audited() == len(paid)
     assert not any(cluster.password in box.log() for box in boxes)
 
 
@@ -244,6 +255,21 @@ def test_a_store_moves_from_sqlite_with_its_accounts_and_spent_assertions(cluste
         assert moved.audit()[:-1] == before
         assert moved.value("whoami")["token_reversed"] == "token-one"[::-1]
         assert moved.refusal("whoami", token=spent)["code"] == "identity_rejected"
+
+
+def test_credsctl_uses_tls_after_it_gave_up_root_and_its_home(tmp_path):
+    with postgres.cluster() as own:
+        with psycopg.connect(own.url(), autocommit=True) as connection:
+            [(data,)] = connection.execute("SHOW data_directory")
+            connection.execute("ALTER SYSTEM SET ssl = on")
+        request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=db -keyout server.key -out server.crt"
+        subprocess.run(request.split(), cwd=data, user="postgres", check=True, capture_output=True)
+        own.stop()
+        own.start()
+        box = Box(tmp_path, env={"BOX_STORE_URL": f"{own.url()}?sslmode=require", "HOME": tmp_path})
+        (tmp_path / "data").mkdir()
+        shutil.chown(tmp_path / "data", "nobody")
+        assert box.credsctl("store", "status")["key_state"] == "ok"
 
 
 def test_a_box_that_starts_before_its_database_waits_for_it(cluster, tmp_path):
