@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import signal
 import socket
 import sys
 from typing import Any, NoReturn
@@ -31,7 +32,10 @@ def _directory(text: str) -> str:
     # An unset shell variable must not hand the job the operator's working directory.
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
-    return os.path.abspath(text)
+    path = os.path.abspath(text)
+    if path != os.fsencode(path).decode(errors="replace"):
+        raise argparse.ArgumentTypeError("the path is not UTF-8; rename the directory")
+    return path
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -88,6 +92,12 @@ def ask(path: str, command: str, params: dict[str, Any]) -> dict[str, Any]:
     return dict(answer["result"])
 
 
+def _show(answer: dict[str, Any]) -> None:
+    # A reader that has seen enough, such as `head`, ends us quietly.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    print(json.dumps(answer, indent=2))
+
+
 def main() -> NoReturn:
     parser = _parser()
     params = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
@@ -97,13 +107,13 @@ def main() -> NoReturn:
     try:
         result = ask(path, params.pop("command"), params)
     except Refusal as refusal:
-        print(json.dumps({"error": refusal.as_json()}, indent=2))
+        _show({"error": refusal.as_json()})
         if not sys.stdout.isatty():
             print(f"error: {refusal.code}: {refusal.message} {refusal.hint}", file=sys.stderr)
         sys.exit(EXIT_FAILED)
     except KeyboardInterrupt:
         sys.exit(EXIT_INTERRUPTED)
-    print(json.dumps(result, indent=2))
+    _show(result)
     sys.exit(0 if result.get("healthy", True) else EXIT_FAILED)
 
 

@@ -1,5 +1,6 @@
 """MCP on one connection of a job's socket. It keeps no session, so a client may reconnect at any time."""
 
+import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -116,8 +117,9 @@ class Conversation:
 
 def _id_of(line: bytes) -> Raw:
     """As much as can be told of a bad request, so that its sender does not wait for ever."""
-    with suppress(RecursionError):
-        found = (jsonrpc.members(line) or {}).get("id", NULL)
-        if jsonrpc.string(found) is not None or jsonrpc.first_byte(found) in b"-0123456789":
-            return found
+    # This parser takes what ours refuses and agents do send: NaN, or half of a surrogate pair.
+    with suppress(RecursionError, ValueError):
+        match json.loads(line.decode(errors="replace")):
+            case {"id": str() | int() as found} if not isinstance(found, bool):
+                return Raw(json.dumps(found).encode())
     return NULL

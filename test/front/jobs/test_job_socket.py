@@ -4,6 +4,7 @@ import socket
 import stat
 from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import psutil
 import pytest
@@ -121,6 +122,7 @@ def test_the_secret_is_masked_where_other_values_are_not(job):
     [
         (b"hello", None, -32700),
         (b'{"jsonrpc":"2.0","id":1,"method":"ping","params":{"a":"\xff"}}', 1, -32700),
+        (rb'{"jsonrpc":"2.0","id":2,"method":"ping","params":{"a":"\ud83d"}}', 2, -32700),
         (b'{"id":"x","method":"ping"}', "x", -32600),
         (b'[{"jsonrpc":"2.0","id":1,"method":"ping"}]', None, -32600),
         (b'{"jsonrpc":"2.0","id":{},"method":"ping"}', None, -32600),
@@ -128,7 +130,7 @@ def test_the_secret_is_masked_where_other_values_are_not(job):
         (b'{"jsonrpc":"2.0","id":0,"method":"tools/call","params":{"name":1}}', 0, -32602),
         (b"x" * (MAX_MESSAGE_BYTES + 1), None, 1003),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_line_gets_an_error_and_the_connection_goes_on(job, line, id, code):
     job.write(line + b"\n")
@@ -279,6 +281,14 @@ def test_holderctl_exits_0_1_or_2(holder):
         status, told = holder.holderctl(*arguments)
         assert (status, told["error"]["code"]) == (1, code)
     assert holder.holderctl("attach", "--job-id", "a", "--job-root", "/x", "--ttl", "soon") == (2, None)
+    assert holder.holderctl("attach", "--job-id", "a", "--job-root", "/x\udcff") == (2, None)
+
+
+def test_holderctl_ends_quietly_when_its_reader_has_gone(holder):
+    argv = [BIN / "holderctl", "--socket", holder.control, "status"]
+    with Popen(argv, stdout=PIPE, stderr=PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
 
 
 def test_200_jobs_get_their_own_answers_and_leave_nothing_behind(holder):
