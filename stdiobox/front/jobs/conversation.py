@@ -19,6 +19,9 @@ from stdiobox.wire.lines import Overlong
 if TYPE_CHECKING:
     from stdiobox.front.jobs.endpoint import Endpoint
 
+# Parsed in full, a line can take twenty times its size.
+MAX_LENIENT_BYTES = 1024 * 1024
+
 log = logs.get("jobs")
 
 
@@ -117,9 +120,13 @@ class Conversation:
 
 def _id_of(line: bytes) -> Raw:
     """As much as can be told of a bad request, so that its sender does not wait for ever."""
-    # This parser takes what ours refuses and agents do send: NaN, or half of a surrogate pair.
+    # Python's parser reads what ours refuses and agents do send: NaN, or half of a surrogate pair.
     with suppress(RecursionError, ValueError):
-        match json.loads(line.decode(errors="replace")):
-            case {"id": str() | int() as found} if not isinstance(found, bool):
-                return Raw(json.dumps(found).encode())
+        if (members := jsonrpc.members(line)) is None and len(line) <= MAX_LENIENT_BYTES:
+            match json.loads(line.decode(errors="replace")):
+                case {"id": str() | int() as lenient}:
+                    members = {"id": Raw(json.dumps(lenient).encode())}
+        found = (members or {}).get("id", NULL)
+        if jsonrpc.string(found) is not None or jsonrpc.first_byte(found) in b"-0123456789":
+            return found
     return NULL
