@@ -35,7 +35,8 @@ _CURE_MISMATCH = (
 
 
 def add_commands(subparsers: Subparsers) -> None:
-    group = add_group(subparsers, "store", "the store as a whole: its key, backups and moves")
+    examples = ("credsctl store status", "credsctl store backup /backups/box.sqlite3")
+    group = add_group(subparsers, "store", "the store as a whole: its key, backups and moves", *examples)
     add_command(group, "status", store_status, "credsctl store status")
     parser = add_command(group, "rekey", rekey, "credsctl store rekey --old-key-file - < old.key")
     parser.add_argument("--old-key-file", required=True, metavar="PATH", help="the old key; - for stdin")
