@@ -2,7 +2,7 @@
 
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 import h11
@@ -50,20 +50,25 @@ async def fetch(
     allowed_hosts: Sequence[str] = (),
     timeout_seconds: float,
 ) -> Reply:
-    """Raises UrlRefused or Unreachable. A redirect is a reply like any other."""
+    """Raises UrlRefused or Unreachable. A redirect is a reply like any other.
+
+    The status is the verdict and the body only names the account, so a body that fails is just empty.
+    """
     parsed = outbound.check_url(url, allowed_hosts)
     request = _request(method, parsed, dict(headers))
     vendor = parsed.origin.authority
-    try:
-        with trio.fail_after(timeout_seconds):
+    response = None
+    with trio.move_on_after(timeout_seconds):
+        try:
             async with aclosing(Channel(await outbound.connect(parsed.origin), h11.CLIENT)) as channel:
                 await channel.send(request, h11.EndOfMessage())
                 response = await channel.response()
                 return Reply(response.status_code, await _body(channel, response))
-    except trio.TooSlowError:
-        raise Unreachable(f"{vendor} did not answer in {timeout_seconds:g} s") from None
-    except FAULTS as fault:
-        raise Unreachable(f"{vendor} gave no usable answer: {explain(fault)}") from None
+        except FAULTS as fault:
+            raise Unreachable(f"{vendor} gave no usable answer: {explain(fault)}") from None
+    if response is None:
+        raise Unreachable(f"{vendor} did not answer in {timeout_seconds:g} s")
+    return Reply(response.status_code, b"")
 
 
 def _request(method: str, url: Url, given: dict[str, str]) -> h11.Request:
@@ -82,15 +87,13 @@ def _request(method: str, url: Url, given: dict[str, str]) -> h11.Request:
 
 async def _body(channel: Channel, response: h11.Response | h11.InformationalResponse) -> bytes:
     body = bytearray()
-    while len(body) < MAX_REPLY_BYTES and isinstance(event := await channel.next_event(), h11.Data):
-        body += event.data
-    try:
+    with suppress(Undecodable, *FAULTS):
+        while len(body) < MAX_REPLY_BYTES and isinstance(event := await channel.next_event(), h11.Data):
+            body += event.data
         if inflater := inflater_for(list(response.headers)):
             inflater.feed(bytes(body))
             body = bytearray()
             while len(body) < MAX_REPLY_BYTES and (piece := inflater.take()):
                 body += piece
-    except Undecodable:
-        # The status is the verdict; the body only names the account.
-        return b""
-    return bytes(body[:MAX_REPLY_BYTES])
+        return bytes(body[:MAX_REPLY_BYTES])
+    return b""

@@ -115,6 +115,21 @@ async def test_each_transport_fault_is_unreachable_with_its_cause(settings, vend
         await get(Outbound(replace(settings, ca_file=None)), vendor.url)
 
 
+@pytest.mark.parametrize("stalls", [False, True], ids=["cut", "stalled"])
+async def test_the_status_stands_when_the_body_fails(settings, vendor, mock_clock, stalls):
+    def answer(exchange):
+        # Time starts only now, so that a slow handshake cannot use it up.
+        mock_clock.rate = 1
+        exchange.reply(b"short", 401, {"Content-Length": 50})
+        exchange.close_connection = True
+        if stalls:
+            exchange.wait_for_hang_up()
+
+    vendor.answer = answer
+    reply = await get(Outbound(settings), vendor.url, seconds=2)
+    assert (reply.status, reply.body) == (401, b"")
+
+
 async def test_a_value_cannot_add_a_header(settings, vendor):
     with pytest.raises(UrlRefused) as refusal:
         await get(Outbound(settings), vendor.url, {"X-Key": "hunter2\r\nX-Other: 1"})
