@@ -52,6 +52,9 @@ async def refuse(child: Channel, blocked: Blocked) -> None:
     """Answer and say goodbye. In mid-reply nothing can be said: the missing end tells the child."""
     if child.http.our_state not in (h11.IDLE, h11.SEND_RESPONSE):
         return
+    # A request that is here whole leaves nothing to linger for.
+    with suppress(Blocked):
+        _ready_body(child)
     text = f"stdio-box shield: {blocked.reason}"
     body = json.dumps({"error": blocked.code, "message": text}).encode()
     headers = [

@@ -14,6 +14,8 @@ Prefix = tuple[bytes, ...]
 
 # Two dots as a whole segment, also before a `;parameter` or with the spaces that some servers trim.
 _CLIMB = re.compile(r"[/\\][\x00-\x20]*\.[\x00-\x20]*\.[.\x00-\x20]*(?:[/\\;?#\x00]|\Z)")
+# One step down under every reading, so that a `..` right after it only undoes it.
+_PLAIN_SEGMENT = re.compile(rb"[\w~-][\w.~-]*")
 # Overlong UTF-8 and %uXXXX: further ways to write a dot or a slash.
 _ODD_ENCODING = re.compile(rb"[\xc0\xc1][\x80-\xbf]|\xe0[\x80-\x9f]|\xf0[\x80-\x8f]|%[uU][0-9a-fA-F]{4}")
 
@@ -35,8 +37,21 @@ def is_within(target: bytes, prefix: Prefix) -> bool:
         return False
     if not prefix:
         return True
-    leading = tuple(unquote_to_bytes(segment) for segment in path.split(b"/")[1 : len(prefix) + 1])
-    return leading == prefix and not _could_climb(path)
+    segments = path.split(b"/")[1:]
+    leading, below = segments[: len(prefix)], _without_detours(segments[len(prefix) :])
+    if tuple(map(unquote_to_bytes, leading)) != prefix:
+        return False
+    return not _could_climb(b"/".join([b"", *leading, *below]))
+
+
+def _without_detours(segments: list[bytes]) -> list[bytes]:
+    kept: list[bytes] = []
+    for segment in segments:
+        if segment == b".." and kept and _PLAIN_SEGMENT.fullmatch(kept[-1]):
+            kept.pop()
+        else:
+            kept.append(segment)
+    return kept
 
 
 def _could_climb(path: bytes) -> bool:

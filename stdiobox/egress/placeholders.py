@@ -3,11 +3,15 @@
 import re
 import secrets
 from base64 import b64decode, b64encode
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 
 MARK = "boxph"
 RANDOM_CHARS = 40
+# The longest stand-in for a password, where the token is Basic's user name.
+MAX_FILLER_CHARS = len("x-oauth-basic")
+# Less base64 than this could turn up in a reply by chance.
+MIN_SOUGHT_CHARS = 16
 
 _SHAPE = re.compile(rb"%b[0-9a-f]{%d}" % (MARK.encode(), RANDOM_CHARS))
 _BASIC = re.compile(rb"(?i:basic) +([A-Za-z0-9+/]+)=*")
@@ -19,7 +23,7 @@ _BEFORE = re.compile(rb'(?:[A-Za-z][\w-]{0,23} +)?(?:[A-Za-z_][\w-]{0,31}="?)?')
 @dataclass(frozen=True)
 class Swapped:
     value: bytes
-    # For Basic, the base64 that the vendor gets and the base64 that the child sent.
+    # For Basic, the end of the base64 that the vendor gets and of the base64 that the child sent.
     encoded: tuple[bytes, bytes] | None = None
 
 
@@ -31,13 +35,21 @@ def mint(secret: str = "", keep_prefixes: Iterable[str] = ()) -> str:
     return placeholder + "0" * ((len(secret.encode()) - len(placeholder.encode())) % 3)
 
 
-def swap(value: bytes, secret_of: Mapping[bytes, bytes]) -> Swapped | None:
-    """The value with the real secret in it. None unless its credential is one of these placeholders."""
+def swap(value: bytes, secret_of: Mapping[bytes, bytes], own: Container[bytes]) -> Swapped | None:
+    """The value with the real secret in it. None unless its credential is one of these placeholders.
+
+    `own` holds the values that the child was given.
+    """
     if (login := _basic_login(value)) is not None:
         user, colon, password = login.partition(b":")
-        if user in secret_of or password in secret_of:
+        # Many vendors ignore the user name, and would log in whoever's token is the password.
+        harmless = len(password) <= MAX_FILLER_CHARS or password in own
+        if password in secret_of or (user in secret_of and harmless):
             real = b64encode(secret_of.get(user, user) + colon + secret_of.get(password, password))
-            return Swapped(b"Basic " + real, (real, b64encode(login)))
+            # The user name is the child's own choice. Were it part of what the scrubber looks for, a long
+            # and repetitive one would make that search stall the box.
+            start = 0 if user in secret_of else max(0, min(len(user) // 3 * 4, len(real) - MIN_SOUGHT_CHARS))
+            return Swapped(b"Basic " + real, (real[start:], b64encode(login)[start:]))
     for placeholder, secret in secret_of.items():
         before, found, after = value.partition(placeholder)
         if found and _BEFORE.fullmatch(before) and after in (b"", b'"'):

@@ -1,5 +1,6 @@
 """What one instance may reach, and where its secrets may go. No I/O."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -73,6 +74,7 @@ class Policy:
         minted = {rule.field: _mint(rule.field, rules, real) for rule in rules}
         self._placeholders = {field: (given or {}).get(field, new) for field, new in minted.items()}
         self.values = real | self._placeholders
+        self._own = {value.encode() for value in self.values.values()}
         self.secret_of = {each.encode(): real[field].encode() for field, each in self._placeholders.items()}
         self._pins = [
             _Pin(rule, Destination(url.origin, hosts, swaps=True), paths.prefix_of(url.target.encode()))
@@ -119,12 +121,19 @@ class Policy:
 
     def _swap(self, value: bytes, pins: list[_Pin]) -> placeholders.Swapped:
         due = [self._placeholders[pin.rule.field].encode() for pin in pins]
-        if swapped := placeholders.swap(value, {each: self.secret_of[each] for each in due}):
+        if swapped := placeholders.swap(value, {each: self.secret_of[each] for each in due}, self._own):
             return swapped
         if placeholders.holds_unknown(value, self.secret_of):
             reason = "the placeholder is unknown: it works only for the instance that it was made for"
             raise Blocked(502, "placeholder_unknown", reason)
         raise refused("the request carries a credential other than this address's placeholder")
+
+
+def address(template: str, values: Mapping[str, str]) -> str:
+    """A destination, in which a url field stands as it was entered. A path after it replaces its query."""
+    if not template.endswith("}"):
+        values = {name: re.split("[?#]", value)[0].rstrip("/") for name, value in values.items()}
+    return fill(template, values)
 
 
 def _mint(field: str, rules: list[SwapRule], real: Mapping[str, str]) -> str:
@@ -135,7 +144,7 @@ def _mint(field: str, rules: list[SwapRule], real: Mapping[str, str]) -> str:
 def _located(template: str, account: Account) -> Iterator[tuple[Url, tuple[str, ...]]]:
     """The template's URL and the host patterns that bind it; nothing if this account gives it none."""
     try:
-        url = parse_url(fill(template, account.values(), quote=True))
+        url = parse_url(address(template, account.values()))
     except (KeyError, ValueError, UrlRefused):
         return
     yield url, account.variant.allowed_hosts if references(template) else ()

@@ -78,7 +78,7 @@ class Relay:
     @asynccontextmanager
     async def forward(self, request: Request) -> AsyncIterator[Reply]:
         """Raises Blocked. No redirect is followed. Leaving before the body's end hangs up on the vendor."""
-        headers = without_hop_headers(request.headers, *_REPLACED)
+        headers = [each for each in without_hop_headers(request.headers, *_REPLACED) if not _slices(*each)]
         cleared = self.policy.clear(request.origin, request.method, request.target, headers)
         self.admit(cleared.destination)
         _check_size(request.length or 0)
@@ -159,6 +159,11 @@ def _as_blocked() -> Iterator[None]:
         raise refused(str(refusal)) from None
     except Unreachable as fault:
         raise vendor_failed(str(fault)) from None
+
+
+def _slices(name: bytes, value: bytes) -> bool:
+    """Byte ranges would fetch an echoed secret in pieces that no scrubber knows. HTTP lets us ignore them."""
+    return name.lower() in (b"range", b"request-range") and value.lower().startswith(b"bytes")
 
 
 def _check_size(size: int) -> None:

@@ -11,8 +11,9 @@ from stdiobox.egress.policy import Blocked
 from stdiobox.egress.scrubber import Patterns, Scrubber
 
 MAX_INFLATED_BYTES = 32 * 1024 * 1024
-# After this silence in the middle of a line, the child gets what has come so far.
-QUIET_SECONDS = 0.1
+# How long in all the start of a line waits for the vendor to send the rest. Time spent waiting for the child
+# does not count, or the child could choose where the scrubber pauses.
+HOLD_SECONDS = 0.1
 
 # These describe one connection, and the proxy has two.
 HOP_HEADERS = frozenset(
@@ -53,6 +54,7 @@ class Reply:
         framing = (b"content-length", b"content-encoding") if self.has_body else ()
         self.headers = _scrub_headers(without_hop_headers(raw, *framing), patterns)
         self._scrubber = Scrubber(patterns)
+        self._patience = HOLD_SECONDS
         self._received_all = self.status == 101
         self._scrubbed_all = self.status == 101
         self._settled = b""
@@ -77,12 +79,14 @@ class Reply:
         """The next piece of the body; empty at its end."""
         await trio.lowlevel.checkpoint()
         while not (data := self.read_ready()) and not self.ended:
-            with trio.move_on_after(QUIET_SECONDS if self._scrubber.withholds else math.inf) as quiet:
+            began = trio.current_time()
+            with trio.move_on_at(began + self._patience if self._scrubber.backlog else math.inf) as hold:
                 try:
                     await self.channel.receive()
                 except FAULTS as fault:
                     raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
-            if quiet.cancelled_caught and (data := self._scrubber.pause()):
+            self._patience -= trio.current_time() - began
+            if hold.cancelled_caught and (data := self._scrubber.pause()):
                 break
         return data
 
@@ -104,7 +108,10 @@ class Reply:
                     return self._scrubber.finish(plain)
                 if not plain:
                     break
+                backlog = self._scrubber.backlog
                 data = self._scrubber.feed(plain)
+                if len(data) >= backlog:
+                    self._patience = HOLD_SECONDS
         except Undecodable as fault:
             raise vendor_failed(f"the vendor's reply cannot be scrubbed: {fault}") from None
         except h11.ProtocolError as fault:

@@ -115,8 +115,8 @@ class Scrubber:
         # Kept back, in this order: what is scrubbed already, and what is not.
         self._clean = b""
         self._raw = b""
-        # Whether `pause` might give something.
-        self.withholds = False
+        # How many bytes `pause` might give.
+        self.backlog = 0
 
     def feed(self, data: bytes) -> bytes:
         clean, raw = self._clean, self._raw + data
@@ -127,18 +127,18 @@ class Scrubber:
         kept = clean + raw
         cut = max(len(kept) - self._patterns.window, kept.rfind(b"\n") + 1, kept.rfind(b"\r") + 1)
         self._clean, self._raw = clean[cut:], raw[max(0, cut - len(clean)) :]
-        self.withholds = cut < len(kept)
+        self.backlog = len(kept) - cut
         return kept[:cut]
 
     def pause(self) -> bytes:
-        """The sender has gone quiet: give up all but a tail that could begin a secret."""
+        """The sender is slow: give up all but a tail that could begin a secret."""
         scrubbed, self._raw = self._patterns.split(self._raw, final=False)
-        clean, self._clean, self.withholds = self._clean, b"", False
+        clean, self._clean, self.backlog = self._clean, b"", 0
         return clean + scrubbed
 
     def finish(self, data: bytes = b"") -> bytes:
         clean, raw = self._clean, self._raw + data
-        self._clean, self._raw, self.withholds = b"", b"", False
+        self._clean, self._raw, self.backlog = b"", b"", 0
         return clean + self._patterns.scrub(raw)
 
 

@@ -64,10 +64,9 @@ class Shield:
         self._files = files
 
     def mode(self, provider: Provider) -> ShieldMode:
-        if _egress(self._settings, provider) is None:
+        if self._settings.shield == "off" or provider.egress is None:
             return ShieldMode.OFF
-        holds = self._settings.shield != "off" and self._spawner.can_confine and self._isolated
-        return ShieldMode.ENFORCED if holds else ShieldMode.PROXY_ONLY
+        return ShieldMode.ENFORCED if self._spawner.can_confine and self._isolated else ShieldMode.PROXY_ONLY
 
     def unswapped(self, provider: Provider) -> list[str]:
         """The secret fields whose real values reach the child."""

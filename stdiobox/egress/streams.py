@@ -7,6 +7,9 @@ import trio
 
 from stdiobox.egress.channel import FAULTS, READ_BYTES, Channel
 
+# How long the vendor may go on after the child has finished sending.
+HALF_CLOSED_SECONDS = 30
+
 
 class Remainder(trio.abc.Stream):
     """A channel's stream, starting with the bytes that h11 had read past the last message."""
@@ -36,13 +39,16 @@ class Remainder(trio.abc.Stream):
 async def splice(
     child: trio.abc.Stream, vendor: trio.abc.Stream, toward_child: Callable[[bytes], bytes] = bytes
 ) -> None:
-    """Copy both ways until either side ends."""
+    """Copy both ways until either side ends. On a plain socket, the vendor may answer the child's end."""
 
     async def copy(source: trio.abc.Stream, sink: trio.abc.Stream, change: Callable[[bytes], bytes]) -> None:
         with suppress(*FAULTS):
             while data := await source.receive_some(READ_BYTES):
                 if changed := change(bytes(data)):
                     await sink.send_all(changed)
+            if isinstance(sink, trio.SocketStream):
+                await sink.send_eof()
+                await trio.sleep(HALF_CLOSED_SECONDS)
         tasks.cancel_scope.cancel()
 
     async with trio.open_nursery() as tasks:

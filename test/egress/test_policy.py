@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from stdiobox.egress.addresses import UrlRefused, parse_url
 from stdiobox.egress.paths import is_within, prefix_of
+from stdiobox.egress.placeholders import mint, swap
 from stdiobox.egress.policy import Blocked, Policy
+from stdiobox.egress.scrubber import Patterns
 from stdiobox.provider.descriptor import Egress, SwapRule
 from support.attempts import OUTSIDE_THE_PREFIX
 from support.shielded import TOKEN, account_of
@@ -50,6 +52,8 @@ def test_a_path_that_leaves_the_prefix_is_outside(target):
         "/api/a%2Fb%2F.ci",
         "/api/a...b",
         "/api/./x",
+        "/api/x/../y",
+        "/api/x/y/../..",
         "/api/100%25",
         "/api/%D1%8F",
     ],
@@ -137,7 +141,7 @@ def test_any_scheme_in_any_named_header_is_swapped(form):
     assert outcome(policy, headers=headers) == [form.format(TOKEN), policy.values["TOKEN"]]
 
 
-@pytest.mark.parametrize("login", ["ann:{TOKEN}", ":{TOKEN}", "{TOKEN}:X", "{KEY_TOKEN}:{TOKEN}"])
+@pytest.mark.parametrize("login", ["ann:{TOKEN}", ":{TOKEN}", "{TOKEN}:x-oauth-basic", "{KEY_TOKEN}:{TOKEN}"])
 def test_either_half_of_basic_is_swapped(login):
     policy = policy_of(SwapRule("TOKEN", API), SwapRule("KEY_TOKEN", API), KEY_TOKEN="the-key")
     headers = [("Authorization", basic(login.format(**policy.values)))]
@@ -158,6 +162,38 @@ def test_either_half_of_basic_is_swapped(login):
 )
 def test_another_credential_or_an_override_is_refused(headers):
     assert outcome(policy_of(), headers=headers) == 403
+
+
+@given(st.integers(0, 40_000), st.sampled_from(["ab", TOKEN]))
+def test_an_echo_of_basic_turns_back_whole_and_a_long_user_name_is_not_searched_for(length, secret):
+    placeholder = mint(secret)
+    sent = basic(f"{'a' * length}:{placeholder}").encode()
+    swapped = swap(sent, {placeholder.encode(): secret.encode()}, ())
+    assert len(swapped.encoded[0]) <= 40
+    assert Patterns([(secret.encode(), placeholder.encode())], [swapped.encoded]).scrub(swapped.value) == sent
+
+
+def test_beside_a_token_as_basics_user_the_password_is_the_accounts_own_or_a_filler():
+    policy = policy_of(SECOND_TOKEN="unswapped-second-half")
+    own, strangers = (
+        outcome(policy, headers=[("Authorization", basic(f"{policy.values['TOKEN']}:{password}"))])
+        for password in ("unswapped-second-half", "a-strangers-token")
+    )
+    assert (own, strangers) == ([basic(f"{TOKEN}:unswapped-second-half")], 403)
+
+
+@pytest.mark.parametrize(
+    ("to", "site", "inside"),
+    [
+        ("{SITE}", "https://api.test/my%20team", "/my%20team/x"),
+        ("{SITE}", "https://api.test/mcp?tools=read", "/mcp?tools=read"),
+        ("{SITE}/v1", "https://api.test/?from=mail", "/v1/x"),
+    ],
+)
+def test_a_url_field_keeps_its_escapes_and_its_query_is_no_part_of_the_prefix(to, site, inside):
+    policy = policy_of(SwapRule("TOKEN", to), SITE=site)
+    assert outcome(policy, f"https://api.test{inside}") == [f"Bearer {TOKEN}"]
+    assert outcome(policy, "https://api.test/other") == 403
 
 
 def test_a_request_without_the_header_goes_out_without_the_secret():

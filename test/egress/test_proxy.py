@@ -131,12 +131,68 @@ def test_a_vendor_that_pauses_inside_the_secret_neither_leaks_it_nor_ends_the_re
     def answer(exchange):
         exchange.begin()
         exchange.chunk(TOKEN[:9].encode())
-        time.sleep(3 * replies.QUIET_SECONDS)
+        time.sleep(0.3)
         exchange.chunk(TOKEN[9:].encode())
         exchange.chunk(b"")
 
     vendor.answer = answer
     assert shield.request(vendor.url)["body"] == shield.values["TOKEN"]
+
+
+@pytest.mark.parametrize("start", [b"", b"x" * 10_000], ids=["short", "long"])
+def test_a_line_that_trickles_without_a_silence_is_not_held_to_its_end(shield, vendor, start):
+    arrived, gave_up = threading.Event(), threading.Event()
+
+    def answer(exchange):
+        exchange.begin()
+        exchange.chunk(start + b"first")
+        for _ in range(2000):
+            exchange.chunk(b".")
+            if arrived.wait(0.005):
+                return
+        gave_up.set()
+
+    vendor.answer = answer
+    with closing(opened(shield, vendor)) as connection, connection.getresponse() as response:
+        assert response.read(len(start) + 5) == start + b"first"
+        arrived.set()
+    assert not gave_up.is_set()
+
+
+def test_byte_ranges_cannot_fetch_an_echo_in_pieces(shield, vendor):
+    def answer(exchange):
+        unit, _, span = (exchange.headers["Range"] or "").partition("=")
+        first, last = map(int, span.split("-")) if unit.lower() == "bytes" else (0, 999)
+        exchange.reply(exchange.headers["Authorization"].encode()[first : last + 1])
+
+    vendor.answer = answer
+    spans = ("bytes=0-14", "Bytes=15-99", "items=0-9")
+    bodies = [shield.request(vendor.url, headers={**shield.bearer, "Range": each})["body"] for each in spans]
+    assert bodies == [shield.bearer["Authorization"]] * 3
+    assert [seen.headers["Range"] for seen in vendor.seen] == [None, None, "items=0-9"]
+
+
+def test_a_refusal_of_a_whole_request_closes_the_connection(shield, monkeypatch):
+    monkeypatch.setattr("stdiobox.egress.exchange.LINGER_SECONDS", 600)
+    with socket.create_connection(("127.0.0.1", shield.port), 20) as connection:
+        connection.sendall(b"CONNECT other.test:443 HTTP/1.0\r\n\r\n")
+        with connection.makefile("rb") as answer:
+            assert answer.read().startswith(b"HTTP/1.1 407")
+
+
+def test_a_tunnel_carries_the_answer_to_a_child_that_has_finished_sending(tmp_path):
+    def answer(exchange):
+        exchange.wait_for_hang_up()
+        exchange.reply(b"after the end")
+
+    with (
+        Vendor(answer, names=()) as vendor,
+        shielded(tmp_path, Egress((vendor.url,)), account_of({}), allow_http_urls=True) as shield,
+        closing(trying_child.connect(shield.env, vendor.url)) as connection,
+    ):
+        connection.request("GET", "/")
+        connection.sock.shutdown(socket.SHUT_WR)
+        assert connection.getresponse().read() == b"after the end"
 
 
 def test_open_streams_and_the_port_end_with_the_instance(tmp_path, vendor):

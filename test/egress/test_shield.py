@@ -86,7 +86,7 @@ async def test_a_remote_providers_child_gets_a_placeholder_even_with_the_shield_
     async with opened(tmp_path, shield="off") as shield, shield.guard(REMOTE, ACCOUNT) as guard:
         assert guard.env["MCP_REMOTE_URL"] == "https://api.test/v1/mcp"
         assert guard.env["MCP_REMOTE_HEADER"] == f"Authorization: Bearer {guard.values['TOKEN']}"
-        assert guard.values["TOKEN"] != TOKEN and shield.mode(REMOTE) == "proxy_only"
+        assert guard.values["TOKEN"] != TOKEN and shield.mode(REMOTE) == "off"
 
 
 async def test_declared_variables_leave_out_fields_that_the_variant_lacks(tmp_path):
