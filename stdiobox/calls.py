@@ -121,7 +121,7 @@ class CallPath:
                 raise refusal.error from None
             return results.refusal(refusal)
         except Refusal as refusal:
-            return results.refusal(_for_callers(refusal))
+            return results.refusal(for_callers(refusal))
 
     async def _permit(self, call: Call, trail: Trail, revision: int) -> tuple[Account, Tool]:
         """Decide whether the call may run, and as which account. Raises Refusal."""
@@ -153,21 +153,16 @@ class CallPath:
         try:
             yield trail
         except Refusal as refusal:
-            trail.refused(refusal)
+            trail.refused(for_callers(refusal))
             raise
         except Exception:
             trail.code = "internal_error"
             raise
         finally:
-            if trail.code == "identity_rejected":
-                self.count_unidentified()
-            else:
+            self.tally.count_call(trail.outcome, trail.code)
+            # Anyone with the bearer can cause a rejected identity, so it leaves no row and no log line.
+            if trail.code != "identity_rejected":
                 self._record(call, trail, time.perf_counter() - began)
-
-    def count_unidentified(self) -> None:
-        """Anyone with the bearer can cause these, so they leave no row and no log line."""
-        self.tally.calls_total["refused"] += 1
-        self.tally.refusals_total["identity_rejected"] += 1
 
     async def _admit(self, call: Call) -> int:
         if call.assertion is not None:
@@ -193,10 +188,9 @@ class CallPath:
 
     def _record(self, call: Call, trail: Trail, seconds: float) -> None:
         tool, milliseconds = _shown(call.tool), round(seconds * 1000)
-        self.tally.calls_total[trail.outcome] += 1
-        if trail.outcome == "refused":
-            self.tally.refusals_total[trail.code or ""] += 1
-        detail = {key: value for key, value in (("job", call.job), ("reason", trail.reason)) if value}
+        detail: dict[str, object] = {"job": call.job} if call.job else {}
+        if trail.reason:
+            detail["reason"] = trail.reason
         row = AuditRow(
             "refusal" if trail.outcome == "refused" else "call",
             trail.outcome,
@@ -228,11 +222,13 @@ class CallPath:
         )
 
 
-def _for_callers(refusal: Refusal) -> Refusal:
+def for_callers(refusal: Refusal) -> Refusal:
     """The store's troubles are the operator's; a caller needs to know only that it may try again."""
     if not refusal.code.startswith("store_"):
         return refusal
-    return Refusal("not_available", refusal.message, refusal.hint, retryable=True)
+    return Refusal(
+        "not_available", refusal.message, refusal.hint, retryable=refusal.code == "store_unavailable"
+    )
 
 
 def _shown(tool: str) -> str:

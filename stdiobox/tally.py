@@ -15,3 +15,8 @@ class Tally:
     stderr_suppressed_total: int = 0
     forms_issued_total: int = 0
     forms_submitted_total: int = 0
+
+    def count_call(self, outcome: str, code: str | None) -> None:
+        self.calls_total[outcome] += 1
+        if outcome == "refused":
+            self.refusals_total[code or ""] += 1

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 
 import trio
 
@@ -33,6 +33,7 @@ from stdiobox.tasks import beside
 REVISION_WATCH_SECONDS = 2
 STATUS_SECONDS = 10
 CLEAR_STATUS_SECONDS = 1
+HASHED_SUBJECTS = 1024
 WANTED_OPEN_FILES = 16384
 
 log = logs.get("box")
@@ -86,7 +87,7 @@ class Core:
                 self.admission,
                 self.journal,
                 self.tally,
-                self.store.keys.sub_hash,
+                lru_cache(HASHED_SUBJECTS)(self.store.keys.sub_hash),
             )
             host = Host(provider, catalog, supervisor, accounts, directory, calls)
             self.hosts.append(host)
@@ -104,9 +105,10 @@ class Core:
 
     def health(self, provider: Provider) -> dict[str, object]:
         install = self.spawner.installed(provider.name)
+        store = "unavailable" if self.admission.away else self.store.key_state
         return {
-            "status": "ok" if self.store.key_state == "ok" else "degraded",
-            "store": self.store.key_state,
+            "status": "ok" if store == "ok" else "degraded",
+            "store": store,
             "isolation": self.isolation,
             "install": asdict(install) if install else "unknown",
             "shield": self.shield.mode(provider).value,

@@ -22,13 +22,14 @@ from stdiobox.cli.box import Core, Host, open_core
 from stdiobox.cli.served import load_served_provider, load_settings
 from stdiobox.front import site
 from stdiobox.front.creds_tools import BoxFacts, CredsTools
-from stdiobox.front.door import Door
+from stdiobox.front.door import Door, with_own_tools
 from stdiobox.front.form import Form
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings, unknown_names
 from stdiobox.store.opening import open_store
+from stdiobox.system import kernel
 from stdiobox.system.children import Spawner
 from stdiobox.tasks import beside
 from stdiobox.wire.server import Handler, Server, listen
@@ -65,7 +66,7 @@ async def open_box(settings: Settings, provider: Provider, spawner: Spawner) -> 
     """Everything behind the port, with no listener and no signal handler."""
     async with open_core(settings, spawner) as core, core.host(provider) as host:
         creds = CredsTools(host.accounts, host.directory, partial(_facts, core, provider))
-        door = Door(settings, host.calls, creds)
+        door = Door(settings, host.catalog, core.tally, with_own_tools(host.calls, creds))
         form = Form(host.accounts)
         paths = site.Site(door.handle, form.handle, partial(core.health, provider), core.admission.ready)
         core.shield.own_ports.update(port for port in (settings.port, settings.ops_port) if port)
@@ -98,7 +99,7 @@ async def _serve(args: argparse.Namespace, settings: Settings, provider: Provide
             spawning.open_spawner(args, settings, [provider]) as spawner,
         ):
             with listener_on(settings.host, settings.port, "BOX_PORT") as listener:
-                await _wait_for_store(settings, listener, stop)
+                await _wait_for_store(settings, provider, listener, stop)
                 if not stop.is_set():
                     async with open_box(settings, provider, spawner) as box:
                         await _serve_until(stop, listener, box)
@@ -126,6 +127,7 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
         # What start-up allocated stays for good, so the collector need not look at it during calls.
         gc.collect()
         gc.freeze()
+        kernel.return_free_memory()
         log.info(
             "listening",
             host=settings.host,
@@ -139,14 +141,18 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
         await box.core.journal.flush()
 
 
-async def _wait_for_store(settings: Settings, listener: socket.socket, stop: trio.Event) -> None:
+async def _wait_for_store(
+    settings: Settings, provider: Provider, listener: socket.socket, stop: trio.Event
+) -> None:
     """A newer store, or a database that is away, does not end the box: it stays up to say so."""
     if (reason := await _store_fault(settings)) is None:
         return
     if reason.code != "store_schema_newer" and not settings.store_url:
         raise reason
     log.error(reason.code, message=reason.message, hint=reason.hint)
-    async with beside(Server(listener.dup(), partial(site.without_store, reason)).run):
+    async with beside(
+        Server(listener.dup(), site.without_store(settings, load_catalog(provider), reason).handle).run
+    ):
         while not stop.is_set() and await _store_fault(settings):
             with trio.move_on_after(STORE_RETRY_SECONDS):
                 await stop.wait()

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,8 +12,10 @@ from stdiobox.calls import Call, CallPath, Trail
 from stdiobox.front import identity
 from stdiobox.front.creds_tools import DEFINITIONS, CredsTools
 from stdiobox.front.gate import Gate
+from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
+from stdiobox.tally import Tally
 from stdiobox.wire import eras, jsonrpc, mirrors, repair, results, sse
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.http import JSON, Exchange, HttpError
@@ -28,6 +30,8 @@ EVENT_STREAM = (
     ("X-Accel-Buffering", "no"),
 )
 
+Run = Callable[[Call], Awaitable[bytes]]
+
 _OWN_TOOLS = frozenset(tool["name"] for tool in DEFINITIONS)
 _ONLY_EVENTS = {"text/event-stream"}
 _RULED_OUT = re.compile(r"\bq=0(\.0*)?(;|$)")
@@ -35,13 +39,13 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Door:
-    def __init__(self, settings: Settings, calls: CallPath, creds: CredsTools) -> None:
-        self._calls = calls
-        self._creds = creds
+    def __init__(self, settings: Settings, catalog: Catalog, tally: Tally, run: Run) -> None:
+        self._tally = tally
+        self._run = run
         self._gate = Gate(settings)
         self._verifier = identity.Verifier(settings)
         self._max_body_bytes = settings.max_message_bytes
-        tools = calls.catalog.tools.values()
+        tools = catalog.tools.values()
         self._answers = eras.Answers([*(tool.definition for tool in tools), *DEFINITIONS])
         self._mirrors = {
             tool.name: tuple(mirrors.declared(tool.definition.get("inputSchema"))) for tool in tools
@@ -49,7 +53,7 @@ class Door:
 
     async def handle(self, exchange: Exchange) -> None:
         if denial := self._gate.denial(exchange.headers):
-            self._calls.tally.refusals_total[denial.code] += 1
+            self._tally.refusals_total[denial.code] += 1
             await exchange.reply(denial.status, denial.body, denial.headers)
             return
         if exchange.method != "POST":
@@ -117,31 +121,34 @@ class Door:
         try:
             caller, assertion = self._verifier.verify(headers.get(identity.HEADER), tool, time.time())
         except Refusal as refusal:
-            self._calls.count_unidentified()
+            self._tally.count_call("refused", refusal.code)
             return results.refusal(refusal)
         call = Call(caller, tool, arguments, request.meta, assertion, era=request.era)
         call.traceparent = _traceparent(request, headers)
         if may_stream and request.wants_progress and _accepted(headers.get("accept", "")) >= _ONLY_EVENTS:
             call.progress = partial(_report_progress, exchange, request)
         # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
-        if tool in _OWN_TOOLS:
-            return await self._calls.run(call, own_tool=self._run_own_tool)
-        if request.era is Era.HANDSHAKE:
-            return await self._calls.run(call)
+        if request.era is Era.HANDSHAKE or tool in _OWN_TOOLS:
+            return await self._run(call)
         with exchange.cancel_on_hangup():
-            return await self._calls.run(call)
+            return await self._run(call)
 
-    async def _run_own_tool(self, call: Call, trail: Trail) -> bytes:
+
+def with_own_tools(calls: CallPath, creds: CredsTools) -> Run:
+    """The call path as the door has it. Jobs never get the `creds_*` tools."""
+
+    async def run_own_tool(call: Call, trail: Trail) -> bytes:
         try:
             arguments: dict[str, Any] = msgspec.json.decode(call.arguments or b"{}")
         except ValueError:
-            raise Refusal(
-                "invalid_argument", "A number is out of range.", "Use a small whole number."
-            ) from None
-        jti = call.assertion.jti if call.assertion else None
-        answer = await self._creds.run(call.tool, arguments, call.caller, jti)
+            raise Refusal("invalid_argument", "A number is out of range.", "Use a small one.") from None
+        answer = await creds.run(
+            call.tool, arguments, call.caller, call.assertion.jti if call.assertion else None
+        )
         trail.written = answer.audited
         return results.success(answer.result)
+
+    return lambda call: calls.run(call, own_tool=run_own_tool if call.tool in _OWN_TOOLS else None)
 
 
 def _report_progress(exchange: Exchange, request: Request, params: Members) -> None:

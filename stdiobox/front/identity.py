@@ -1,15 +1,15 @@
 """Verifying the door's signed identity.
 
-PyJWT checks the signature. The claims are read with msgspec, which also checks their types and takes
-a tenth of the time of `jwt.decode`; a test holds the two to the same verdicts.
+The one accepted algorithm is an HMAC, so `hmac` checks the signature and msgspec the claims with their
+types. `jwt.decode` would add a tenth to each call and 4 MiB to the daemon; a test holds it to our verdicts.
 """
 
+import binascii
+import hmac
 from functools import lru_cache
 from typing import Annotated, Literal
 
 import msgspec
-from jwt.algorithms import HMACAlgorithm
-from jwt.utils import base64url_decode
 
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Assertion
@@ -21,7 +21,7 @@ HEADER = "x-keystone-identity"
 TOKEN_TYPE = "keystone-identity+jwt"
 CLOCK_SKEW_SECONDS = 30
 
-_HS256 = HMACAlgorithm(HMACAlgorithm.SHA256)
+_FROM_URL_SAFE = bytes.maketrans(b"-_+/=", b"+/!!!")
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
 # Up to the year 9999, the last that a stamp can hold.
 _Time = Annotated[float, msgspec.Meta(ge=0, le=253_402_000_000)]
@@ -55,7 +55,7 @@ _decode_claims = msgspec.json.Decoder(_Claims).decode
 class Verifier:
     def __init__(self, settings: Settings) -> None:
         secrets = (settings.identity_secret, settings.identity_secret_previous)
-        self._keys = [secret.reveal().encode() for secret in secrets if secret]
+        self._keyed = [hmac.new(secret.reveal().encode(), digestmod="sha256") for secret in secrets if secret]
         self._audience = settings.identity_audience
         self._issuer = settings.identity_issuer
 
@@ -89,10 +89,10 @@ class Verifier:
         signed, _, signature = token.encode().rpartition(b".")
         header, _, payload = signed.partition(b".")
         try:
-            digest, claims = base64url_decode(signature), base64url_decode(payload)
+            digest, claims = _unbase64(signature), _unbase64(payload)
         except ValueError:
             raise _rejected("is not a JWT", "Call through the Keystone door.") from None
-        if not any(_HS256.verify(signed, key, digest) for key in self._keys):
+        if not self._is_signature(digest, signed):
             raise _rejected(
                 "has a wrong signature", "BOX_IDENTITY_SECRET must be the door's secret for this box."
             )
@@ -103,11 +103,25 @@ class Verifier:
         except (ValueError, RecursionError) as error:
             raise _rejected(f"has a bad claim ({str(error)[:120]})", "Tell the door's operator.") from None
 
+    def _is_signature(self, digest: bytes, signed: bytes) -> bool:
+        for keyed in self._keyed:
+            mac = keyed.copy()
+            mac.update(signed)
+            if hmac.compare_digest(mac.digest(), digest):
+                return True
+        return False
+
+
+def _unbase64(segment: bytes) -> bytes:
+    return binascii.a2b_base64(
+        segment.translate(_FROM_URL_SAFE) + b"=" * (-len(segment) % 4), strict_mode=True
+    )
+
 
 @lru_cache(maxsize=4)
 def _is_identity_header(segment: bytes) -> bool:
     try:
-        return msgspec.json.decode(base64url_decode(segment), type=_Header).typ == TOKEN_TYPE
+        return msgspec.json.decode(_unbase64(segment), type=_Header).typ == TOKEN_TYPE
     except (ValueError, RecursionError):
         return False
 

@@ -3,8 +3,14 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
+from stdiobox.calls import Call, for_callers
 from stdiobox.front import form
+from stdiobox.front.door import Door
+from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
+from stdiobox.tally import Tally
+from stdiobox.wire import results
 from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
 from stdiobox.wire.server import Handler
@@ -24,7 +30,8 @@ class Site:
         elif path.startswith(form.PREFIX):
             await self.form(exchange)
         elif path == "/healthz":
-            await _probe(exchange, 200, self.health())
+            health = self.health()
+            await _probe(exchange, 503 if health["status"] == "unavailable" else 200, health)
         elif path == "/readyz":
             ready = await self.ready()
             await _probe(exchange, 200 if ready else 503, {"status": "ready" if ready else "not_ready"})
@@ -32,22 +39,24 @@ class Site:
             await exchange.reply(404, b'{"error":"not_found"}', JSON)
 
 
-async def without_store(reason: Refusal, exchange: Exchange) -> None:
-    """Every path of a box whose store cannot be opened. Waiting for a database is not ill health."""
-    if exchange.path.startswith(form.PREFIX):
-        await form.without_store(exchange)
-        return
-    if exchange.path != "/healthz":
-        await exchange.reply(503, encode({"error": reason.code}), (*JSON, ("Retry-After", "2")))
-        return
-    newer = reason.code == "store_schema_newer"
+def without_store(settings: Settings, catalog: Catalog, reason: Refusal) -> Site:
+    """The paths of a box whose store cannot be opened. Waiting for a database is not ill health."""
+    # The cause may name the database's host, so it is for the log alone.
+    told = Refusal(reason.code, "The box cannot open its store; the call did not run.", "Its log says why.")
     health = {
-        "status": "unavailable" if newer else "degraded",
+        "status": "unavailable" if reason.code == "store_schema_newer" else "degraded",
         "store": reason.code.removeprefix("store_"),
         "isolation": "unknown",
         "install": "unknown",
     }
-    await _probe(exchange, 503 if newer else 200, health)
+
+    async def refuse(_call: Call) -> bytes:
+        return results.refusal(for_callers(told))
+
+    async def never() -> bool:
+        return False
+
+    return Site(Door(settings, catalog, Tally(), refuse).handle, form.without_store, lambda: health, never)
 
 
 async def _probe(exchange: Exchange, status: int, details: Mapping[str, object]) -> None:

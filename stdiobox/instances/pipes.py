@@ -1,11 +1,14 @@
 """A child's pipes. Trio is asked only to wait, which saves two trips through its scheduler a call."""
 
+import fcntl
 import os
 from collections import deque
+from contextlib import suppress
 
 import trio
 
 READ_BYTES = 256 * 1024
+USUAL_PIPE_BYTES = 64 * 1024
 # Calls are bounded by the instance; this bounds replies to a child that asks and does not read.
 MAX_QUEUED_LINES = 1024
 
@@ -20,9 +23,14 @@ async def receive(fd: int) -> bytes:
     while True:
         await trio.lowlevel.wait_readable(fd)
         try:
-            return os.read(fd, READ_BYTES)
+            data = os.read(fd, READ_BYTES)
         except BlockingIOError:
             continue
+        # Only a child that fills its pipe gets a larger one: the kernel caps their total for each user.
+        if len(data) == USUAL_PIPE_BYTES:
+            with suppress(OSError):
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, READ_BYTES)
+        return data
 
 
 class Outbox:

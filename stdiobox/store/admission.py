@@ -16,6 +16,10 @@ class Admission(Protocol):
     @property
     def remembered(self) -> int: ...
 
+    @property
+    def away(self) -> bool:
+        """Whether the last trip to the database failed."""
+
     async def spend(self, jti: str, expires_at: float) -> int:
         """Accept `jti` once, remember it until the epoch `expires_at`, and return the present revision.
 

@@ -18,6 +18,8 @@ EXPIRED_AT_ONCE = 200
 
 
 class LocalAdmission:
+    away = False
+
     def __init__(self, store: Store, journal: Journal, limit: int) -> None:
         self._store = store
         self._journal = journal

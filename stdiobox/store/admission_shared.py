@@ -42,7 +42,7 @@ class SharedAdmission:
         self._limit = limit
         self._next = Trip()
         self._claims = Claims(store)
-        self._away = False
+        self.away = False
         # Every replica's ids at the last count, and ours since.
         self.remembered = 0
 
@@ -104,13 +104,13 @@ class SharedAdmission:
         try:
             trip.revision, trip.claimed = await self._claims.claim(trip.wanted)
         except Refusal as fault:
-            if not self._away:
+            if not self.away:
                 log.error("database_away", message=fault.message, hint=fault.hint)
-            self._away = True
+            self.away = True
         else:
-            if self._away:
+            if self.away:
                 log.info("database_back")
-            self._away = False
+            self.away = False
             self.remembered += len(trip.claimed)
 
     async def _tend(self) -> None:

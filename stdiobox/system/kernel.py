@@ -28,6 +28,12 @@ def hide_memory() -> None:
     call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
+def return_free_memory() -> None:
+    """glibc keeps what was freed, such as all that start-up parsed. Other C libraries lack this call."""
+    if hasattr(_libc, "malloc_trim"):
+        call("malloc_trim", 0)
+
+
 def adopt_orphans() -> None:
     call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

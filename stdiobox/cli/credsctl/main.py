@@ -4,6 +4,7 @@ import argparse
 import errno
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -62,6 +63,8 @@ class _Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
+        # A word in the wrong place could be a URL with a password, or a token.
+        message = re.sub(r"""(invalid \w+(?: value)?): (?!'[a-z-]{1,16}')(['"]).*?\2""", r"\1", message)
         raise Refusal("usage", f"{message}.", f"See: {self.prog} --help")
 
 
