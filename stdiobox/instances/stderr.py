@@ -38,7 +38,7 @@ class ChildLog:
         """Ends only with the stream: a child that is being stopped must not block on its last words."""
         with trio.CancelScope(shield=True), suppress(trio.ClosedResourceError):
             async for data in stderr:
-                self._stderr_lines(self._framer.feed(self._thin(data)))
+                self._stderr_lines(self._framer.feed(self._thin(bytes(data))))
         self._stderr_lines(self._framer.finish())
         self.ended.set()
 

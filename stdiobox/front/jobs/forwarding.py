@@ -8,7 +8,7 @@ import trio
 from stdiobox.egress import placeholders, relay
 from stdiobox.egress.addresses import UrlRefused, parse_url
 from stdiobox.egress.fetch import auth_header
-from stdiobox.egress.policy import Blocked, refused
+from stdiobox.egress.policy import Blocked, address, refused
 from stdiobox.egress.replies import Reply, vendor_failed
 from stdiobox.egress.shield import Shield
 from stdiobox.front.jobs import passage
@@ -17,7 +17,7 @@ from stdiobox.front.jobs.passage import Outgoing
 from stdiobox.front.jobs.services import Service
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Tool
-from stdiobox.provider.descriptor import RemoteServer, fill
+from stdiobox.provider.descriptor import RemoteServer
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.wire import eras, jsonrpc, sse
@@ -102,7 +102,7 @@ class Forwarder:
     ) -> jsonrpc.Message | None:
         """Pass the reply on, and return the answer to the job's request if it had one."""
         try:
-            url = parse_url(fill(self._server.url, account.values(), quote=True))
+            url = parse_url(address(self._server.url, account.values()))
         except UrlRefused as refusal:
             raise refused(str(refusal)) from None
         way = await self._relay_for(account)

@@ -279,6 +279,8 @@ def test_a_box_that_starts_before_its_database_waits_for_it(cluster, tmp_path):
         try:
             running.enter_context(box)
             assert (box.get("/readyz").status, box.get("/healthz").status) == (503, 200)
+            refusal = box.refusal("whoami")
+            assert (refusal["code"], refusal["retryable"]) == ("not_available", True)
         finally:
             cluster.start()
         wait_for(lambda: answers(box.port, "/readyz"))
