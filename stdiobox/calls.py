@@ -1,8 +1,7 @@
 """The one call path, for the door and for jobs: admit, route, permit, run, audit."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
@@ -104,24 +103,29 @@ class CallPath:
 
     async def run(self, call: Call, perform: Perform | None = None, own_tool: OwnTool | None = None) -> bytes:
         """The raw result; a refusal is a result too. Raises RpcError only for a child's -32021."""
+        trail, began = Trail(), time.perf_counter()
         try:
-            with self._audited(call) as trail:
-                revision = await self._admit(call)
-                if own_tool is not None:
-                    result = await own_tool(call, trail)
-                else:
-                    account, tool = await self._permit(call, trail, revision)
-                    result = await (
-                        perform(account, tool) if perform else self._ask_child(call, account, tool)
-                    )
-                trail.answered(is_error=results.is_error(result))
-                return result
-        except ChildError as refusal:
-            if refusal.error.code == jsonrpc.MISSING_CAPABILITY and call.era is Era.STATELESS:
-                raise refusal.error from None
-            return results.refusal(refusal)
+            revision = await self._admit(call)
+            if own_tool is not None:
+                result = await own_tool(call, trail)
+            else:
+                account, tool = await self._permit(call, trail, revision)
+                result = await (perform(account, tool) if perform else self._ask_child(call, account, tool))
+            trail.answered(is_error=results.is_error(result))
+            return result
         except Refusal as refusal:
-            return results.refusal(for_callers(refusal))
+            trail.refused(told := for_callers(refusal))
+            if isinstance(told, ChildError) and told.lacks_capability and call.era is Era.STATELESS:
+                raise told.error from None
+            return results.refusal(told)
+        except Exception:
+            trail.code = "internal_error"
+            raise
+        finally:
+            self.tally.count_call(trail.outcome, trail.code)
+            # Anyone with the bearer can cause a rejected identity, so it leaves no row and no log line.
+            if trail.code != "identity_rejected":
+                self._record(call, trail, time.perf_counter() - began)
 
     async def _permit(self, call: Call, trail: Trail, revision: int) -> tuple[Account, Tool]:
         """Decide whether the call may run, and as which account. Raises Refusal."""
@@ -145,24 +149,6 @@ class CallPath:
         trail.profile, trail.tier = route.profile, route.tier
         permit(self.provider, route.account, tool)
         return route.account, tool
-
-    @contextmanager
-    def _audited(self, call: Call) -> Iterator[Trail]:
-        """However the block ends, the call is counted and has its one audit row and log line."""
-        trail, began = Trail(), time.perf_counter()
-        try:
-            yield trail
-        except Refusal as refusal:
-            trail.refused(for_callers(refusal))
-            raise
-        except Exception:
-            trail.code = "internal_error"
-            raise
-        finally:
-            self.tally.count_call(trail.outcome, trail.code)
-            # Anyone with the bearer can cause a rejected identity, so it leaves no row and no log line.
-            if trail.code != "identity_rejected":
-                self._record(call, trail, time.perf_counter() - began)
 
     async def _admit(self, call: Call) -> int:
         if call.assertion is not None:

@@ -8,7 +8,7 @@ from stdiobox import stamps
 
 LEVELS = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
 
-_encode = json.JSONEncoder(default=str, separators=(",", ":")).encode
+_encode = json.JSONEncoder(default=str, check_circular=False, separators=(",", ":")).encode
 _threshold = LEVELS["INFO"]
 
 

@@ -25,6 +25,7 @@ from stdiobox.store.admission import Admission, open_admission
 from stdiobox.store.journal import Journal, open_journal
 from stdiobox.store.opening import Store, open_store
 from stdiobox.store.status import clear_status, write_status
+from stdiobox.system import kernel
 from stdiobox.system.children import Spawner
 from stdiobox.system.slots import Slots
 from stdiobox.tally import Tally
@@ -143,9 +144,10 @@ class Core:
         with suppress(Refusal):
             await self.store.run(write_status, self.store, self.status())
 
-    async def write_status_forever(self) -> None:
+    async def tend_forever(self) -> None:
         while True:
             await trio.sleep(STATUS_SECONDS)
+            kernel.return_free_memory()
             await self.write_status()
 
     async def _watch_revision(self, host: Host) -> None:
@@ -175,7 +177,7 @@ async def open_core(settings: Settings, spawner: Spawner) -> AsyncIterator[Core]
         ):
             core = Core(settings, spawner, store, journal, admission, shield)
             try:
-                async with beside(core.write_status_forever):
+                async with beside(core.tend_forever):
                     yield core
             finally:
                 with trio.move_on_after(CLEAR_STATUS_SECONDS, shield=True), suppress(Refusal):

@@ -92,7 +92,7 @@ def _block(block: dict[str, Any]) -> str:
 
 def _refusal_in(result: dict[str, Any]) -> Refusal | None:
     try:
-        (block,) = _blocks(result) if result.get("isError") else ()
+        (block,) = _blocks(result) if result.get("isError") else []
         found = json.loads(block["text"])
         return Refusal(*(printable(found[key]) for key in ("code", "message", "hint")))
     except (ValueError, KeyError, TypeError, RecursionError):

@@ -29,7 +29,6 @@ from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings, unknown_names
 from stdiobox.store.opening import open_store
-from stdiobox.system import kernel
 from stdiobox.system.children import Spawner
 from stdiobox.tasks import beside
 from stdiobox.wire.server import Handler, Server, listen
@@ -127,7 +126,6 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
         # What start-up allocated stays for good, so the collector need not look at it during calls.
         gc.collect()
         gc.freeze()
-        kernel.return_free_memory()
         log.info(
             "listening",
             host=settings.host,

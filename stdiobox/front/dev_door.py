@@ -4,6 +4,7 @@ import time
 import uuid
 
 import jwt
+from msgspec import Raw
 
 from stdiobox.accounts.routing import Caller
 from stdiobox.front import identity
@@ -55,7 +56,7 @@ def called_tool(body: bytes) -> str | None:
     """The tool of a `tools/call`; of an array, that of its first, since one assertion pays for one call."""
     try:
         body = repair.from_caller(body)
-        for message in map(jsonrpc.decode, jsonrpc.items(body) or [body]):
+        for message in map(jsonrpc.decode, jsonrpc.batch(body) or [Raw(body)]):
             if message.method == "tools/call":
                 return jsonrpc.string((jsonrpc.members(message.params) or {}).get("name"))
     except jsonrpc.RpcError:

@@ -63,8 +63,8 @@ class Link(Peer):
                 "ping" if self.era is eras.Era.HANDSHAKE else "server/discover", self._params({})
             )
 
-    async def call_tool(self, call: ToolCall) -> bytes:
-        """The raw, unmasked result."""
+    async def call_tool(self, call: ToolCall, progress: Progress | None, deadline: float) -> bytes:
+        """The raw, unmasked result. `progress` stands in for the call's own."""
         params: dict[str, object] = {"name": call.name, "arguments": Raw(call.arguments or b"{}")}
         meta: dict[str, object] = {
             key: value
@@ -73,9 +73,9 @@ class Link(Peer):
         }
         for round in range(MAX_STATE_ROUNDS):
             id = self.next_id()
-            if call.progress is not None:
+            if progress is not None:
                 meta["progressToken"] = id
-            result = await self.exchange(id, "tools/call", self._params(params, meta), call.progress)
+            result = await self.exchange(id, "tools/call", self._params(params, meta), progress, deadline)
             found = _tool_result(result)
             kind = jsonrpc.string(found.get("resultType")) or "complete"
             if kind != "input_required":

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
+from math import inf
 
 import trio
 
@@ -14,6 +15,8 @@ from stdiobox.wire.jsonrpc import Members, Message, RpcError
 from stdiobox.wire.lines import LineFramer, Overlong
 
 LINES_PER_TURN = 64
+# No timeout is shorter, so a look this often meets each deadline in time to wait for it.
+DEADLINE_LOOK_SECONDS = 1
 # A child's id is echoed, so with the outbox's bound this limits what waits for a child that does not read.
 MAX_ECHOED_ID_BYTES = 1024
 
@@ -24,6 +27,7 @@ Progress = Callable[[Members], None]
 @dataclass(slots=True)
 class _Pending:
     progress: Progress | None
+    deadline: float
     answer: Message | None = None
     done: trio.Event = field(default_factory=trio.Event)
 
@@ -49,13 +53,15 @@ class Peer:
     def next_id(self) -> int:
         return next(self._ids)
 
-    async def exchange(self, id: int, method: str, params: bytes, progress: Progress | None = None) -> bytes:
-        """`progress` gets the notifications whose token is `id`."""
+    async def exchange(
+        self, id: int, method: str, params: bytes, progress: Progress | None = None, deadline: float = inf
+    ) -> bytes:
+        """`progress` gets the notifications whose token is `id`. Raises trio.TooSlowError at the deadline."""
         self._raise_if_closed()
-        key, pending = b"%d" % id, _Pending(progress)
         line = jsonrpc.as_line(jsonrpc.request(id, method, params))
-        self._pending[key] = pending
         self.outbox.put(line)
+        key = b"%d" % id
+        self._pending[key] = pending = _Pending(progress, deadline)
         try:
             await pending.done.wait()
         finally:
@@ -64,10 +70,22 @@ class Peer:
                 self.notify("notifications/cancelled", {"requestId": id})
         if (answer := pending.answer) is None:
             self._raise_if_closed()
-        assert answer is not None
+            raise trio.TooSlowError
         if answer.error and answer.error != jsonrpc.NULL:
             raise jsonrpc.read_error(answer.error)
         return bytes(answer.result)
+
+    @property
+    def first_deadline(self) -> float:
+        return min((each.deadline for each in self._pending.values() if not each.done.is_set()), default=inf)
+
+    async def enforce_deadlines(self) -> None:
+        # One timer for the link: a cancel scope for each call would cost a twentieth of a small one.
+        while True:
+            await trio.sleep_until(min(self.first_deadline, trio.current_time() + DEADLINE_LOOK_SECONDS))
+            for pending in self._pending.values():
+                if pending.deadline <= trio.current_time():
+                    pending.done.set()
 
     def notify(self, method: str, params: object) -> None:
         self._send(jsonrpc.notification(method, params))

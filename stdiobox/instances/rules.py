@@ -1,6 +1,7 @@
 """The supervisor's rules. They take the time as an argument and do no I/O."""
 
 from dataclasses import dataclass
+from math import inf
 
 FIRST_BACKOFF_SECONDS = 1
 MAX_BACKOFF_SECONDS = 60
@@ -14,7 +15,7 @@ class Backoff:
     """How one edition of a profile has fared."""
 
     edition: str
-    not_before: float = float("-inf")
+    not_before: float = -inf
     failed_starts: int = 0
     restarts: int = 0
     _delay: float = FIRST_BACKOFF_SECONDS
@@ -47,13 +48,13 @@ class Silence:
 
     def __init__(self) -> None:
         self.misses = 0
-        self._excused_until: float | None = None
+        self._excused_until = inf
 
-    def missed(self, now: float, oldest_deadline: float | None) -> bool:
-        """Whether this miss counts."""
-        if self._excused_until is None:
+    def missed(self, now: float, oldest_deadline: float) -> bool:
+        """Whether this miss counts. With no call in flight the deadline is infinite."""
+        if self._excused_until == inf:
             self._excused_until = oldest_deadline
-        if self._excused_until is not None and now < self._excused_until:
+        if now < self._excused_until < inf:
             return False
         self.misses += 1
         return True

@@ -1,6 +1,6 @@
 """A child that has answered the handshake: calls with their deadline and mask, and the ping loop."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 
 import trio
@@ -35,6 +35,7 @@ class ChildError(Refusal):
             upstream_code=error.code,
         )
         self.error = error
+        self.lacks_capability = error.code == jsonrpc.MISSING_CAPABILITY
 
 
 def lost(what_happened: str) -> Refusal:
@@ -54,26 +55,21 @@ class Running:
     mask: Mask
     log: ChildLog
     call_timeout_seconds: float
-    # The calls in flight, oldest first.
-    _calls: dict[trio.CancelScope, None] = field(default_factory=dict)
 
     async def call(self, call: ToolCall) -> bytes:
         """The raw result, masked. Raises Refusal."""
-        if call.progress is not None:
-            call = replace(call, progress=partial(self._masked_progress, call.progress))
-        with trio.move_on_after(self.call_timeout_seconds) as scope:
-            self._calls[scope] = None
-            try:
-                return self.mask.json(await self.link.call_tool(call))
-            except RpcError as error:
-                raise ChildError(masked_error(error, self.mask)) from None
-            finally:
-                del self._calls[scope]
-        raise Refusal(
-            "upstream_timeout",
-            f"The server did not answer within {self.call_timeout_seconds} seconds.",
-            "The call may have run. Ask for less, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS.",
-        )
+        progress = None if call.progress is None else partial(self._masked_progress, call.progress)
+        deadline = trio.current_time() + self.call_timeout_seconds
+        try:
+            return self.mask.json(await self.link.call_tool(call, progress, deadline))
+        except RpcError as error:
+            raise ChildError(masked_error(error, self.mask)) from None
+        except trio.TooSlowError:
+            raise Refusal(
+                "upstream_timeout",
+                f"The server did not answer within {self.call_timeout_seconds} seconds.",
+                "The call may have run. Ask for less, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS.",
+            ) from None
 
     async def keep_pinging(self) -> None:
         """Returns when the link has closed, and closes it when the child is frozen."""
@@ -88,8 +84,7 @@ class Running:
                     await self.link.ping()
             except Refusal:
                 return
-            oldest_deadline = next((call.deadline for call in self._calls), None)
-            if self.link.heard == heard and silence.missed(trio.current_time(), oldest_deadline):
+            if self.link.heard == heard and silence.missed(trio.current_time(), self.link.first_deadline):
                 log.warning(f"instance {self.profile} missed ping {silence.misses}/{MAX_MISSED_PINGS}")
         self.link.close(lost(f"missed {MAX_MISSED_PINGS} pings in a row and is being restarted"))
 

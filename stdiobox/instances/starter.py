@@ -78,6 +78,7 @@ class Starter:
                 until_gone.start_soon(log.drain, child.stderr)
                 until_gone.start_soon(log.report_suppressed)
                 tasks.start_soon(_run_link, link, child, log)
+                tasks.start_soon(link.enforce_deadlines)
                 try:
                     if failure := await self._handshake(link, log, everything):
                         on_failure(failure)

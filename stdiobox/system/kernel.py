@@ -29,7 +29,7 @@ def hide_memory() -> None:
 
 
 def return_free_memory() -> None:
-    """glibc keeps what was freed, such as all that start-up parsed. Other C libraries lack this call."""
+    """glibc keeps what was freed, such as the buffers of large results. Other C libraries lack this call."""
     if hasattr(_libc, "malloc_trim"):
         call("malloc_trim", 0)
 

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import lru_cache
 from http import HTTPStatus
 
@@ -29,7 +30,6 @@ MAX_HELD_BODY_BYTES = 128 * 1024 * 1024
 Headers = Iterable[tuple[str, str]]
 
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
-END = h11.EndOfMessage()
 
 
 class HttpError(Exception):
@@ -43,6 +43,14 @@ class HttpError(Exception):
 
 class PeerGone(Exception):
     """Nothing more can be said on this connection."""
+
+
+class Stage(Enum):
+    NEW = auto()
+    ASKED = auto()
+    REPLYING = auto()
+    # The reply is complete, and the connection can take another request.
+    REUSABLE = auto()
 
 
 @dataclass
@@ -61,24 +69,26 @@ class Connection:
     def __init__(self, sock: socket.socket, shared: Shared) -> None:
         self.sock = sock
         self.shared = shared
-        self.h11 = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD_BYTES)
+        self.h11: h11.Connection
         self.unsent = bytearray()
+        self.stage = Stage.NEW
         self._body_bytes = 0
         self._deadline = 0.0
         self._received = 0
-        self._fresh = True
 
     async def next_request(self) -> h11.Request:
-        if not self._fresh:
-            self.h11.start_next_cycle()
-        self._received = len(self.h11.trailing_data[0])
-        if self._received:
+        early = b"" if self.stage is Stage.NEW else self.h11.trailing_data[0]
+        # A parser for each request, because a whole reply does not pass through it: see `_whole_head`.
+        self.h11 = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
+        self._received = len(early)
+        if early:
+            self.h11.receive_data(early)
             await trio.lowlevel.checkpoint()
-        elif not self._fresh:
+        elif self.stage is not Stage.NEW:
             await self._wait_idle(trio.current_time() + KEEP_ALIVE_SECONDS)
-        self._fresh = False
+        self.stage = Stage.ASKED
         self._deadline = trio.current_time() + REQUEST_SECONDS
-        if not self._received:
+        if not early:
             await self._receive()
         request = await self.next_event()
         if not isinstance(request, h11.Request):
@@ -114,7 +124,7 @@ class Connection:
             raise _too_slow()
         if not data and not self._received:
             raise PeerGone
-        if trio.current_time() > self._deadline:
+        if self._received and trio.current_time() > self._deadline:
             raise _too_slow()
         self._received += len(data)
         self.h11.receive_data(data)
@@ -174,21 +184,35 @@ class Connection:
                 stalled.pop(scope, None)
         raise PeerGone
 
-    def head(self, status: int, headers: Headers, length: int | None) -> bytes:
+    async def reply(
+        self, status: int, body: bytes, headers: Headers, *, head_only: bool, last: bool = False
+    ) -> None:
+        close = self._must_close() or last
+        head = _whole_head(status, tuple(headers), len(body), close)
+        self.stage = Stage.REPLYING
+        self.write_now(head if head_only else head + body)
+        if self.unsent:
+            await self.flush()
+        if not close:
+            self.stage = Stage.REUSABLE
+
+    def stream_head(self, status: int, headers: Headers) -> bytes:
+        self.stage = Stage.REPLYING
+        return self.h11.send(_response(status, headers, self._must_close()))
+
+    def stream_end(self) -> bytes:
+        data = self.h11.send(h11.EndOfMessage())
+        if self.h11.our_state is h11.DONE:
+            self.stage = Stage.REUSABLE
+        return data
+
+    def _must_close(self) -> bool:
         if self.h11.their_state is h11.SEND_BODY:
             # A refused request may have arrived whole; then the connection can serve another.
             with suppress(h11.RemoteProtocolError):
                 while isinstance(self.h11.next_event(), h11.Data):
                     pass
-        close = self.shared.closing or self.h11.their_state is not h11.DONE
-        return self.h11.send(_response(status, tuple(headers), length, close))
-
-    async def reply(self, status: int, body: bytes, headers: Headers, *, head_only: bool = False) -> None:
-        head = self.head(status, headers, len(body))
-        data = self.h11.send(h11.Data(body)) if body and not head_only else b""
-        self.write_now(head + data + self.h11.send(END))
-        if self.unsent:
-            await self.flush()
+        return self.shared.closing or self.h11.their_state is not h11.DONE
 
     async def linger(self) -> None:
         """Closing with unread input resets the connection, and the peer may lose the reply."""
@@ -199,14 +223,16 @@ class Connection:
 
 
 @lru_cache(maxsize=512)
-def _response(
-    status: int, headers: tuple[tuple[str, str], ...], length: int | None, close: bool
-) -> h11.Response:
-    framing = [] if length is None else [("Content-Length", str(length))]
-    if close:
-        framing.append(("Connection", "close"))
-    encoded = [(name.encode(), value.encode("latin-1")) for name, value in (*headers, *framing)]
-    return h11.Response(status_code=status, reason=_REASONS.get(status, ""), headers=encoded)
+def _whole_head(status: int, headers: tuple[tuple[str, str], ...], length: int, close: bool) -> bytes:
+    """h11 checks and writes each distinct head once. Doing that for every reply cost a tenth of a call."""
+    writer = h11.Connection(h11.SERVER)
+    return writer.send(_response(status, (*headers, ("Content-Length", str(length))), close))
+
+
+def _response(status: int, headers: Headers, close: bool) -> h11.Response:
+    encoded = [(name.encode(), value.encode("latin-1")) for name, value in headers]
+    closing = [(b"Connection", b"close")] if close else []
+    return h11.Response(status_code=status, reason=_REASONS.get(status, ""), headers=encoded + closing)
 
 
 def _too_slow() -> HttpError:

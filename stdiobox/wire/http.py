@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import h11
 import trio
 
-from stdiobox.wire.connection import END, Connection, Headers, HttpError, PeerGone
+from stdiobox.wire.connection import Connection, Headers, HttpError, PeerGone
 
 __all__ = ["JSON", "Exchange", "Headers", "HttpError", "PeerGone"]
 
@@ -30,7 +30,7 @@ class Exchange:
         self.path, _, self.query = request.target.decode("latin-1").partition("?")
         self.headers: dict[str, str] = {}
         for raw_name, raw_value in request.headers.raw_items():
-            name, value = raw_name.decode().lower(), raw_value.decode("latin-1")
+            name, value = raw_name.lower().decode(), raw_value.decode("latin-1")
             if name in self.headers:
                 value = self.headers[name] + ("; " if name == "cookie" else ", ") + value
             self.headers[name] = value
@@ -64,7 +64,7 @@ class Exchange:
     async def begin(self, status: int, headers: Headers) -> None:
         """Start a reply of unknown length, to go on with `send` and `end`."""
         self.streaming = True
-        await self._write(self._connection.head(status, headers, None))
+        await self._write(self._connection.stream_head(status, headers))
 
     async def send(self, chunk: bytes) -> None:
         if chunk:
@@ -72,14 +72,14 @@ class Exchange:
 
     async def end(self, chunk: bytes = b"") -> None:
         last = self._connection.h11.send(h11.Data(chunk)) if chunk else b""
-        await self._write(last + self._connection.h11.send(END))
+        await self._write(last + self._connection.stream_end())
 
     def offer(self, chunk: bytes, headers: Headers) -> None:
         """Send a chunk that the peer can do without, beginning a 200 if need be. Never waits or fails."""
         connection = self._connection
         if len(connection.unsent) > MAX_OFFERED_BYTES:
             return
-        head = b"" if self.streaming else connection.head(200, headers, None)
+        head = b"" if self.streaming else connection.stream_head(200, headers)
         self.streaming = True
         with suppress(PeerGone):
             connection.write_now(head + connection.h11.send(h11.Data(chunk)))

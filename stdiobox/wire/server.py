@@ -11,7 +11,7 @@ import h11
 import trio
 
 from stdiobox import logs
-from stdiobox.wire.connection import Connection, HttpError, PeerGone, Shared
+from stdiobox.wire.connection import Connection, HttpError, PeerGone, Shared, Stage
 from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
 
@@ -157,7 +157,7 @@ class Server:
         try:
             exchange = Exchange(connection, await connection.next_request())
             await self._handler(exchange)
-            return connection.h11.our_state is h11.DONE and connection.h11.their_state is h11.DONE
+            return connection.stage is Stage.REUSABLE
         except PeerGone:
             raise
         except HttpError as error:
@@ -167,8 +167,8 @@ class Server:
             status, message = 500, "The box failed on this request. Its log says where."
         finally:
             connection.hold_body(0)
-        if connection.h11.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+        if connection.stage is Stage.ASKED:
             body = encode({"error": HTTPStatus(status).name.lower(), "message": message})
             head_only = exchange is not None and exchange.method == "HEAD"
-            await connection.reply(status, body, (*JSON, ("Connection", "close")), head_only=head_only)
+            await connection.reply(status, body, JSON, head_only=head_only, last=True)
         return False

@@ -9,11 +9,12 @@ import tempfile
 from pathlib import Path
 
 from tools import testbed
-from tools.bench import contenders, growth, peers, shield
+from tools.bench import contenders, growth, peers, shield, trips
 
 PARTS = {
     "peers": peers.compare,
     "first-call": peers.first_call,
+    "trips": trips.count,
     "growth": growth.growth,
     "postgres": growth.databases,
     "shield": lambda _home, _program: shield.main(),
