@@ -7,8 +7,8 @@ from statistics import median
 from tools.bench import load
 from tools.bench.contenders import Contender
 
-ROUNDS = 5
-ROUND_SECONDS = 1.5
+ROUNDS = 11
+ROUND_SECONDS = 0.7
 # Long enough for Node's compiler to reach its top speed.
 WARM_UP_SECONDS = 3
 MOST_CALLS_PER_SECOND = 6000
