@@ -15,6 +15,7 @@ from enum import StrEnum
 
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.cli.served import load_served_provider, load_settings
+from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider, StdioServer
@@ -82,6 +83,9 @@ def _examine() -> Iterator[Finding]:
 
 
 def _settings(settings: Settings) -> Iterator[Finding]:
+    """Raises ConfigError for what a start would refuse only later."""
+    Outbound(settings)
+    owners.check_dedicated("BOX_RUN_DIR", settings.run_dir)
     yield Finding("settings", Verdict.OK, "All are present and acceptable.")
     risks = {
         "The public URL is pending, so no form can be opened.": (
@@ -115,6 +119,9 @@ def _isolation() -> Finding:
     try:
         for uid in (owners.WRAPPER_UID, FIRST_SLOT_UID):
             owners.check_reach(uid, owners.our_code())
+    except owners.Unreachable as reason:
+        fault, _, cure = str(reason).partition(". ")
+        return Finding("isolation", Verdict.WARN, f"shared_uid: {fault}.", f"{cure}.")
     except owners.NoIsolation as reason:
         cure = "Start `stdio-box launch` as root, with the default capabilities."
         return Finding("isolation", Verdict.WARN, f"shared_uid: {reason}.", cure)
@@ -124,8 +131,8 @@ def _isolation() -> Finding:
 def _shield(settings: Settings, provider: Provider, *, isolated: bool) -> Iterator[Finding]:
     faults = shortfalls(settings, provider, can_confine=confinement.available(), isolated=isolated)
     verdict = Verdict.FAIL if settings.shield == "required" else Verdict.WARN
-    for fault in faults:
-        yield Finding("shield", verdict, f"Not in full force: {fault}.", "See docs/shield.md for the cure.")
+    for fault, cure in faults.items():
+        yield Finding("shield", verdict, f"Not in full force: {fault}.", cure)
     if not faults:
         yield Finding(
             "shield", Verdict.OK, "enforced: children hold placeholders and reach only their vendor."

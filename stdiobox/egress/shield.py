@@ -163,17 +163,30 @@ async def open_shield(
             yield shield
 
 
-def shortfalls(settings: Settings, provider: Provider, *, can_confine: bool, isolated: bool) -> list[str]:
-    """All that stands between this provider and an enforced shield with every secret swapped."""
-    bare = _unswapped(provider, provider.egress) if provider.egress else []
-    faults = {
-        "BOX_SHIELD is off": settings.shield == "off",
-        f"the provider {provider.name} has no box.yaml that declares egress": provider.egress is None,
-        **{f"the secret field {name} has no swap rule in box.yaml": True for name in bare},
-        "children cannot be confined (that takes Linux 5.14 on x86_64)": not can_confine,
-        "children share the box's uid (start it as root, with `launch`)": not isolated,
-    }
-    return [fault for fault, applies in faults.items() if applies]
+def shortfalls(
+    settings: Settings, provider: Provider, *, can_confine: bool, isolated: bool
+) -> dict[str, str]:
+    """All that stands between this provider and an enforced shield with every secret swapped, with cures."""
+    faults = {}
+    if settings.shield == "off":
+        faults["BOX_SHIELD is off"] = "Unset BOX_SHIELD."
+    if provider.egress is None:
+        faults[f"the provider {provider.name} has no box.yaml that declares egress"] = (
+            "List the vendor's hosts in a box.yaml beside provider.yaml; docs/shield.md shows how."
+        )
+    for name in _unswapped(provider, provider.egress) if provider.egress else []:
+        faults[f"the secret field {name} has no swap rule in box.yaml"] = (
+            "Add one under egress.swap, if the server sends that secret in a header and nowhere else."
+        )
+    if not can_confine:
+        faults["children cannot be confined (that takes Linux 5.14 on x86_64)"] = (
+            "Run the box on such a host, with seccomp allowed."
+        )
+    if not isolated:
+        faults["children share the box's uid (start it as root, with `launch`)"] = (
+            "Give each child a uid of its own."
+        )
+    return faults
 
 
 def _egress(settings: Settings, provider: Provider) -> Egress | None:

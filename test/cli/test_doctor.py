@@ -38,6 +38,10 @@ def test_a_sound_box_passes_every_check_and_another_key_fails_one(tmp_path):
 def test_each_fault_is_found_by_its_own_check(tmp_path):
     box = Box(tmp_path)
     assert failed(doctor(box, BOX_PORT="0")) == [("settings", "BOX_PORT must be an integer from 1 to 65535")]
+    (tmp_path / "ca.pem").write_text("no certificate")
+    for name, value in (("BOX_CA_FILE", str(tmp_path / "ca.pem")), ("BOX_RUN_DIR", "/tmp")):
+        [(check, message)] = failed(doctor(box, **{name: value}))
+        assert (check, name in message) == ("settings", True)
     assert failed(doctor(box, BOX_PROVIDER="other"))[0][0] == "provider"
     assert {check for check, _ in failed(doctor(box, BOX_SHIELD="required"))} == {"shield"}
     assert not (tmp_path / "data").exists()
