@@ -18,6 +18,10 @@ class Refusal(Exception):
         return {"code": self.code, "message": self.message, "hint": self.hint, **self.extra}
 
 
+def invalid(message: str, hint: str) -> Refusal:
+    return Refusal("invalid_argument", message, hint)
+
+
 def sole_cause(error: BaseException) -> BaseException:
     """Look through the groups that nurseries wrap around a single exception."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:

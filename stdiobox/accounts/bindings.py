@@ -5,7 +5,7 @@ from typing import Any
 from stdiobox.accounts import names
 from stdiobox.accounts.context import Actor, Change, Context
 from stdiobox.accounts.routing import Tier, tier_of
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import Binding
 from stdiobox.store.transaction import Transaction
 
@@ -22,11 +22,9 @@ class Bindings:
         subject = names.subject(subject)
         is_role = tier_of(subject) is Tier.ROLE
         if position is not None and not is_role:
-            raise names.invalid("Only a role binding has a position.", "Leave the position out.")
+            raise invalid("Only a role binding has a position.", "Leave the position out.")
         if position is not None and position < 1:
-            raise names.invalid(
-                "The position must be 1 or more.", "1 is first; a position past the end is last."
-            )
+            raise invalid("The position must be 1 or more.", "1 is first; a position past the end is last.")
 
         def write(change: Change) -> dict[str, Any]:
             tx = change.tx

@@ -15,7 +15,7 @@ from stdiobox.accounts.fields import Values
 from stdiobox.egress.outbound import Outbound, UrlRefused
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import FieldType, Provider, Variant
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.settings import Settings
 from stdiobox.store.opening import Store
 from stdiobox.store.records import AuditRow, Profile, ProfileState
@@ -142,7 +142,7 @@ class Context:
     def variant_of(self, profile: Profile) -> Variant:
         if variant := self.provider.variant(profile.variant):
             return variant
-        raise names.invalid(
+        raise invalid(
             f"{profile.id} has the variant {profile.variant}, which {self.provider.title} no longer has.",
             "Import it again with credsctl, or delete it and create it with another variant.",
         )

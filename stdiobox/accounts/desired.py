@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from stdiobox.accounts import envfile, fields, names
-from stdiobox.accounts.names import invalid
 from stdiobox.masking import hide_token_shapes
 from stdiobox.provider import yamlfile
 from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.provider.problems import Node, suggestion
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.secret import Secret
 
 PROBLEMS_SHOWN = 10

@@ -8,11 +8,10 @@ import trio
 from stdiobox.accounts.context import Actor, Change, Context
 from stdiobox.accounts.desired import Desired, parse_desired
 from stdiobox.accounts.fields import url_refused
-from stdiobox.accounts.names import invalid
 from stdiobox.accounts.sync import Report, Sync
 from stdiobox.egress.addresses import UrlRefused
 from stdiobox.provider.descriptor import FieldType
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import DesiredSet
 from stdiobox.store.transaction import Transaction
 

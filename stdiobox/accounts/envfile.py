@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from stdiobox.accounts.names import invalid
 from stdiobox.provider import textfile
+from stdiobox.refusals import invalid
 
 MAX_ENV_FILE_BYTES = 1024 * 1024
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from stdiobox.accounts.names import invalid
 from stdiobox.egress.addresses import UrlRefused, parse_url
 from stdiobox.masking import hide_token_shapes
 from stdiobox.provider.descriptor import (
@@ -17,7 +16,7 @@ from stdiobox.provider.descriptor import (
     references,
 )
 from stdiobox.provider.held import CliServer
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.secret import Secret
 
 MAX_DESCRIPTION_CHARACTERS = 200

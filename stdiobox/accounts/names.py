@@ -2,7 +2,7 @@
 
 import re
 
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import invalid
 
 DEFAULT = "default"
 USER = "user:"
@@ -13,10 +13,6 @@ _NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,39}")
 _PROFILE_ID = re.compile(rf"[a-z][a-z0-9_-]{{0,30}}/{_NAME.pattern}")
 _ROLE = re.compile(r"role:[A-Za-z0-9_.-]{1,64}")
 _NAME_RULE = "1 to 40 lower-case letters, digits and hyphens, the first not a hyphen"
-
-
-def invalid(message: str, hint: str) -> Refusal:
-    return Refusal("invalid_argument", message, hint)
 
 
 def profile_name(text: str) -> str:

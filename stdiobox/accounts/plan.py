@@ -10,7 +10,7 @@ from stdiobox.accounts.fields import Values
 from stdiobox.accounts.links import form_unavailable
 from stdiobox.accounts.profiles import in_use
 from stdiobox.provider.descriptor import Provider
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import Binding, Profile, Unsealed
 
 MANAGER = "credsctl sync"
@@ -158,7 +158,7 @@ def _mislabelled(wanted: Wanted, known: Profile) -> bool:
 
 
 def _other_variant(known: Profile) -> Refusal:
-    return names.invalid(
+    return invalid(
         f"{known.id} has the variant {known.variant}, and a variant cannot be changed from chat.",
         "List the account under a new name, or delete the profile and sync again.",
     )

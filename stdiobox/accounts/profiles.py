@@ -13,7 +13,7 @@ from stdiobox.accounts.links import Links, form_unavailable
 from stdiobox.accounts.listing import last_check_json
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Variant
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import Profile
 from stdiobox.store.transaction import Transaction
 
@@ -198,7 +198,7 @@ def _require_absent(tx: Transaction, profile_id: str) -> None:
 
 
 def _changed_meanwhile(profile_id: str) -> Refusal:
-    return names.invalid(
+    return invalid(
         f"Someone else changed {profile_id} just now, so nothing was saved.",
         "Look at it with creds_profiles, and call again if your change is still wanted.",
     )

@@ -13,11 +13,10 @@ from stdiobox.accounts.checks import SKIPPED
 from stdiobox.accounts.context import Actor, Change, Context
 from stdiobox.accounts.desired import Wanted
 from stdiobox.accounts.fields import Values
-from stdiobox.accounts.names import invalid
 from stdiobox.accounts.plan import MANAGER
 from stdiobox.provider import textfile
 from stdiobox.provider.descriptor import Provider
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.keys import Keys
 from stdiobox.store.records import Profile
 from stdiobox.store.transaction import Transaction

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from stdiobox.front.creds_tools import DEFINITIONS
+from stdiobox.front.creds_tools import NAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,5 +11,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    print(json.dumps([definition["name"] for definition in DEFINITIONS]))
+    print(json.dumps(NAMES))
     return 0

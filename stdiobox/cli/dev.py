@@ -37,7 +37,7 @@ from stdiobox.cli.serve import open_box
 from stdiobox.cli.spawning import open_spawner
 from stdiobox.front.dev_door import DevDoor
 from stdiobox.provider.catalog import load_catalog
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.tasks import beside
@@ -87,7 +87,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.call is None and (args.arguments is not None or args.json):
-        raise names.invalid("--arguments and --json belong to a call.", "Add --call TOOL.")
+        raise invalid("--arguments and --json belong to a call.", "Add --call TOOL.")
     caller = _caller(args.subject, args.role)
     state = open_state(args.provider)
     catalog = load_catalog(state.provider)
@@ -197,7 +197,7 @@ def _caller(subject: str, roles: list[str]) -> Caller:
             names.subject(names.ROLE + role)
     except Refusal:
         hint = "--as takes an email or svc:NAME without spaces; --role takes letters, digits and _ . -"
-        raise names.invalid("The caller is not valid.", hint) from None
+        raise invalid("The caller is not valid.", hint) from None
     return Caller(sub, "service" if sub.startswith("svc:") else "human", tuple(roles), "enforce")
 
 

@@ -8,6 +8,7 @@ from stdiobox.accounts import fields, names
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.operations import Accounts
 from stdiobox.provider.descriptor import Provider, Variant
+from stdiobox.refusals import invalid
 from stdiobox.store.records import Profile
 
 ACTOR = "cli:dev"
@@ -29,14 +30,14 @@ class Wish:
 def wish_from(provider: Provider, variant_name: str | None, given: Mapping[str, str]) -> Wish | None:
     """What --variant and --field ask for. Without --variant, the simplest one that has those fields."""
     if secret := [each.name for each in provider.fields if each.secret and each.name in given]:
-        raise names.invalid(
+        raise invalid(
             f"{', '.join(secret)} is a secret, and other users can read a command line.",
             "Leave it out: dev prints a link to a form for it.",
         )
     public = [each.name for each in provider.fields if not each.secret]
     if unknown := [name for name in given if name not in public]:
         hint = f"Its non-secret fields are: {', '.join(public) or 'none'}."
-        raise names.invalid(f"{provider.title} has no field {fields.shown(unknown)}.", hint)
+        raise invalid(f"{provider.title} has no field {fields.shown(unknown)}.", hint)
     if variant_name is None and not given:
         return None
     variant = (
@@ -57,7 +58,7 @@ async def plan(accounts: Accounts, wish: Wish | None) -> tuple[Wish, Profile | N
     profile = next((each for each in known if each.name == wish.profile_name), None)
     missing = [each for each in wish.variant.public_fields if each.name not in wish.public]
     if profile is None and missing:
-        raise names.invalid(
+        raise invalid(
             f"The variant {wish.variant.name} needs more fields.",
             "Add:" + "".join(f"\n  --field {each.name}=...   {each.hint}" for each in missing),
         )

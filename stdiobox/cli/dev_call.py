@@ -9,23 +9,20 @@ from typing import Any
 
 import msgspec
 
-from stdiobox.accounts.names import invalid
-from stdiobox.front.creds_tools import DEFINITIONS
+from stdiobox.front import creds_tools
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.problems import suggestion
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.settings import Settings
 from stdiobox.wire import jsonrpc
-
-OWN_TOOLS = [tool["name"] for tool in DEFINITIONS]
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def request_for(catalog: Catalog, tool: str, arguments: str | None) -> bytes:
     """Refuses what is plainly mistyped, before anything is installed."""
-    if tool not in catalog.tools and tool not in OWN_TOOLS:
-        nearest = suggestion(tool, [*catalog.tools, *OWN_TOOLS])
+    if tool not in catalog.tools and tool not in creds_tools.NAMES:
+        nearest = suggestion(tool, [*catalog.tools, *creds_tools.NAMES])
         raise invalid(
             f"There is no tool {tool}{nearest or '.'}", f"The tools are {', '.join(catalog.tools)}."
         )

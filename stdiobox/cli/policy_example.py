@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from stdiobox.cli import provider_option
-from stdiobox.front.creds_tools import CHANGING, DEFINITIONS
+from stdiobox.front.creds_tools import CHANGING, NAMES
 from stdiobox.provider import door_files
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
@@ -34,13 +34,12 @@ def offer_of(provider: Provider, namespace: str, critical: Iterable[str] = ()) -
         example = door_files.default_namespace(provider.name)
         raise ConfigError([f"--namespace must be up to 32 of a-z, 0-9 and single _, such as {example}"])
     catalog = load_catalog(provider)
-    box_tools = tuple(tool["name"] for tool in DEFINITIONS)
-    known = [*catalog.tools, *box_tools]
+    known = [*catalog.tools, *NAMES]
     # People copy names from the door too, where they carry the namespace.
     named = tuple(name if name in known else name.removeprefix(f"{namespace}_") for name in critical)
     if unknown := [name for name in named if name not in known]:
         raise ConfigError(
             [f"--critical {name} is not published{suggestion(name, known)}" for name in unknown]
         )
-    changing = tuple(name for name in box_tools if name in CHANGING)
-    return door_files.Offer(provider, catalog, namespace, box_tools, changing, named)
+    changing = tuple(name for name in NAMES if name in CHANGING)
+    return door_files.Offer(provider, catalog, namespace, NAMES, changing, named)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from urllib.parse import parse_qsl, urlsplit
 
 from stdiobox.accounts import fields
+from stdiobox.egress.addresses import DEFAULT_PORTS
 from stdiobox.front.gate import host_name
 from stdiobox.provider.descriptor import Variant
 from stdiobox.refusals import Refusal
@@ -17,7 +18,6 @@ NONCE_BYTES = 32
 MEDIA_TYPE = "application/x-www-form-urlencoded"
 
 _NONCE = re.compile(r"[A-Za-z0-9_-]{43}")
-_DEFAULT_PORTS = {"https": 443, "http": 80}
 
 
 class Unacceptable(Exception):
@@ -33,7 +33,7 @@ class FormRules:
     def __init__(self, public_base_url: str, csrf_key: bytes) -> None:
         url = urlsplit(public_base_url)
         self._host = _as_browsers_write(url.hostname or "")
-        port = "" if url.port in (None, _DEFAULT_PORTS.get(url.scheme)) else f":{url.port}"
+        port = "" if url.port in (None, DEFAULT_PORTS.get(url.scheme)) else f":{url.port}"
         self._origin = f"{url.scheme}://{self._host}{port}"
         self._csrf_key = csrf_key
         # Only `dev` has an http address, and Safari drops a Secure cookie even from localhost.

@@ -13,7 +13,7 @@ from hypercorn.trio import serve
 
 from stdiobox import logs
 from stdiobox.calls import CallPath
-from stdiobox.front.creds_tools import DEFINITIONS
+from stdiobox.front import creds_tools
 from stdiobox.front.events import Events, Watcher
 from stdiobox.front.gate import UNAUTHORIZED, Bearer
 from stdiobox.front.metrics import Metrics
@@ -65,7 +65,7 @@ class Operations:
 async def open_operations(
     listener: socket.socket, settings: Settings, calls: CallPath
 ) -> AsyncIterator[None]:
-    metrics = Metrics(calls, [tool["name"] for tool in DEFINITIONS], settings.replay_max_entries)
+    metrics = Metrics(calls, creds_tools.NAMES, settings.replay_max_entries)
     events = Events(calls.sub_hash)
     calls.journal.observers += (metrics.observe, events.observe)
     async with beside(partial(_serve, listener, Operations(Bearer(settings.ops_token), metrics, events))):

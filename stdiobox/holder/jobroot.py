@@ -9,7 +9,7 @@ import trio
 
 from stdiobox.holder import beneath
 from stdiobox.holder.errors import HeldRefusal, Reason
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import invalid
 
 T = TypeVar("T")
 
@@ -22,8 +22,7 @@ class JobRoot:
             self.path = Path(os.path.realpath(path, strict=True))
             self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError as error:
-            raise Refusal(
-                "invalid_argument",
+            raise invalid(
                 f"The job root {path} cannot be opened by uid {os.getuid()}: {error.strerror}.",
                 f"Give a directory that uid {os.getuid()} can read and write.",
             ) from None

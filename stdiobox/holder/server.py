@@ -16,10 +16,10 @@ from stdiobox import __version__
 from stdiobox.holder import messages
 from stdiobox.holder.tools import Tools
 from stdiobox.provider import held
+from stdiobox.wire.jsonrpc import METHOD_NOT_FOUND
 from stdiobox.wire.lines import LineFramer
 
 PROTOCOL_VERSION = "2025-11-25"
-METHOD_NOT_FOUND = -32601
 # Inputs travel as base64, beside a call's other arguments.
 MAX_LINE_BYTES = 2 * held.MAX_CALL_INPUT_BYTES
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import invalid
 from stdiobox.secret import Secret
 from stdiobox.store.opening import Store, open_sqlite
 from stdiobox.store.records import AuditRow
@@ -84,7 +84,7 @@ def copy_store(source: Store, target: Store, *notes: AuditRow) -> dict[str, int]
     All or nothing. `target` takes over the source's salt, so it must be opened anew afterwards.
     """
     if live_replicas(target):
-        raise Refusal("invalid_argument", "A box is running on the target database.", "Stop it, then copy.")
+        raise invalid("A box is running on the target database.", "Stop it, then copy.")
     wanted = tables(int(time.time()))
     with source.read() as reading, target.write() as writing:
         _require_empty(writing.sql, wanted)
@@ -108,8 +108,7 @@ def back_up(store: Store, destination: Path, store_key: Secret) -> None:
 def _require_empty(sql: Sql, wanted: list[Table]) -> None:
     for table in wanted:
         if table.name != "meta" and sql.row(f"SELECT 1 FROM {table.name} LIMIT 1"):
-            raise Refusal(
-                "invalid_argument",
+            raise invalid(
                 f"The target database already holds a store, with rows in {table.name}. Nothing was copied.",
                 "Copy into an empty database. To merge accounts, use `store export` and `store import`.",
             )

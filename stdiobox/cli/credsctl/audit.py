@@ -10,9 +10,9 @@ from itertools import chain
 from typing import get_args
 
 from stdiobox import stamps
-from stdiobox.accounts.names import invalid
 from stdiobox.cli.credsctl.output import Subparsers, add_command, table
 from stdiobox.cli.credsctl.session import Session
+from stdiobox.refusals import invalid
 from stdiobox.store.audit import AuditFilter, StoredRow
 from stdiobox.store.opening import Store
 from stdiobox.store.records import AuditEvent

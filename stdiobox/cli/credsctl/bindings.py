@@ -12,6 +12,7 @@ from stdiobox.cli.credsctl.session import Session
 from stdiobox.provider.catalog import Tool, load_catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.problems import suggestion
+from stdiobox.refusals import invalid
 
 _SUBJECT_HELP = "user:<email>, user:svc:<name>, role:<name> or default"
 
@@ -50,7 +51,7 @@ def bind(args: Namespace, session: Session) -> Output:
     """Give a user, a role or everyone else a profile."""
     # Not argparse's job: a bad position is invalid input, not bad usage.
     if args.position is not None and not re.fullmatch(r"-?[0-9]{1,18}", args.position):
-        raise names.invalid("The position must be a whole number.", "1 is first.")
+        raise invalid("The position must be a whole number.", "1 is first.")
     position = None if args.position is None else int(args.position)
     result = session.with_accounts(
         lambda accounts: accounts.bindings.bind(
@@ -83,9 +84,7 @@ def list_bindings(args: Namespace, session: Session) -> Output:
 def explain_caller(args: Namespace, session: Session) -> Output:
     """Say which account a caller would get, and why."""
     if args.subject.startswith(names.ROLE):
-        raise names.invalid(
-            "A role is not a caller.", "Name a person or svc:<name>, and pass --role for roles."
-        )
+        raise invalid("A role is not a caller.", "Name a person or svc:<name>, and pass --role for roles.")
     sub = names.subject(names.USER + args.subject.removeprefix(names.USER)).removeprefix(names.USER)
     roles = tuple(role.removeprefix(names.ROLE) for role in args.role)
     caller = Caller(sub, "service" if sub.startswith("svc:") else "human", roles, "enforce")
@@ -110,5 +109,5 @@ def _published(provider: Provider, name: str) -> Tool:
     tools = load_catalog(provider).tools
     if name not in tools:
         message = f"{provider.title} publishes no tool {fields.shown([name])}{suggestion(name, tools) or '.'}"
-        raise names.invalid(message, "Give the name without the door's namespace.")
+        raise invalid(message, "Give the name without the door's namespace.")
     return tools[name]

@@ -15,12 +15,11 @@ import trio
 from stdiobox import logs
 from stdiobox import settings as box_settings
 from stdiobox.accounts.context import Actor
-from stdiobox.accounts.names import invalid
 from stdiobox.accounts.operations import Accounts
 from stdiobox.cli.served import load_served_provider
 from stdiobox.egress.outbound import Outbound
 from stdiobox.provider.descriptor import Provider
-from stdiobox.refusals import ungrouped
+from stdiobox.refusals import invalid, ungrouped
 from stdiobox.settings import STORE, Settings
 from stdiobox.store.opening import Store, open_store
 

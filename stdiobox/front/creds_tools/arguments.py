@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stdiobox.accounts import fields
-from stdiobox.accounts.names import invalid
 from stdiobox.provider.descriptor import Provider
+from stdiobox.refusals import invalid
 
 _TYPES = {
     "string": (str, "a string"),

@@ -231,6 +231,7 @@ DEFINITIONS = [
     ),
 ]
 
+NAMES = tuple(definition["name"] for definition in DEFINITIONS)
 # The door lets only a signed-in person call these.
 CHANGING = (
     "creds_profile_create",

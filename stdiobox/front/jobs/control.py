@@ -17,7 +17,7 @@ from stdiobox.front.jobs.line_socket import LineSocket, accept
 from stdiobox.front.jobs.orders import Order
 from stdiobox.front.jobs.services import Report, Service, verdict
 from stdiobox.holder.errors import REFUSED
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import AuditRow
 from stdiobox.wire import jsonrpc
 from stdiobox.wire.jsonrpc import RpcError
@@ -69,7 +69,7 @@ class Control:
         message = jsonrpc.Message()
         try:
             if isinstance(line, Overlong):
-                raise Refusal("invalid_argument", f"A request may have {MAX_REQUEST_BYTES} bytes at most.")
+                raise invalid(f"A request may have {MAX_REQUEST_BYTES} bytes at most.", "Send a shorter one.")
             jsonrpc.check_text(line)
             message = jsonrpc.decode(line)
             reply = jsonrpc.response(message.id or jsonrpc.NULL, jsonrpc.encode(await self._run(message)))
@@ -97,9 +97,7 @@ class Control:
         try:
             return await method(msgspec.json.decode(message.params or b"{}", type=params))
         except msgspec.DecodeError as error:
-            raise Refusal(
-                "invalid_argument", f"Bad parameters: {error}.", "See `holderctl --help`."
-            ) from None
+            raise invalid(f"Bad parameters: {error}.", "See `holderctl --help`.") from None
 
     async def _status(self, _: _Which) -> Report:
         providers = {name: service.status() for name, service in self.jobs.services.items()}
@@ -119,7 +117,7 @@ class Control:
         services = [service for service in self._choose(which) if service.kind == "cli"]
         if not services:
             hint = "To replace a token, use `credsctl profile import`."
-            raise Refusal("invalid_argument", "Only a held CLI has a login, and none was named.", hint)
+            raise invalid("Only a held CLI has a login, and none was named.", hint)
         report = await self._check(which, services, reenroll=True)
         detail = {"action": "reenroll", "providers": [service.name for service in services]}
         outcome = AuditRow("admin", "ok" if report["healthy"] else "error", OPERATOR, detail=detail)

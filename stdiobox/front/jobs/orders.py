@@ -11,7 +11,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from stdiobox.accounts.routing import Caller
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.settings import YEAR_SECONDS
 
 DEFAULT_SUBJECT = "svc:job"
@@ -40,18 +40,18 @@ class Order:
 
     def __post_init__(self) -> None:
         if not _JOB_ID.fullmatch(self.job_id):
-            raise _invalid("A job id is 1 to 64 of a-z, 0-9, _ and -.", "Choose another --job-id.")
+            raise invalid("A job id is 1 to 64 of a-z, 0-9, _ and -.", "Choose another --job-id.")
         if not os.path.isabs(self.job_root) or "\0" in self.job_root:
-            raise _invalid("The job root is not an absolute path.", "Give the whole path of a directory.")
+            raise invalid("The job root is not an absolute path.", "Give the whole path of a directory.")
         if not 1 <= self.ttl_seconds <= YEAR_SECONDS:
-            raise _invalid("The time limit must be from 1s to 365d.", "Change --ttl, or leave it out for 2h.")
+            raise invalid("The time limit must be from 1s to 365d.", "Change --ttl, or leave it out for 2h.")
         for flag, names in ("--as", [self.subject]), ("--role", self.roles), ("--tools", self.tools):
             if not all(map(_is_name, names)):
                 rule = f"1 to {MAX_NAME_CHARACTERS} printable characters, with no space at either end"
-                raise _invalid(f"A value of {flag} must be {rule}.", f"Repeat {flag} for each value.")
+                raise invalid(f"A value of {flag} must be {rule}.", f"Repeat {flag} for each value.")
         # Such a subject would match no binding and so fall through to the default account.
         if self.subject.lower().startswith("role:"):
-            raise _invalid("--as takes a person or a service, not a role.", "Use --role NAME.")
+            raise invalid("--as takes a person or a service, not a role.", "Use --role NAME.")
 
     @property
     def caller(self) -> Caller:
@@ -92,7 +92,3 @@ def _same(one: Path, other: Path) -> bool:
 
 def _is_name(text: str) -> bool:
     return 0 < len(text) <= MAX_NAME_CHARACTERS and text.isprintable() and text == text.strip()
-
-
-def _invalid(message: str, hint: str) -> Refusal:
-    return Refusal("invalid_argument", message, hint)
