@@ -1,6 +1,9 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from support.desk import Desk
 
 # The tests start hundreds of Pythons, and each would compile the project again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -9,3 +12,9 @@ COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Heal
 settings.register_profile("quick", max_examples=40, derandomize=True, **COMMON)
 settings.register_profile("long", max_examples=1500, print_blob=True, **COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture
+def desk(tmp_path):
+    with Desk(tmp_path) as opened:
+        yield opened

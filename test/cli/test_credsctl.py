@@ -5,15 +5,9 @@ import subprocess
 import pytest
 
 from support.box import BIN
-from support.desk import Desk, env_text, open_vendor, run_credsctl, web_fields, write_private
+from support.desk import env_text, open_vendor, run_credsctl, web_fields, write_private
 from support.stores import OTHER_KEY
 from support.waiting import free_port
-
-
-@pytest.fixture
-def desk(tmp_path):
-    with Desk(tmp_path) as opened:
-        yield opened
 
 
 def importing(desk, *options, profile="fake/a", **values):

@@ -40,6 +40,25 @@ CONNECT = "CONNECT $AT HTTP/1.0\r\nProxy-Authorization: $LOGIN\r\n\r\n"
 LAST = "\r\n\r\n\x00\r\n\r\n"
 
 
+def converse(port, data):
+    """The proxy may wait for more of a request, but once the client has ended, a silence is a hang."""
+    received = bytearray()
+
+    def read(seconds):
+        connection.settimeout(seconds)
+        while b"stdio-box shield" not in received and (more := connection.recv(65536)):
+            received.extend(more)
+
+    with socket.create_connection(("127.0.0.1", port), 60) as connection, suppress(ConnectionError):
+        connection.sendall(data)
+        try:
+            read(2)
+        except TimeoutError:
+            connection.shutdown(socket.SHUT_WR)
+            read(60)
+    return received
+
+
 def test_no_bytes_crash_the_proxy_or_move_the_secret(tmp_path, capfd):
     egress = Egress(swap=(SwapRule("TOKEN", "{URL}/api"),))
     with (
@@ -54,13 +73,7 @@ def test_no_bytes_crash_the_proxy_or_move_the_secret(tmp_path, capfd):
         @given(st.sampled_from(["", CONNECT]), st.lists(requests, min_size=1, max_size=3))
         def send(opening, parts):
             text = re.sub(r"\$(AT|PH|LOGIN)", lambda word: words[word[0]], "".join([opening, *parts, LAST]))
-            received = b""
-            with socket.create_connection(("127.0.0.1", shield.port), 60) as connection, suppress(OSError):
-                connection.sendall(text.encode("latin-1"))
-                connection.settimeout(2)
-                while b"stdio-box shield" not in received and (data := connection.recv(65536)):
-                    received += data
-            assert TOKEN.encode() not in received
+            assert TOKEN.encode() not in converse(shield.port, text.encode("latin-1"))
 
         send()
         assert shield.request(vendor.url)["status"] == 200

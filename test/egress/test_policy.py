@@ -1,4 +1,3 @@
-import base64
 import posixpath
 from urllib.parse import unquote
 
@@ -13,7 +12,7 @@ from stdiobox.egress.policy import Blocked, Policy
 from stdiobox.egress.scrubber import Patterns
 from stdiobox.provider.descriptor import Egress, SwapRule
 from support.attempts import OUTSIDE_THE_PREFIX
-from support.shielded import TOKEN, account_of
+from support.shielded import TOKEN, account_of, basic
 
 API = "https://api.test/v1"
 
@@ -31,10 +30,6 @@ def outcome(policy, url=API, headers=(("Authorization", "Bearer {TOKEN}"),), met
     except Blocked as blocked:
         return blocked.status
     return [value.decode() for _, value in cleared.headers]
-
-
-def basic(login):
-    return "Basic " + base64.b64encode(login.encode()).decode()
 
 
 @pytest.mark.parametrize("target", OUTSIDE_THE_PREFIX)

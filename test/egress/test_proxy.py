@@ -1,6 +1,5 @@
 """The proxy between blocking clients and a loopback vendor."""
 
-import base64
 import gzip
 import http.client
 import json
@@ -21,7 +20,7 @@ from stdiobox.egress import proxy, relay, replies
 from stdiobox.provider.descriptor import Egress, SwapRule
 from stdiobox.secret import Secret
 from support import trying_child
-from support.shielded import TOKEN, account_of, resolver, shielded
+from support.shielded import TOKEN, account_of, basic, resolver, shielded
 from support.waiting import wait_for
 from support.web_vendor import Bystander, CompanyProxy, Vendor
 
@@ -37,10 +36,6 @@ def raw(shield, data):
     with socket.create_connection(("127.0.0.1", shield.port), 60) as connection:
         connection.sendall(data.replace("$LOGIN", trying_child.proxy_login(shield.env)).encode("latin-1"))
         return connection.recv(65536).decode()
-
-
-def basic(login):
-    return "Basic " + base64.b64encode(login.encode()).decode()
 
 
 def opened(shield, vendor, target="/api/x", headers=None):

@@ -8,13 +8,7 @@ from stdiobox.accounts.routing import Caller
 from stdiobox.cli import box_tools
 from stdiobox.front.creds_tools import CHANGING, DEFINITIONS
 from stdiobox.store.records import Profile
-from support.desk import ADMIN, Desk
-
-
-@pytest.fixture
-def desk(tmp_path):
-    with Desk(tmp_path) as opened:
-        yield opened
+from support.desk import ADMIN
 
 
 def test_fourteen_tools_are_printed_and_none_that_changes_accounts_claims_to_read(capsys):

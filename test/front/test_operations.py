@@ -1,41 +1,38 @@
 import json
 import subprocess
+from types import SimpleNamespace
 
-import httpx
 import pytest
 
+from stdiobox.egress.refusal_log import RefusalLog
 from stdiobox.front.events import MAX_QUEUED_EVENTS, Events
+from stdiobox.front.metrics import Metrics
 from stdiobox.store.records import AuditRow
+from stdiobox.tally import Tally
+from support import ops
 from support.box import BEARER, Box
 from support.waiting import free_port, wait_for
-
-TOKEN = "ops-" + "o" * 32
 
 
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
-    box = Box(tmp_path_factory.mktemp("box"), env={"BOX_OPS_PORT": free_port(), "BOX_OPS_TOKEN": TOKEN})
+    box = Box(tmp_path_factory.mktemp("box"), env=ops.settings())
     box.account("fake/ann", "default", FAKE_TOKEN="planted-secret")
     with box:
         yield box
     assert box.process.returncode == 0
 
 
-def get(box, path, token=TOKEN):
-    url = f"http://127.0.0.1:{box.env['BOX_OPS_PORT']}{path}"
-    return httpx.get(url, headers={"Authorization": f"Bearer {token}"}, trust_env=False, timeout=60)
-
-
 def test_only_its_own_token_opens_the_listener(box):
-    assert [get(box, "/metrics", token).status_code for token in (BEARER, TOKEN)] == [401, 200]
-    assert get(box, "/mcp").status_code == 404
+    assert [ops.get(box, "/metrics", token).status_code for token in (BEARER, ops.TOKEN)] == [401, 200]
+    assert ops.get(box, "/mcp").status_code == 404
 
 
 def test_metrics_count_calls_by_tool_and_outcome_and_name_nobody(box):
     box.value("whoami")
     box.refusal("ann@example.com")
     box.refusal("whoami", token="junk")
-    text = get(box, "/metrics").text
+    text = ops.get(box, "/metrics").text
     assert {
         'stdiobox_calls_total{outcome="ok",tool="whoami"} 1.0',
         'stdiobox_calls_total{outcome="refused",tool="(unknown)"} 1.0',
@@ -45,6 +42,17 @@ def test_metrics_count_calls_by_tool_and_outcome_and_name_nobody(box):
         "stdiobox_replay_entries 2.0",
     } <= set(text.splitlines())
     assert "ann" not in text
+
+
+def test_metrics_count_each_request_that_the_shield_refuses():
+    supervisor = SimpleNamespace(view=None, profiles=list, limit=1)
+    parts = {"catalog": SimpleNamespace(tools={}), "admission": SimpleNamespace(remembered=0)}
+    metrics = Metrics(SimpleNamespace(**parts, supervisor=supervisor, tally=Tally()), (), 1)
+    refusals = RefusalLog(metrics.observe)
+    for _ in range(3):
+        refusals.add("fake/ann", "elsewhere.test", SimpleNamespace(code="egress_refused", reason="unlisted"))
+    refusals.flush()
+    assert b"stdiobox_egress_refusals_total 3.0" in metrics.render()
 
 
 def test_credsctl_watch_shows_calls_live_with_no_subject(box):

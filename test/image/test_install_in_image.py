@@ -142,8 +142,8 @@ def test_keystonectl_tries_the_install_as_a_plain_user(podman, image, home, name
             "-e",
             "npm_config_cache=/tmp/npm",
         ),
-        *("-e", "UV_CACHE_DIR=/tmp/uv", "-v", f"{copy}:/work/{name}", "-w", f"/work/{name}"),
-        *("--entrypoint", "stdio-box", image, "install", "--provider-dir", f"/work/{name}"),
+        *("-e", "UV_CACHE_DIR=/tmp/uv", "-v", f"{copy}:/providers/{name}", "-w", f"/providers/{name}"),
+        *("--entrypoint", "stdio-box", image, "install", "--provider-dir", f"/providers/{name}"),
         *("--cache", "/tmp/cache"),
     )
     assert json.loads(done.stdout)["program"][0].startswith(f"/tmp/cache/{name}/")

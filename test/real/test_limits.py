@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 import psutil
 import pytest
 
-from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES
+from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, MAX_DEPTH
 from stdiobox.wire.server import MAX_CONNECTIONS
 from support.box import BEARER, Box, tool_request
 from support.waiting import wait_for
@@ -64,7 +64,10 @@ def test_the_headers(box):
     assert [box.request(PING, {"X-Pad": "x" * size}).status for size in (65_000, 65_536)] == [200, 431]
 
 
-def test_the_nesting_of_a_body_that_is_all_brackets(box):
+def test_the_nesting(box):
+    for depth, status in ((MAX_DEPTH, 200), (MAX_DEPTH + 1, 400)):
+        inner = b"[" * (depth - 1) + b"]" * (depth - 1)
+        assert box.request(b'{"jsonrpc":"2.0","id":1,"method":"ping","x":%b}' % inner).status == status
     assert box.request(b"[" * MESSAGE_BYTES).status == 400
     wide = b'{"jsonrpc":"2.0","id":1,"method":"ping","x":[%b0]}' % (b'[""],' * (3 * MIB))
     assert box.request(wide).status == 200

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import psutil
 
+from support import ops
 from support.box import Box, refusal, tool_request
 from support.waiting import wait_for
 
@@ -19,6 +20,7 @@ SECONDS = float(os.environ.get("SOAK_SECONDS", "20"))
 USERS = [f"user{number}" for number in range(6)]
 CALLERS = 8
 LIMIT = 4
+LISTENERS = 2
 # The allocator keeps some of what it got at the peak, and spent assertions are remembered for a while.
 MEMORY_SLACK_MIB = 16
 EXPECTED = {
@@ -95,26 +97,26 @@ class Soak:
             breaking.result()
         for user in USERS:
             self.rotate(user)
-        wait_for(lambda: not self.wrapper.children() and len(self.wrapper.net_connections()) == 1)
+        wait_for(lambda: not self.wrapper.children() and len(self.wrapper.net_connections()) == LISTENERS)
         # The store's pool opens connections as it needs them, up to its own bound.
         store_files = [file for file in self.wrapper.open_files() if "box.sqlite3" in file.path]
         return self.wrapper.num_fds() - len(store_files), self.wrapper.memory_info().rss / 2**20
 
 
 def test_under_load_and_faults_every_call_ends_rightly_is_audited_and_leaves_nothing(tmp_path):
-    box = Box(
-        tmp_path, env={"BOX_MAX_INSTANCES": LIMIT, "BOX_CALL_TIMEOUT_SECONDS": 2, "BOX_LOG_LEVEL": "ERROR"}
-    )
+    limits = {"BOX_MAX_INSTANCES": LIMIT, "BOX_CALL_TIMEOUT_SECONDS": 2, "BOX_LOG_LEVEL": "ERROR"}
+    box = Box(tmp_path, env=limits | ops.settings())
     for user in USERS:
         box.account(f"fake/{user}", f"user:{user}", FAKE_TOKEN=f"{user}:0")
     with box:
         soak = Soak(box)
         descriptors_before, memory_before = soak.run(SECONDS / 4)
         descriptors, memory = soak.run(SECONDS * 3 / 4)
+        soak.faults["evict"] = int(ops.metrics(box)["stdiobox_instance_evictions_total"])
     print(f"\n{dict(soak.outcomes)}\n{dict(soak.faults)}\nRSS {memory_before:.0f} -> {memory:.0f} MiB")
     assert soak.outcomes.keys() - EXPECTED == {"ok", "dropped"}
     assert soak.outcomes["ok"] > soak.outcomes.total() / 4
-    assert soak.faults.keys() == {"rotate", "kill", "freeze"}
+    assert (+soak.faults).keys() == {"rotate", "kill", "freeze", "evict"}
     assert Counter(row["jti"] for row in box.audit() if row["jti"]) == Counter(soak.sent)
     assert descriptors == descriptors_before
     assert memory < memory_before + MEMORY_SLACK_MIB

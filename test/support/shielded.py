@@ -1,5 +1,6 @@
 """The shield of one instance, run in a thread so that a test can use it with ordinary blocking clients."""
 
+import base64
 import queue
 import threading
 from contextlib import contextmanager
@@ -18,6 +19,10 @@ from stdiobox.system.children import Isolation
 from support import trying_child, web_vendor
 
 TOKEN = "real-Tok3n/with+odd=chars"
+
+
+def basic(login):
+    return "Basic " + base64.b64encode(login.encode()).decode()
 
 
 def account_of(values, allowed_hosts=()):
