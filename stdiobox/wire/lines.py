@@ -1,8 +1,7 @@
 """Cutting a byte stream into lines. Only byte 0x0A ends one."""
 
+from codecs import BOM_UTF8
 from dataclasses import dataclass
-
-_BOM = b"\xef\xbb\xbf"
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class LineFramer:
             self._parts, self._skipping = [], True
 
     def _end_line(self, found: list[bytes | Overlong]) -> None:
-        line = b"".join(self._parts).removeprefix(_BOM).removesuffix(b"\r")
+        line = b"".join(self._parts).removeprefix(BOM_UTF8).removesuffix(b"\r")
         self._parts, self._size, self._skipping = [], 0, False
         if line and not line.isspace():
             found.append(line)

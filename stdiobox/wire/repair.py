@@ -1,10 +1,10 @@
 """Mending the kinds of almost-JSON that real programs write. The scans run in C: a line may be huge."""
 
 import re
+from codecs import BOM_UTF8
 
 from stdiobox.wire import jsonrpc
 
-_BOM = b"\xef\xbb\xbf"
 _HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _HALF_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
@@ -17,7 +17,7 @@ _UP_TO_NON_NUMBER = re.compile(
 def from_caller(data: bytes) -> bytes:
     """What a caller sent, ready for `jsonrpc.decode`. Raises RpcError."""
     jsonrpc.check_text(data)
-    return _without_half_pairs(data.removeprefix(_BOM))
+    return _without_half_pairs(data.removeprefix(BOM_UTF8))
 
 
 def read(line: bytes) -> tuple[jsonrpc.Message, bool]:

@@ -1,6 +1,7 @@
 """Server-sent events, as far as MCP uses them."""
 
 import re
+from codecs import BOM_UTF8
 from dataclasses import dataclass
 
 _LINE_END = re.compile(rb"\r\n|\r|\n")
@@ -57,7 +58,7 @@ class EventParser:
         self._line.append(piece)
 
     def _end_line(self, events: list[Event]) -> None:
-        line = b"".join(self._line).removeprefix(b"\xef\xbb\xbf")
+        line = b"".join(self._line).removeprefix(BOM_UTF8)
         self._line = []
         name, _, value = line.partition(b":")
         value = value.removeprefix(b" ")

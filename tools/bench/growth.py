@@ -1,5 +1,6 @@
 """Ten times the usual size, and PostgreSQL, each beside a small box on SQLite."""
 
+import os
 import subprocess
 import time
 from collections.abc import Callable
@@ -35,6 +36,8 @@ def growth(home: Path, program: Path) -> None:
     _fill(small, USUAL_CHILDREN, 0)
     bytes_per_profile = _fill(large, PROFILES, 0) / PROFILES
     bytes_per_row = (_fill(large, 0, AUDIT_ROWS) - bytes_per_profile * PROFILES) / AUDIT_ROWS
+    # Or the kernel would still be writing those stores while calls are timed.
+    os.sync()
     with small, large:
         pair = [
             contenders.contender(name, box, [_subject(number) for number in range(count)])
@@ -42,13 +45,14 @@ def growth(home: Path, program: Path) -> None:
         ]
         before = _wrapper_mib(large)
         usual, grown = rates(SMALL, pair).values()
+        assert len(psutil.Process(large.process.pid).children(recursive=True)) > CHILDREN
         heading("Growth", "Usual size", "Ten times", "Cost of a call")
         row("Calls a second, 8 callers", usual, grown, f"{usual / grown - 1:+.0%}")
         per_child = (_wrapper_mib(large) - before) * 1024 / CHILDREN
         heading("One caller's calls, while", "Median (ms)", "Slowest (ms)")
         _beside(large, "nothing else runs", lambda: time.sleep(3))
-        _beside(large, "`creds_profiles` lists", lambda: large.request(*tool_request("creds_profiles")))
-        _beside(large, "`creds_bindings` lists", lambda: large.request(*tool_request("creds_bindings")))
+        _beside(large, "`creds_profiles` lists", lambda: _list(large, "creds_profiles"))
+        _beside(large, "`creds_bindings` lists", lambda: _list(large, "creds_bindings"))
         audit = [large.bin / "credsctl", "audit", "--json"]
         _beside(
             large,
@@ -56,8 +60,10 @@ def growth(home: Path, program: Path) -> None:
             lambda: subprocess.run(audit, env=large.env, stdout=subprocess.DEVNULL, check=True),
         )
     _fill(large, 0, EXPIRED_ROWS, age_days=40)
+    os.sync()
     with large:
         _beside(large, "retention deletes", lambda: time.sleep(5))
+    assert 0 < _expired_rows(large) < EXPIRED_ROWS, "retention was not at work all the while"
     heading("Size", "Store, a profile (bytes)", "Store, an audit row (bytes)", "Wrapper, a live child (KiB)")
     row("Each", bytes_per_profile, bytes_per_row, per_child)
 
@@ -113,6 +119,18 @@ def _fill(box: Box, profiles: int, audit_rows: int, age_days: int = 1) -> int:
                 )
                 tx.audit.add(*rows)
     return sum(path.stat().st_size for path in (box.home / "data").glob("box.sqlite3*"))
+
+
+def _list(box: Box, tool: str) -> None:
+    # Not parsed: that would hold up the load generator, which shares this process.
+    assert _subject(PROFILES - 1).encode() in box.request(*tool_request(tool)).body
+
+
+def _expired_rows(box: Box) -> int:
+    with open_store(settings.load(box.env)) as store, store.read() as tx:
+        return tx.sql.value(
+            "SELECT COUNT(*) FROM audit WHERE at < ?", stamps.stamp(time.time() - 30 * DAY_SECONDS)
+        )
 
 
 def _beside(box: Box, title: str, work: Callable[[], object]) -> None:
