@@ -10,7 +10,7 @@ import msgspec
 
 from stdiobox.calls import Call, CallPath, Trail
 from stdiobox.front import identity
-from stdiobox.front.creds_tools import DEFINITIONS, CredsTools
+from stdiobox.front.creds_tools import DEFINITIONS, NAMES, CredsTools
 from stdiobox.front.gate import Gate
 from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
@@ -32,7 +32,6 @@ EVENT_STREAM = (
 
 Run = Callable[[Call], Awaitable[bytes]]
 
-_OWN_TOOLS = frozenset(tool["name"] for tool in DEFINITIONS)
 _ONLY_EVENTS = {"text/event-stream"}
 _RULED_OUT = re.compile(r"\bq=0(\.0*)?(;|$)")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -128,7 +127,7 @@ class Door:
         if may_stream and request.wants_progress and _accepted(headers.get("accept", "")) >= _ONLY_EVENTS:
             call.progress = partial(_report_progress, exchange, request)
         # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
-        if request.era is Era.HANDSHAKE or tool in _OWN_TOOLS:
+        if request.era is Era.HANDSHAKE or tool in NAMES:
             return await self._run(call)
         with exchange.cancel_on_hangup():
             return await self._run(call)
@@ -148,7 +147,7 @@ def with_own_tools(calls: CallPath, creds: CredsTools) -> Run:
         trail.written = answer.audited
         return results.success(answer.result)
 
-    return lambda call: calls.run(call, own_tool=run_own_tool if call.tool in _OWN_TOOLS else None)
+    return lambda call: calls.run(call, own_tool=run_own_tool if call.tool in NAMES else None)
 
 
 def _report_progress(exchange: Exchange, request: Request, params: Members) -> None:

@@ -70,7 +70,10 @@ def test_jobs_share_one_login_across_a_restart_and_recover_from_its_revocation(v
         return vault.login_attempts() - earlier
 
     # Split as in production: the daemon is the jobs' uid, and the CLI runs under a slot's.
-    with Holder(find_provider("vault"), env=env, inline=False, bin=testbed.system_box()) as holder:
+    # The installed copy of the descriptor, since other uids may be unable to enter the checkout.
+    installed = testbed.system_box()
+    [provider] = installed.parent.glob("lib/*/site-packages/stdiobox/shipped/providers/vault")
+    with Holder(provider, env=env, inline=False, bin=installed) as holder:
         holder.account("vault/main", "default", **vault.fields)
         with attach(holder, "one", received) as one:
             (holder.root("one") / "note.txt").write_text(TEXT)

@@ -58,7 +58,9 @@ class Dev:
     def __init__(self, home, provider, *, env=None, bin=BIN, **popen):
         self.home, self.provider, self.bin = home, str(provider), bin
         self.state = home / "state/stdio-box"
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("BOX_")}
+        # A cache that these variables name may be closed to the user that a test runs as.
+        left_out = ("BOX_", "UV_CACHE_DIR", "XDG_CACHE_HOME")
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(left_out)}
         self.env = inherited | {"XDG_STATE_HOME": str(home / "state"), **(env or {})}
         self.popen = {"env": self.env, "cwd": home, **popen}
 
