@@ -109,11 +109,18 @@ def peer(name: str, argv: list[str]) -> Iterator[Contender]:
             os.killpg(process.pid, signal.SIGKILL)
 
 
+class _OwnSession(Box):
+    """Like the peers. Linux schedules by session, so it would otherwise share the load generator's turn."""
+
+    def start(self, **popen: object) -> Box:
+        return super().start(start_new_session=True, **popen)
+
+
 def new_box(home: Path, program: Path, tools: list[dict] = child.TOOLS, **env: object) -> Box:
     """As the image runs it: `launch`, a uid for each child, a log line and an audit row for each call."""
     override = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program, "BOX_REPLAY_MAX_ENTRIES": 5_000_000}
     directory = providers.write_provider(home, tools=tools)
-    return Box(
+    return _OwnSession(
         home, provider_dir=directory, argv=["launch"], bin=Path(os.environ["BENCH_BIN"]), env=override | env
     )
 
