@@ -1,8 +1,10 @@
 import os
 import resource
 import subprocess
+from pathlib import Path
 
 from stdiobox.system import kernel, run_dir
+from support.waiting import wait_for
 
 
 def restrict():
@@ -11,7 +13,11 @@ def restrict():
 
 
 def sleeper(home, prepare=restrict):
-    return subprocess.Popen(["sleep", "600"], env={"HOME": str(home), "PATH": os.defpath}, preexec_fn=prepare)
+    env = {"HOME": str(home), "PATH": os.defpath}
+    process = subprocess.Popen(["sleep", "600"], env=env, preexec_fn=prepare)
+    # Popen returns in the middle of the exec, before the kernel shows the new environment.
+    wait_for(lambda: os.fsencode(home) in Path(f"/proc/{process.pid}/environ").read_bytes())
+    return process
 
 
 def test_a_process_that_only_borrows_the_home_of_a_slot_is_left_alone(tmp_path):
