@@ -50,6 +50,6 @@ ENV PATH=/opt/box/venv/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sb
 VOLUME ["/data", "/cache"]
 EXPOSE 8081
 # The start period covers a first install (BOX_INSTALL_TIMEOUT_SECONDS).
-HEALTHCHECK --interval=30s --timeout=5s --start-period=300s CMD ["python", "-I", "-m", "stdiobox.system.healthcheck"]
+HEALTHCHECK --interval=30s --timeout=5s --start-period=300s CMD ["python", "-I", "-m", "stdiobox.processes.healthcheck"]
 ENTRYPOINT ["tini", "--"]
 CMD ["stdio-box", "launch"]

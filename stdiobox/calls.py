@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from msgspec import Raw
 
 from stdiobox import logs
-from stdiobox.accounts.directory import Directory, permit
+from stdiobox.accounts.router import Directory, permit
 from stdiobox.accounts.routing import Caller
-from stdiobox.instances.link import ToolCall
-from stdiobox.instances.peer import Progress
-from stdiobox.instances.running import ChildError
+from stdiobox.counters import Tally
+from stdiobox.instances.instance import ChildError
+from stdiobox.instances.mcp_client import Progress, ToolCall
 from stdiobox.instances.supervisor import Supervisor
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog, Tool
@@ -21,15 +21,14 @@ from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.held import CliServer
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
-from stdiobox.store.admission import Admission
-from stdiobox.store.journal import Journal
+from stdiobox.store.audit_writer import Journal
 from stdiobox.store.records import AuditOutcome, AuditRow
-from stdiobox.tally import Tally
+from stdiobox.store.replay_guard import Admission
 from stdiobox.wire import jsonrpc, results
 from stdiobox.wire.eras import Era
 
 if TYPE_CHECKING:
-    from stdiobox.holder.jobroot import JobRoot
+    from stdiobox.kinds.cli.calls import JobRoot
 
 IDENTITY_META_KEY = "keystone-mcp/identity"
 MAX_SHOWN_TOOL_CHARS = 128
@@ -168,7 +167,7 @@ class CallPath:
 
         if not isinstance(server := self.provider.server, CliServer):
             return await send(call.arguments)
-        from stdiobox.holder.calls import call_operation
+        from stdiobox.kinds.cli.calls import call_operation
 
         return await call_operation(server, tool.child_name, call.arguments, call.job_root, send)
 

@@ -7,7 +7,7 @@ from stdiobox.accounts.context import Actor, Change, Context
 from stdiobox.accounts.routing import Tier, tier_of
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import Binding
-from stdiobox.store.transaction import Transaction
+from stdiobox.store.store import Transaction
 
 
 class Bindings:

@@ -1,10 +1,14 @@
 """Asking the vendor whether an account's values are good."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import trio
 
 from stdiobox import stamps
 from stdiobox.egress.fetch import Unreachable, UrlRefused, auth_header, fetch
@@ -12,7 +16,7 @@ from stdiobox.egress.outbound import Outbound
 from stdiobox.masking import Mask, hide_token_shapes
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import HttpCheck, ToolCheck, fill
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.store.records import LastCheck
 
 MAX_IDENTITY_CHARACTERS = 120
@@ -20,6 +24,9 @@ MAX_REASON_CHARACTERS = 400
 
 # Gives the child's raw result, or raises a Refusal.
 CallTool = Callable[[ToolCheck], Awaitable[bytes]]
+if TYPE_CHECKING:
+    from stdiobox.instances.mcp_client import ToolCall
+    from stdiobox.instances.supervisor import Supervisor
 
 
 class Outcome(StrEnum):
@@ -162,3 +169,21 @@ def _harmless(account: Account, text: str, max_characters: int) -> str:
     mask = Mask([*(secret.reveal() for secret in account.secrets.values()), *sent])
     cut = hide_token_shapes(mask.text(text))[:max_characters]
     return "".join(letter if letter.isprintable() else " " for letter in cut).strip()
+
+
+async def call_one_off(supervisor: Supervisor, account: Account, check: ToolCheck) -> bytes:
+    with ungrouped():
+        async with supervisor.one_off(account) as running:
+            return await _within_time(running.call, check)
+
+
+async def call_serving(supervisor: Supervisor, account: Account, check: ToolCheck) -> bytes:
+    return await _within_time(lambda call: supervisor.call(account, call), check)
+
+
+async def _within_time(call: Callable[[ToolCall], Awaitable[bytes]], check: ToolCheck) -> bytes:
+    from stdiobox.instances.mcp_client import ToolCall
+
+    with trio.move_on_after(check.timeout_seconds):
+        return await call(ToolCall(check.name, json.dumps(dict(check.arguments)).encode()))
+    raise Refusal("upstream_timeout", f"the tool {check.name} did not answer in {check.timeout_seconds} s")

@@ -9,18 +9,17 @@ from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from stdiobox import stamps
-from stdiobox.accounts import children, fields, names
+from stdiobox.accounts import checks, fields, names
 from stdiobox.accounts.checks import Verdict, run_checks
 from stdiobox.accounts.fields import Values
+from stdiobox.counters import Tally
 from stdiobox.egress.outbound import Outbound, UrlRefused
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import FieldType, Provider, Variant
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.settings import Settings
-from stdiobox.store.opening import Store
 from stdiobox.store.records import AuditRow, Profile, ProfileState
-from stdiobox.store.transaction import Transaction
-from stdiobox.tally import Tally
+from stdiobox.store.store import Store, Transaction
 
 if TYPE_CHECKING:
     from stdiobox.instances.supervisor import Supervisor
@@ -159,5 +158,5 @@ class Context:
         """Check values that are not saved yet. A tool check gets a child of its own."""
         edition = f"unsaved-{secrets.token_hex(8)}"
         account = Account(profile_id, edition, 0, values.variant, values.public, values.secrets)
-        call_tool = partial(children.call_one_off, self.supervisor, account) if self.supervisor else None
+        call_tool = partial(checks.call_one_off, self.supervisor, account) if self.supervisor else None
         return await run_checks(self.outbound, account, call_tool)

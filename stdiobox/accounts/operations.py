@@ -7,19 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 from stdiobox.accounts.bindings import Bindings
 from stdiobox.accounts.context import Actor, Context
-from stdiobox.accounts.desired_sets import DesiredSets
-from stdiobox.accounts.links import Links
-from stdiobox.accounts.listing import Listing
+from stdiobox.accounts.form_links import Links
 from stdiobox.accounts.probing import check_profile
-from stdiobox.accounts.profiles import Profiles
+from stdiobox.accounts.profiles import Listing, Profiles
 from stdiobox.accounts.snapshots import Snapshots
-from stdiobox.accounts.sync import Sync
+from stdiobox.accounts.sync.apply import Sync
+from stdiobox.accounts.sync.stored import DesiredSets
+from stdiobox.counters import Tally
 from stdiobox.egress.outbound import Outbound
 from stdiobox.provider.descriptor import Provider
 from stdiobox.settings import Settings
-from stdiobox.store.opening import Store
 from stdiobox.store.records import AuditRow
-from stdiobox.tally import Tally
+from stdiobox.store.store import Store
 
 if TYPE_CHECKING:
     from stdiobox.instances.supervisor import Supervisor

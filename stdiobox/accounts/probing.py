@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from stdiobox.accounts import children
+from stdiobox.accounts import checks
 from stdiobox.accounts.checks import Finding, Outcome, Verdict, run_checks
 from stdiobox.accounts.context import Actor, Change, Context
-from stdiobox.accounts.directory import needs_reentry, open_account
+from stdiobox.accounts.router import needs_reentry, open_account
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import ToolCheck
 from stdiobox.refusals import Refusal
@@ -72,7 +72,7 @@ class _Probe:
         await self.start()
         if self.failure:
             raise self.failure
-        return await children.call_serving(self._supervisor, self._account, check)
+        return await checks.call_serving(self._supervisor, self._account, check)
 
     def finding(self) -> Finding:
         if self.failure is None:

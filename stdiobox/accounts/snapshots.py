@@ -11,7 +11,7 @@ from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import build_catalog
 from stdiobox.provider.loading import ProviderError
 from stdiobox.refusals import Refusal, ungrouped
-from stdiobox.wire import exact
+from stdiobox.wire import lossless_json
 
 _INVALID_HINT = "Mend the provider's tools section, or report it to the makers of the server."
 
@@ -69,7 +69,7 @@ class Snapshots:
         self, account: Account, tools: list[snapshot.Definition]
     ) -> tuple[dict[str, Any], str, str]:
         provider = self._context.provider
-        listed = exact.dumps(tools)
+        listed = lossless_json.dumps(tools)
         # A snapshot is kept unsealed, and is meant to be committed and shown to every caller.
         if Mask(secret.reveal() for secret in account.secrets.values()).json(listed) != listed:
             raise _invalid("it holds a secret of the account")

@@ -1,1 +1,1 @@
-"""Arguments, output and exit codes; wires the other rooms together."""
+"""Arguments, output and exit codes."""

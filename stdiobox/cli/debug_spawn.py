@@ -17,19 +17,18 @@ import trio
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.cli import spawning
-from stdiobox.cli.served import provider_dir
+from stdiobox.counters import Tally
+from stdiobox.daemon import spawning
 from stdiobox.egress.shield import open_shield
 from stdiobox.instances.starter import Starter
+from stdiobox.processes.children import Child, ChildLaunch, Slot, Slots, Spawner
+from stdiobox.processes.root.forking import OWN_VARIABLES
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.provider.loading import load_provider
+from stdiobox.provider.served import provider_dir
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
-from stdiobox.system.children import Child, ChildLaunch, Spawner
-from stdiobox.system.forking import OWN_VARIABLES
-from stdiobox.system.slots import Slot, Slots
-from stdiobox.tally import Tally
 
 NO_ACCOUNT = Account("debug-spawn", "", 0, Variant("none", "No account"), {}, {})
 # What a server writes to stderr as it starts may trail its answer.

@@ -11,7 +11,7 @@ from pathlib import Path
 import trio
 
 from stdiobox.accounts.envfile import MAX_ENV_FILE_BYTES, parse_env
-from stdiobox.cli.box import open_starter
+from stdiobox.daemon.core import open_starter
 from stdiobox.masking import Mask
 from stdiobox.provider import held
 from stdiobox.provider.account import Account
@@ -20,7 +20,7 @@ from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
-from stdiobox.wire import exact
+from stdiobox.wire import lossless_json
 
 
 def read_env_file(path: str, provider: Provider, unquote: bool = False) -> dict[str, str]:
@@ -55,7 +55,7 @@ def list_tools(settings: Settings, provider: Provider, real: Mapping[str, str] |
         return tools
     # The list is going to be committed.
     mask = Mask(secret.reveal() for secret in account.secrets.values())
-    return list(exact.loads(mask.json(exact.dumps(tools))))
+    return list(lossless_json.loads(mask.json(lossless_json.dumps(tools))))
 
 
 def report_failure(refusal: Refusal) -> None:

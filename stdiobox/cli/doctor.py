@@ -14,16 +14,19 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 
 from stdiobox.cli.credsctl.session import Session
-from stdiobox.cli.served import load_served_provider, load_settings
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
+from stdiobox.kinds import stdio
+from stdiobox.processes import owners
+from stdiobox.processes.install import installer
+from stdiobox.processes.install.recipe import recipe_for
+from stdiobox.processes.root import confinement
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.provider.served import load_served_provider, load_settings
 from stdiobox.refusals import Refusal
 from stdiobox.settings import FIRST_SLOT_UID, PENDING_BASE_URL, ConfigError, Settings, unknown_names
 from stdiobox.store.sqlite import FILE_NAME
-from stdiobox.system import confinement, installer, owners, servers
-from stdiobox.system.recipe import recipe_for
 
 
 class Verdict(StrEnum):
@@ -99,10 +102,10 @@ def _settings(settings: Settings) -> Iterator[Finding]:
 
 
 def _cache(settings: Settings, provider: Provider) -> Finding:
-    if servers.ready_program(settings, provider) or not isinstance(provider.server, StdioServer):
+    if stdio.ready_program(settings, provider) or not isinstance(provider.server, StdioServer):
         return Finding("cache", Verdict.OK, "There is nothing to install.")
     try:
-        recipe = recipe_for(provider, provider.server, servers.locked_command(settings, provider))
+        recipe = recipe_for(provider, provider.server, stdio.locked_command(settings, provider))
     except Refusal as refusal:
         return Finding("cache", Verdict.FAIL, f"{refusal.code}: {refusal.message}", refusal.hint)
     tree = installer.tree_of(recipe, settings.cache_dir)

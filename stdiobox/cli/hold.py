@@ -12,32 +12,22 @@ import argparse
 import os
 import re
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.cli import spawning
-from stdiobox.front.jobs.runtime import Runtime
-from stdiobox.provider.descriptor import Provider
+from stdiobox.daemon import spawning
+from stdiobox.jobs.runtime import Runtime
+from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID
 from stdiobox.provider.loading import ProviderError, find_provider, load_provider
+from stdiobox.provider.served import Lineup
 from stdiobox.settings import ConfigError, Settings
-from stdiobox.system.owners import INSTALLER_UID, WRAPPER_UID
 
 DEFAULT_IDLE_SECONDS = 30
 
 log = logs.get("hold")
-
-
-@dataclass(frozen=True)
-class Lineup:
-    """The providers that were asked for. `broken` has the problems of those that cannot be loaded."""
-
-    providers: list[Provider]
-    broken: dict[str, list[str]]
-    required: set[str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -88,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     for name, nearest in table.unknown_names(os.environ):
         log.warning("unknown_setting", name=name, hint=f"Did you mean {nearest}?")
     # Imported late: none of the daemon is loaded while this process is root.
-    from stdiobox.cli.holding import hold
+    from stdiobox.daemon.hold import hold
 
     hold(args, settings, lineup, lock)
     return 0

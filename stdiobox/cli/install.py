@@ -12,10 +12,12 @@ from pathlib import Path
 from stdiobox import logs
 from stdiobox import settings as table
 from stdiobox.cli import provider_option
+from stdiobox.daemon import launch
+from stdiobox.kinds import stdio
+from stdiobox.processes import owners
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
-from stdiobox.system import launch, owners, servers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     provider = provider_option.load(args)
     settings = replace(settings, debug=False, cache_dir=(args.cache or settings.cache_dir).absolute())
     try:
-        server = servers.provide(settings, provider, _installer_uid(settings, provider))
+        server = stdio.provide(settings, provider, _installer_uid(settings, provider))
     except Refusal:
         return launch.EXIT_INSTALL_FAILED
     facts = vars(server.install) if server.install else {}
@@ -38,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _installer_uid(settings: Settings, provider: Provider) -> int | None:
-    if os.geteuid() != 0 or servers.ready_program(settings, provider):
+    if os.geteuid() != 0 or stdio.ready_program(settings, provider):
         return None
     owners.check_dedicated("the cache", settings.cache_dir)
     try:

@@ -12,8 +12,8 @@ import signal
 import sys
 
 from stdiobox import logs
-from stdiobox.cli import spawning
-from stdiobox.cli.served import load_served_provider, load_settings
+from stdiobox.daemon import spawning
+from stdiobox.provider.served import load_served_provider, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -47,7 +47,9 @@ def _run(argv: list[str]) -> int:
             name, help=summary, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         if argv[:1] == [name]:
-            module = import_module(f"stdiobox.cli.{name.replace('-', '_')}")
+            module = import_module(
+                f"stdiobox.cli.{'dev.command' if name == 'dev' else name.replace('-', '_')}"
+            )
             command.description = module.__doc__
             command.set_defaults(run=module.run)
             module.add_arguments(command)

@@ -8,6 +8,7 @@ Exit status: 2 for a wrong option, 3 when the server cannot be resolved, install
 """
 
 import argparse
+import json
 import os
 import re
 import shlex
@@ -17,24 +18,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from stdiobox import logs
 from stdiobox import settings as table
 from stdiobox.cli import discovery
-from stdiobox.cli import new_provider_options as options
 from stdiobox.cli.policy_example import offer_of
 from stdiobox.cli.snapshot_tools import EXIT_FAILED
+from stdiobox.processes.install.environment import install_env
+from stdiobox.processes.install.resolver import resolve_lock
 from stdiobox.provider import door_files, drafting, naming, review, schemas, snapshot
 from stdiobox.provider.command import Command, parse_command
-from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.descriptor import REFERENCE, Field, FieldType, Naming, Provider, references
 from stdiobox.provider.drafting import Draft
 from stdiobox.provider.loading import DESCRIPTOR_FILE, load_provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError
-from stdiobox.system.install_env import install_env
-from stdiobox.system.resolver import resolve_lock
-
-add_arguments = options.add_arguments
 
 _START_HINT = (
     "Nothing was written. If the server refuses made-up values, give better ones with --placeholder "
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     target = _target(args)
     if args.template:
         with _appearing(target) as directory:
-            _write(directory, drafting.template_files(args.template, args.name, options.title(args)))
+            _write(directory, drafting.template_files(args.template, args.name, title(args)))
         print(f"Wrote {target}. Edit its {DESCRIPTOR_FILE}; the comments at the top say what comes next.")
         return 0
     try:
@@ -94,7 +93,7 @@ def _appearing(target: Path) -> Iterator[Path]:
 def _wrap(args: argparse.Namespace, command: Command, directory: Path) -> list[str]:
     settings = table.load(os.environ)
     logs.setup(settings.log_level if os.environ.get("BOX_LOG_LEVEL") else "ERROR")
-    draft = options.draft(args)
+    draft = _draft(args)
     # With empty lock files, a slip in the options shows before anything is downloaded.
     provider = _load_without_lock(draft, command, directory)
     real = discovery.read_env_file(args.env_file, provider, args.unquote) if args.env_file else None
@@ -165,3 +164,121 @@ def _fitted(draft: Draft, names: list[str]) -> Draft:
     if check["name"] not in own:
         raise ConfigError([f"--check-tool {check['name']} is not one of the server's: {', '.join(names)}"])
     return replace(draft, check={"tool": {**check, "name": own[check["name"]]}})
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def several(group: Any, flag: str, metavar: str, text: str, **more: Any) -> None:
+        group.add_argument(flag, action="extend", nargs="+", default=[], metavar=metavar, help=text, **more)
+
+    parser.add_argument("name", help="of the provider and its directory")
+    parser.add_argument("command", nargs="?", help='"uvx NAME==VERSION ..." or "npx -y NAME@VERSION ..."')
+    parser.add_argument("--template", choices=drafting.TEMPLATE_KINDS, help="only write a commented template")
+    parser.add_argument("--dir", metavar="PARENT", help="default: ./providers if it exists, else .")
+    parser.add_argument("--title", help="what people see; default: the name")
+
+    server = parser.add_argument_group("the server")
+    several(server, "--secret", "FIELD", "a variable that holds a secret")
+    several(server, "--field", "FIELD", "a variable that differs between accounts and is not secret")
+    several(server, "--url-field", "FIELD", "the same, for an address")
+    several(server, "--env", "NAME=VALUE", "a variable that is the same for every account", type=_pair)
+    server.add_argument("--bin", help="the executable, if the package has several")
+
+    check = parser.add_argument_group("the check of an account")
+    kind = check.add_mutually_exclusive_group()
+    kind.add_argument("--check-url", metavar="URL", help="must answer GET with 200; may hold {FIELD}")
+    kind.add_argument("--check-tool", metavar="NAME", help="must not answer with an error")
+    check.add_argument(
+        "--auth",
+        default="bearer",
+        metavar="FORM",
+        help="how the URL gets the first secret: bearer (default), basic:USER_FIELD or header:NAME[:SCHEME]",
+    )
+    check.add_argument("--identity", metavar="KEY", help="the key of the URL's reply that names the account")
+    check.add_argument("--check-arguments", type=_object, metavar="JSON", help="the tool's arguments")
+
+    tools = parser.add_argument_group("the tool list")
+    several(tools, "--placeholder", "FIELD=VALUE", "a made-up value that the server accepts", type=_pair)
+    tools.add_argument("--env-file", metavar="FILE", help="real values, if it accepts no made-up ones")
+    tools.add_argument("--unquote", action="store_true", help="strip quotes and comments from those values")
+    tools.add_argument("--strip-prefix", default="", metavar="TEXT", help="drop this from the tools' names")
+    several(tools, "--rename", "TOOL=NAME", "publish a tool under another name", type=_pair)
+    several(tools, "--hide", "TOOL", "do not publish this tool")
+
+
+def title(args: argparse.Namespace) -> str:
+    return str(args.title or args.name.replace("-", " ").replace("_", " ").title())
+
+
+def _draft(args: argparse.Namespace) -> drafting.Draft:
+    """The executable is a guess until the lock is resolved, unless --bin names it."""
+    check = _check(args)
+    fields = _fields(args)
+    placeholders = {field.name: drafting.placeholder(field) for field in fields} | dict(args.placeholder)
+    return drafting.Draft(
+        name=args.name,
+        title=title(args),
+        command=args.command,
+        bin=args.bin or args.name,
+        static_env=dict(args.env),
+        fields=fields,
+        check=check,
+        naming=Naming(args.strip_prefix, rename=dict(args.rename), hide=tuple(args.hide)),
+        placeholders=None if args.env_file else placeholders,
+    )
+
+
+def _fields(args: argparse.Namespace) -> tuple[Field, ...]:
+    """Those that are named, and those that the check implies."""
+    url = args.check_url or ""
+    start = REFERENCE.match(url)
+    urls = [*args.url_field, *([start[1]] if start else [])]
+    user = [args.auth.removeprefix("basic:")] if url and args.auth.startswith("basic:") else []
+    return tuple(
+        Field(
+            name,
+            FieldType.URL if name in urls else FieldType.STRING,
+            secret=name in args.secret,
+            hint=name.replace("_", " ").capitalize(),
+        )
+        for name in dict.fromkeys([*urls, *user, *args.field, *references(url), *args.secret])
+    )
+
+
+def _check(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    if args.check_tool:
+        return {"tool": {"name": args.check_tool, "arguments": args.check_arguments or {}}}
+    if not args.check_url:
+        raise ConfigError(["--check-url or --check-tool is required: it is how a wrong secret is noticed"])
+    auth = {"auth": _auth(args.auth, args.secret[0])} if args.secret else {}
+    identity = {"identity": args.identity} if args.identity else {}
+    return {"http": {"method": "GET", "url": args.check_url, **auth, "expect_status": [200], **identity}}
+
+
+def _auth(form: str, secret: str) -> dict[str, Any]:
+    match form.split(":"):
+        case ["bearer"]:
+            return {"bearer": secret}
+        case ["basic", user]:
+            return {"basic": [user, secret]}
+        case ["header", name]:
+            return {"header": {"name": name, "field": secret}}
+        case ["header", name, scheme]:
+            return {"header": {"name": name, "scheme": scheme, "field": secret}}
+    raise ConfigError(["--auth must be bearer, basic:USER_FIELD, header:NAME or header:NAME:SCHEME"])
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError("must have the form NAME=VALUE")
+    return name, value
+
+
+def _object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("must be a JSON object, such as '{\"limit\": 1}'")
+    return value

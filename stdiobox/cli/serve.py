@@ -17,19 +17,19 @@ from functools import partial
 import trio
 
 from stdiobox import __version__, logs
-from stdiobox.cli import spawning
-from stdiobox.cli.box import Core, Host, open_core
-from stdiobox.cli.served import load_served_provider, load_settings
+from stdiobox.daemon import spawning
+from stdiobox.daemon.core import Core, Host, open_core
 from stdiobox.front import site
 from stdiobox.front.creds_tools import BoxFacts, CredsTools
-from stdiobox.front.door import Door, with_own_tools
-from stdiobox.front.form import Form
+from stdiobox.front.form.handler import Form
+from stdiobox.front.mcp_http import Door, with_own_tools
+from stdiobox.processes.children import Spawner
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.served import load_served_provider, load_settings
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings, unknown_names
-from stdiobox.store.opening import open_store
-from stdiobox.system.children import Spawner
+from stdiobox.store.store import open_store
 from stdiobox.tasks import beside
 from stdiobox.wire.server import Handler, Server, listen
 
@@ -119,7 +119,7 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
 
     async with AsyncExitStack() as stack:
         if settings.ops_port:
-            from stdiobox.front.operations import open_operations
+            from stdiobox.front.operations.listener import open_operations
 
             ops = stack.enter_context(listener_on(settings.host, settings.ops_port, "BOX_OPS_PORT"))
             await stack.enter_async_context(open_operations(ops, settings, box.host.calls))

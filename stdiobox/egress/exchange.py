@@ -8,11 +8,10 @@ import h11
 import trio
 
 from stdiobox.egress.addresses import Url
-from stdiobox.egress.channel import FAULTS, READ_BYTES, Channel
+from stdiobox.egress.channel import FAULTS, READ_BYTES, Channel, Remainder, splice
 from stdiobox.egress.policy import Blocked
 from stdiobox.egress.relay import Relay, Request
 from stdiobox.egress.replies import Reply
-from stdiobox.egress.streams import Remainder, splice
 
 BODY_PAUSE_SECONDS = 30
 LINGER_SECONDS = 5

@@ -16,11 +16,10 @@ from stdiobox import logs
 from stdiobox.egress import exchange
 from stdiobox.egress.addresses import DEFAULT_PORTS, Origin, Url, UrlRefused, parse_url, split_authority
 from stdiobox.egress.authority import Authority
-from stdiobox.egress.channel import FAULTS, MAX_HEAD_BYTES, READ_BYTES, Channel, values_of
+from stdiobox.egress.channel import FAULTS, MAX_HEAD_BYTES, READ_BYTES, Channel, Remainder, splice, values_of
 from stdiobox.egress.exchange import bad_request
 from stdiobox.egress.policy import Blocked, Destination, refused
 from stdiobox.egress.relay import Relay
-from stdiobox.egress.streams import Remainder, splice
 from stdiobox.refusals import sole_cause
 
 MAX_CONNECTIONS = 128

@@ -19,12 +19,12 @@ from stdiobox.egress.policy import Blocked, Policy
 from stdiobox.egress.refusal_log import RefusalLog
 from stdiobox.egress.relay import Relay
 from stdiobox.masking import Mask
+from stdiobox.processes.children import Isolation, Spawner
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Egress, Provider, RemoteServer
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.store.records import AuditRow
-from stdiobox.system.children import Isolation, Spawner
 from stdiobox.tasks import beside
 
 if TYPE_CHECKING:

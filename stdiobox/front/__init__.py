@@ -1,1 +1,1 @@
-"""Those who call in: the door, the form, jobs and the operations listener."""
+"""Those who call in: MCP over HTTP, the form, the `creds_*` tools and the operations listener."""

@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from stdiobox.calls import Call, for_callers
-from stdiobox.front import form
-from stdiobox.front.door import Door
+from stdiobox.counters import Tally
+from stdiobox.front.form import handler
+from stdiobox.front.mcp_http import Door
 from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
-from stdiobox.tally import Tally
 from stdiobox.wire import results
 from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
@@ -27,7 +27,7 @@ class Site:
         path = exchange.path
         if path in ("/mcp", "/mcp/"):
             await self.mcp(exchange)
-        elif path.startswith(form.PREFIX):
+        elif path.startswith(handler.PREFIX):
             await self.form(exchange)
         elif path == "/healthz":
             health = self.health()
@@ -56,7 +56,7 @@ def without_store(settings: Settings, catalog: Catalog, reason: Refusal) -> Site
     async def never() -> bool:
         return False
 
-    return Site(Door(settings, catalog, Tally(), refuse).handle, form.without_store, lambda: health, never)
+    return Site(Door(settings, catalog, Tally(), refuse).handle, handler.without_store, lambda: health, never)
 
 
 async def _probe(exchange: Exchange, status: int, details: Mapping[str, object]) -> None:

@@ -7,21 +7,20 @@ from dataclasses import dataclass
 
 import trio
 
+from stdiobox.counters import Tally
 from stdiobox.egress.shield import Guard, Shield
-from stdiobox.instances import pipes
-from stdiobox.instances.link import Link
-from stdiobox.instances.running import Running, lost, masked_error
+from stdiobox.instances.instance import Running, lost, masked_error
+from stdiobox.instances.mcp_client import Link
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.masking import Mask
+from stdiobox.processes.children import Child, ChildLaunch, Slots, Spawner
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
-from stdiobox.store.opening import Store
-from stdiobox.system.children import Child, ChildLaunch, Spawner
-from stdiobox.system.slots import Slots
-from stdiobox.tally import Tally
+from stdiobox.store.store import Store
 from stdiobox.tasks import beside
+from stdiobox.wire import direct
 from stdiobox.wire.jsonrpc import RpcError
 
 # After one sign of a child's end (exit, or a closed pipe), how long the others may take to follow.
@@ -73,7 +72,7 @@ class Starter:
                 log = ChildLog(
                     everything, self.tally, profile=account.profile, generation=generation, slot=slot.number
                 )
-                stdin, stdout = pipes.descriptor(child.stdin), pipes.descriptor(child.stdout)
+                stdin, stdout = direct.descriptor(child.stdin), direct.descriptor(child.stdout)
                 link = Link(stdin, stdout, log, self.settings.max_message_bytes)
                 until_gone.start_soon(log.drain, child.stderr)
                 until_gone.start_soon(log.report_suppressed)
@@ -127,7 +126,7 @@ class Starter:
     ) -> AbstractAsyncContextManager[object]:
         if isinstance(self.provider.server, StdioServer | RemoteServer):
             return nullcontext()
-        from stdiobox.holder.session import attend
+        from stdiobox.kinds.cli.session import attend
 
         return attend(link, self.provider, account, guard.values, store, self.settings.max_message_bytes)
 

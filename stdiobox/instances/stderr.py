@@ -6,9 +6,9 @@ from contextlib import suppress
 import trio
 
 from stdiobox import logs
+from stdiobox.counters import Tally
 from stdiobox.instances.rules import TokenBucket
 from stdiobox.masking import Mask, hide_token_shapes
-from stdiobox.tally import Tally
 from stdiobox.wire.lines import LineFramer, Overlong
 
 LINES_PER_SECOND = 50

@@ -10,17 +10,16 @@ from itertools import count
 import trio
 
 from stdiobox import logs
-from stdiobox.instances.instance import Instance, InstanceView, State, unavailable
-from stdiobox.instances.link import ToolCall
+from stdiobox.instances.instance import Instance, InstanceView, Running, State, unavailable
+from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
-from stdiobox.instances.running import Running
 from stdiobox.instances.starter import Starter, StartFailed
 from stdiobox.provider import snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
-from stdiobox.store.opening import Store
 from stdiobox.store.records import AuditRow
+from stdiobox.store.store import Store
 from stdiobox.tasks import beside
 
 IDLE_PASS_SECONDS = 30

@@ -6,7 +6,7 @@ from typing import Any
 
 from stdiobox.provider import snapshot
 from stdiobox.provider.yamlfile import child_path
-from stdiobox.wire import exact
+from stdiobox.wire import lossless_json
 
 _ABSENT = object()
 
@@ -49,4 +49,4 @@ def _differences(path: str, old: Any, new: Any) -> Iterator[str]:
 def _shown(value: Any, as_text: bool) -> list[str]:
     if value is _ABSENT:
         return []
-    return (value if as_text else exact.dumps(value, sort_keys=True).decode()).split("\n")
+    return (value if as_text else lossless_json.dumps(value, sort_keys=True).decode()).split("\n")

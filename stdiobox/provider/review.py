@@ -11,7 +11,7 @@ from stdiobox.provider.loading import ProviderError
 from stdiobox.provider.locks import check_lock
 from stdiobox.provider.problems import Node, suggestion
 from stdiobox.refusals import Refusal
-from stdiobox.wire import exact
+from stdiobox.wire import lossless_json
 
 DOOR_SCHEMA_BYTES = 64 * 1024
 SET_BY_THE_BOX = ("PATH", "HOME", "TMPDIR", "USER", "LOGNAME")
@@ -35,7 +35,7 @@ def findings(provider: Provider) -> Iterator[str]:
     yield from _naming(provider, catalog)
     yield from _variants(provider, catalog)
     for tool in catalog.tools.values():
-        if len(exact.dumps(tool.definition.get("inputSchema"))) > DOOR_SCHEMA_BYTES:
+        if len(lossless_json.dumps(tool.definition.get("inputSchema"))) > DOOR_SCHEMA_BYTES:
             yield f"tools: the door leaves out {tool.name}, whose schema is over {DOOR_SCHEMA_BYTES} bytes"
 
 

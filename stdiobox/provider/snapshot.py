@@ -12,7 +12,7 @@ from stdiobox.provider import textfile
 from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
 from stdiobox.provider.loading import ProviderError
 from stdiobox.provider.problems import Node
-from stdiobox.wire import exact
+from stdiobox.wire import lossless_json
 
 FILE = "tools.snapshot.json"
 MAX_BYTES = 16 * 1024 * 1024
@@ -47,12 +47,14 @@ def document(provider: Provider, tools: Iterable[Definition]) -> dict[str, Any]:
 
 
 def render(doc: Mapping[str, Any]) -> str:
-    return exact.dumps(doc, sort_keys=True, indent=2).decode() + "\n"
+    return lossless_json.dumps(doc, sort_keys=True, indent=2).decode() + "\n"
 
 
 def sha256(doc: Mapping[str, Any]) -> str:
     # keystonectl recomputes this with Python's json, so numbers are spelled as that module spells them.
-    timeless = json.loads(exact.dumps({key: value for key, value in doc.items() if key != "taken_at"}))
+    timeless = json.loads(
+        lossless_json.dumps({key: value for key, value in doc.items() if key != "taken_at"})
+    )
     compact = json.dumps(timeless, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
     return hashlib.sha256(compact.encode()).hexdigest()
 
@@ -74,7 +76,7 @@ def by_name(tools: Iterable[Definition]) -> dict[str, Definition]:
 def read(path: Path) -> dict[str, Any]:
     """Raises ProviderError unless the file has the shape of a snapshot."""
     try:
-        doc = exact.loads(textfile.decode(textfile.read(path, MAX_BYTES)))
+        doc = lossless_json.loads(textfile.decode(textfile.read(path, MAX_BYTES)))
     except textfile.UnreadableFile as error:
         faults = [str(error)]
     except ValueError as error:

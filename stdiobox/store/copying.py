@@ -8,11 +8,11 @@ from pathlib import Path
 
 from stdiobox.refusals import invalid
 from stdiobox.secret import Secret
-from stdiobox.store.opening import Store, open_sqlite
 from stdiobox.store.records import AuditRow
 from stdiobox.store.sql import Row, Sql, marks, storable, unavailable
 from stdiobox.store.sqlite import Sqlite, whole_file
 from stdiobox.store.status import live_replicas
+from stdiobox.store.store import Store, open_sqlite
 
 PAGE_ROWS = 2000
 

@@ -7,8 +7,7 @@ import trio
 
 from stdiobox import logs, stamps
 from stdiobox.refusals import Refusal
-from stdiobox.store.opening import Store
-from stdiobox.store.transaction import Transaction
+from stdiobox.store.store import Store, Transaction
 
 AUDIT_EVERY_SECONDS = 3600
 SPENT_EVERY_SECONDS = 60

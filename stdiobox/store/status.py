@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from stdiobox import stamps
-from stdiobox.store.opening import Store
 from stdiobox.store.sql import to_json
+from stdiobox.store.store import Store
 
 # A box writes every 10 s. One that has missed two turns and most of a third was killed.
 LIVE_SECONDS = 30

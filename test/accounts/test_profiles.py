@@ -3,9 +3,9 @@ import time
 import pytest
 import trio
 
-from stdiobox.accounts import links
+from stdiobox.accounts import form_links
 from stdiobox.accounts.checks import Outcome
-from stdiobox.accounts.links import Fate
+from stdiobox.accounts.form_links import Fate
 from stdiobox.refusals import Refusal
 from support.desk import (
     DESCRIPTOR,
@@ -91,7 +91,7 @@ async def test_a_link_dies_when_replaced_expired_or_its_profile_is_deleted(desk,
     expiring = await create(desk, vendor)
     assert await desk.accounts.links.find(link_token(of_deleted)) is None
     later = time.time() + 901
-    monkeypatch.setattr(links.time, "time", lambda: later)
+    monkeypatch.setattr(form_links.time, "time", lambda: later)
     assert (await desk.submit(expiring, "good")).fate is Fate.NOT_LIVE
 
 

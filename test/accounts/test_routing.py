@@ -3,7 +3,7 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stdiobox.accounts import directory
+from stdiobox.accounts import router
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.routing import Caller, choose
 from stdiobox.provider.catalog import load_catalog
@@ -101,7 +101,7 @@ async def test_a_profile_without_secrets_does_not_fall_through_to_the_default(de
 
 
 async def test_a_known_caller_costs_no_wait_and_the_oldest_is_forgotten_first(desk, vendor, monkeypatch):
-    monkeypatch.setattr(directory, "CACHED_CALLERS", 2)
+    monkeypatch.setattr(router, "CACHED_CALLERS", 2)
     await desk.enrol("shared", web_fields(vendor))
     await desk.tool("bind", subject="default", profile="fake/shared")
     for sub in "abc":
@@ -117,9 +117,9 @@ async def test_a_tool_outside_the_variant_is_refused_in_the_stated_words(desk):
     await desk.tool("bind", subject="default", profile="fake/r")
     provider, account = desk.accounts.provider, (await route(desk, Caller("ann"))).account
     tools = load_catalog(provider).tools
-    directory.permit(provider, account, tools["whoami"])
+    router.permit(provider, account, tools["whoami"])
     with pytest.raises(Refusal) as caught:
-        directory.permit(provider, account, tools["get_env"])
+        router.permit(provider, account, tools["get_env"])
     assert caught.value.message == (
         "The account fake/r (reader) does not include get_env. "
         "Ask an administrator for an account that covers it."

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stdiobox.accounts.context import Actor
-from stdiobox.accounts.desired import Desired
-from stdiobox.accounts.links import Fate
+from stdiobox.accounts.form_links import Fate
+from stdiobox.accounts.sync.parse import Desired
 from support.desk import Desk, env_text, login_of, open_vendor, web_fields, write_private
 
 CLEAN = """\

@@ -5,10 +5,10 @@ import stat
 import psutil
 import pytest
 
-from stdiobox.cli import dev_call, dev_state
-from stdiobox.cli.dev_account import wish_from
-from stdiobox.cli.dev_log import plain
-from stdiobox.front.dev_door import called_tool
+from stdiobox.cli.dev import call, state
+from stdiobox.cli.dev.account import wish_from
+from stdiobox.cli.dev.plain_log import plain
+from stdiobox.front.auth.fixed import called_tool
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.refusals import Refusal
@@ -119,19 +119,19 @@ def test_a_secret_or_unknown_field_is_refused_without_its_value(name, cause):
 )
 def test_a_mistyped_call_is_refused_with_its_cause(tool, arguments, cause):
     with pytest.raises(Refusal, match=cause):
-        dev_call.request_for(load_catalog(shipped("time")), tool, arguments)
+        call.request_for(load_catalog(shipped("time")), tool, arguments)
 
 
 def test_a_failed_tool_exits_1_and_a_refusal_becomes_the_commands_error(capsys):
     def failed(text):
         return json.dumps({"isError": True, "content": [{"type": "text", "text": text}]}).encode()
 
-    assert dev_call.show(failed("No such page."), as_json=False) == 1
+    assert call.show(failed("No such page."), as_json=False) == 1
     assert capsys.readouterr().out == "No such page.\n"
     refusal = failed(json.dumps({"code": "instance_busy", "message": "Busy.", "hint": "Wait."}))
     with pytest.raises(Refusal, match="Busy"):
-        dev_call.show(refusal, as_json=False)
-    assert dev_call.show(refusal, as_json=True) == 1
+        call.show(refusal, as_json=False)
+    assert call.show(refusal, as_json=True) == 1
     assert json.loads(capsys.readouterr().out) == json.loads(refusal)
 
 
@@ -171,21 +171,21 @@ def state_home(tmp_path, monkeypatch):
 
 
 def test_keys_are_made_once_and_only_their_owner_can_read_them(state_home):
-    assert dev_state.environment("time") == dev_state.environment(str(find_provider("time")))
+    assert state.environment("time") == state.environment(str(find_provider("time")))
     modes = [stat.S_IMODE((state_home / path).stat().st_mode) for path in ("time", "time/store.key")]
     assert modes == [0o700, 0o600]
 
 
 def test_a_directory_that_borrows_a_shipped_name_gets_a_store_of_its_own(state_home, tmp_path):
-    borrowed = dev_state.environment(str(providers.write_provider(tmp_path, name="time")))
-    real = dev_state.environment("time")
+    borrowed = state.environment(str(providers.write_provider(tmp_path, name="time")))
+    real = state.environment("time")
     assert borrowed["BOX_DATA_DIR"] != real["BOX_DATA_DIR"]
     assert borrowed["BOX_STORE_KEY"] != real["BOX_STORE_KEY"]
 
 
 def test_a_damaged_key_is_reported_and_never_replaced(state_home):
-    dev_state.environment("time")
+    state.environment("time")
     (key := state_home / "time/store.key").write_text("short")
     with pytest.raises(Refusal, match="does not hold a key"):
-        dev_state.environment("time")
+        state.environment("time")
     assert key.read_text() == "short"

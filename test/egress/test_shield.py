@@ -8,11 +8,11 @@ from stdiobox.egress import proxy
 from stdiobox.egress.policy import refused
 from stdiobox.egress.refusal_log import MAX_HOSTS_A_PERIOD, OTHER_HOSTS
 from stdiobox.egress.shield import open_shield
+from stdiobox.processes.children import Isolation
 from stdiobox.provider.descriptor import Egress, HeaderAuth, RemoteServer, SwapRule
 from stdiobox.provider.loading import load_provider
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
-from stdiobox.system.children import Isolation
 from support.shielded import TOKEN, account_of, provider_of, resolver, spawner_facts
 from support.web_vendor import CA
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stdiobox.front import form_page
-from stdiobox.front.form_page import Entry, Problem, Tone
-from stdiobox.front.form_rules import MEDIA_TYPE, FormRules, Unacceptable
+from stdiobox.front.form import page
+from stdiobox.front.form.page import Entry, Problem, Tone
+from stdiobox.front.form.rules import MEDIA_TYPE, FormRules, Unacceptable
 from stdiobox.provider.descriptor import (
     Egress,
     Field,
@@ -68,8 +68,8 @@ def test_a_secret_arrives_as_it_was_typed(secret):
 def test_no_text_adds_an_element_or_an_attribute_to_a_page(text):
     def pages(words):
         variant = Variant("v", words, (Field("NAME", hint=words), Field("TOKEN", secret=True, hint=words)))
-        form = form_page.form(entry(variant, text=words), Problem(words, words))
-        return skeleton(form), skeleton(form_page.notice(Tone.BAD, words, words, words))
+        form = page.form(entry(variant, text=words), Problem(words, words))
+        return skeleton(form), skeleton(page.notice(Tone.BAD, words, words, words))
 
     assert pages(f"a{text}") == pages("a")
 
@@ -90,7 +90,7 @@ def test_the_origin_is_compared_as_browsers_write_it(base_url, origin):
 
 
 def test_a_look_alike_host_is_shown_in_ascii():
-    shown = form_page.destinations(entry(url="https://\N{CYRILLIC SMALL LETTER A}cme.example/path"), TOKEN)
+    shown = page.destinations(entry(url="https://\N{CYRILLIC SMALL LETTER A}cme.example/path"), TOKEN)
     assert shown == ["xn--cme-5cd.example"]
 
 
@@ -100,7 +100,7 @@ def test_each_secret_lists_its_own_checks_and_swap_rules():
         HttpCheck("GET", "https://other.example/me", HeaderAuth("Authorization", None, "OTHER")),
     )
     swap = tuple(SwapRule("TOKEN", to) for to in ("{URL}/api", "https://files.example", "{ANOTHER_VARIANTS}"))
-    shown = form_page.destinations(
+    shown = page.destinations(
         entry(Variant("v", "V", (URL, TOKEN), checks=checks), egress=Egress(swap=swap)), TOKEN
     )
     assert shown == ["vendor.example", "files.example"]

@@ -1,4 +1,4 @@
-from stdiobox.front.gate import Bearer
+from stdiobox.front.auth.gate import Bearer
 from stdiobox.secret import Secret
 
 TOKEN = "t" * 32

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from stdiobox.counters import Tally
 from stdiobox.egress.refusal_log import RefusalLog
-from stdiobox.front.events import MAX_QUEUED_EVENTS, Events
-from stdiobox.front.metrics import Metrics
+from stdiobox.front.operations.events import MAX_QUEUED_EVENTS, Events
+from stdiobox.front.operations.metrics import Metrics
 from stdiobox.store.records import AuditRow
-from stdiobox.tally import Tally
 from support import ops
 from support.box import BEARER, Box
 from support.waiting import free_port, wait_for

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from trio.testing import MockClock
 
 from stdiobox.instances.instance import State
+from stdiobox.processes.children import SLOT_COUNT
 from stdiobox.refusals import Refusal
-from stdiobox.system.slots import SLOT_COUNT
 from support.simulated import account, simulate
 
 LIMIT = 2

@@ -8,7 +8,7 @@ from stdiobox.provider import naming
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Naming
 from stdiobox.provider.loading import ProviderError, load_provider
-from stdiobox.wire import exact
+from stdiobox.wire import lossless_json
 from support.descriptors import descriptor, write
 
 names = st.lists(st.sampled_from(["API-", "creds_", "a", "B", "_", "-", "1", "é"]), max_size=4).map("".join)
@@ -58,7 +58,9 @@ def test_a_definition_keeps_unknown_keys_and_exact_numbers(tmp_path):
     path = write(tmp_path, tools=[{"name": "a", "odd": "NUMBERS"}]) / "tools.snapshot.json"
     path.write_text(path.read_text().replace('"NUMBERS"', "[1.10,1e400,123456789012345678901234567890]"))
     definition = load_catalog(load_provider(path.parent)).tools["a"].definition
-    assert exact.dumps(definition) == b'{"name":"a","odd":[1.10,1e400,123456789012345678901234567890]}'
+    assert (
+        lossless_json.dumps(definition) == b'{"name":"a","odd":[1.10,1e400,123456789012345678901234567890]}'
+    )
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import json
 
 from stdiobox.provider import changes, snapshot
 from stdiobox.provider.loading import load_provider
-from stdiobox.wire import exact
+from stdiobox.wire import lossless_json
 from support.descriptors import COMMAND, write
 
 
@@ -20,7 +20,7 @@ def test_a_snapshot_is_indented_by_two_with_sorted_keys(tmp_path):
 
 
 def test_the_hash_is_the_one_that_keystonectl_computes_from_the_text():
-    doc = document(exact.loads('{"name": "é", "n": [1.50, 1e3]}'))
+    doc = document(lossless_json.loads('{"name": "é", "n": [1.50, 1e3]}'))
     compact = (
         f'{{"schema_version":1,"server":{{"command":"{COMMAND}"}},"tools":[{{"n":[1.5,1000.0],"name":"é"}}]}}'
     )
@@ -28,8 +28,8 @@ def test_the_hash_is_the_one_that_keystonectl_computes_from_the_text():
 
 
 def test_drift_names_the_tools_and_ignores_order():
-    a, b = exact.loads('[{"name": "a", "x": 0.5, "y": 2}, {"name": "b"}]')
-    assert not snapshot.drift([a, b], exact.loads('[{"name": "b"}, {"y": 2, "x": 0.5, "name": "a"}]'))
+    a, b = lossless_json.loads('[{"name": "a", "x": 0.5, "y": 2}, {"name": "b"}]')
+    assert not snapshot.drift([a, b], lossless_json.loads('[{"name": "b"}, {"y": 2, "x": 0.5, "name": "a"}]'))
     assert snapshot.drift([a, b], [a | {"y": 3}, {"name": "c"}]) == snapshot.Drift(("c",), ("b",), ("a",))
 
 

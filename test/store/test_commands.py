@@ -9,8 +9,8 @@ import pytest
 from stdiobox import stamps
 from stdiobox.cli.credsctl.main import run
 from stdiobox.store import audit, status
-from stdiobox.store.opening import open_sqlite, open_store
 from stdiobox.store.records import AuditRow
+from stdiobox.store.store import open_sqlite, open_store
 from support.stores import KEY, OTHER_KEY, lay_out_format, token_of
 
 

@@ -15,16 +15,16 @@ from stdiobox import stamps
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.store import audit, status
-from stdiobox.store.admission import open_admission
 from stdiobox.store.audit import AuditFilter
+from stdiobox.store.audit_writer import Journal, open_journal
 from stdiobox.store.copying import back_up, copy_store, tables
-from stdiobox.store.journal import Journal, open_journal
 from stdiobox.store.links import hash_token
-from stdiobox.store.opening import open_sqlite, open_store
 from stdiobox.store.records import AuditRow, FormLink, LastCheck, ProfileState
+from stdiobox.store.replay import SpentId
+from stdiobox.store.replay_guard import open_admission
 from stdiobox.store.sealed import Rekeyed
-from stdiobox.store.spent import SpentId
 from stdiobox.store.sql import Sql
+from stdiobox.store.store import open_sqlite, open_store
 from support.stores import KEY, OTHER_KEY, add_profile, audit_rows, lay_out_format, token_of
 
 PATIENCE_SECONDS = 60

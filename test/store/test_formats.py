@@ -12,8 +12,8 @@ import pytest
 from stdiobox.refusals import Refusal
 from stdiobox.store import schema
 from stdiobox.store.copying import copy_store, tables
-from stdiobox.store.opening import open_sqlite, open_store
 from stdiobox.store.records import AuditRow
+from stdiobox.store.store import open_sqlite, open_store
 from support.stores import KEY, add_profile, audit_rows, lay_out_format, token_of
 
 

@@ -7,11 +7,11 @@ import pytest
 import trio
 
 from stdiobox.refusals import Refusal
-from stdiobox.store import journal as journal_module
-from stdiobox.store.admission import open_admission
-from stdiobox.store.journal import open_journal
-from stdiobox.store.opening import open_store
+from stdiobox.store import audit_writer as journal_module
+from stdiobox.store.audit_writer import open_journal
 from stdiobox.store.records import AuditRow
+from stdiobox.store.replay_guard import open_admission
+from stdiobox.store.store import open_store
 from support.stores import audit_rows
 
 

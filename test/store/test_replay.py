@@ -6,10 +6,10 @@ import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stdiobox.store.admission import open_admission
-from stdiobox.store.journal import open_journal
-from stdiobox.store.opening import open_store
+from stdiobox.store.audit_writer import open_journal
 from stdiobox.store.replay import ReplayMemory, digest_of
+from stdiobox.store.replay_guard import open_admission
+from stdiobox.store.store import open_store
 
 STEPS = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 6), st.integers(0, 2)), max_size=80)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import pytest
 
 from stdiobox import settings
-from stdiobox.accounts.directory import Directory
 from stdiobox.accounts.operations import Accounts
+from stdiobox.accounts.router import Directory
 from stdiobox.accounts.routing import Caller
 from stdiobox.cli.credsctl import main
 from stdiobox.egress.outbound import Outbound
@@ -18,8 +18,8 @@ from stdiobox.front.creds_tools import BoxFacts, CredsTools
 from stdiobox.provider.loading import load_provider
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
-from stdiobox.store.opening import open_store
-from stdiobox.wire import exact
+from stdiobox.store.store import open_store
+from stdiobox.wire import lossless_json
 from support import providers
 from support.stores import KEY, audit_rows
 from support.web_vendor import Vendor
@@ -136,7 +136,7 @@ class Desk:
 
     async def tool(self, tool, caller=ADMIN, /, **arguments):
         done = await self.tools.run(f"creds_{tool}", arguments, caller, "jti-1")
-        return json.loads(exact.dumps(done.result))
+        return json.loads(lossless_json.dumps(done.result))
 
     async def refused(self, tool, caller=ADMIN, /, **arguments):
         with pytest.raises(Refusal) as caught:

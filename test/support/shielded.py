@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import trio
 
 from stdiobox.egress.shield import open_shield
+from stdiobox.processes.children import Isolation
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Field, Provider, StdioServer, Variant
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
-from stdiobox.system.children import Isolation
 from support import trying_child, web_vendor
 
 TOKEN = "real-Tok3n/with+odd=chars"

@@ -10,17 +10,17 @@ from types import SimpleNamespace
 import trio
 from trio.lowlevel import FdStream
 
-from stdiobox.instances.link import ToolCall
+from stdiobox.counters import Tally
+from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.starter import Starter
 from stdiobox.instances.supervisor import open_supervisor
+from stdiobox.processes.children import Slots
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.descriptor import Field, Provider, StdioServer, Variant
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
-from stdiobox.system.slots import Slots
-from stdiobox.tally import Tally
 from stdiobox.tasks import beside
 
 TOKEN = Field("TOKEN", secret=True)

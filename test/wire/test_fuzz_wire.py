@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stdiobox.masking import Mask
-from stdiobox.wire import eras, jsonrpc, mirrors, repair, results, sse
+from stdiobox.wire import eras, jsonrpc, mcp_headers, repair, results, sse
 from stdiobox.wire.lines import LineFramer
 
 KEYS = st.sampled_from(["name", "arguments", "_meta", "progressToken", "code", "message", "isError", "a"])
@@ -43,7 +43,7 @@ def test_a_callers_message_gets_an_answer_that_is_json(data, version):
         message = jsonrpc.decode(repair.from_caller(data))
         request = eras.read_request(message, version)
         if request.era is eras.Era.STATELESS:
-            mirrors.check(request, HEADERS, {"t": (("Mcp-Param-A", ("a",)),)})
+            mcp_headers.check(request, HEADERS, {"t": (("Mcp-Param-A", ("a",)),)})
             eras.check_version(request)
         if request.method == "tools/call":
             eras.read_tool_call(request)

@@ -11,7 +11,7 @@ import psutil
 import trio
 
 from stdiobox import logs
-from stdiobox.cli.box import open_starter
+from stdiobox.daemon.core import open_starter
 from stdiobox.provider.account import Account
 from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.secret import Secret

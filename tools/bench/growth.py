@@ -12,8 +12,8 @@ import psutil
 
 from stdiobox import settings, stamps
 from stdiobox.secret import Secret
-from stdiobox.store.opening import open_store
 from stdiobox.store.records import AuditRow, Profile, ProfileState
+from stdiobox.store.store import open_store
 from support.box import Box, tool_request
 from tools import postgres
 from tools.bench import child, contenders, load

@@ -14,8 +14,8 @@ from stdiobox.cli.credsctl.output import Subparsers, add_command, table
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.refusals import invalid
 from stdiobox.store.audit import AuditFilter, StoredRow
-from stdiobox.store.opening import Store
 from stdiobox.store.records import AuditEvent
+from stdiobox.store.store import Store
 
 EVENTS = get_args(AuditEvent)
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}

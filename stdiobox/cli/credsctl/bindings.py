@@ -4,8 +4,7 @@ import re
 from argparse import Namespace
 
 from stdiobox.accounts import fields, names
-from stdiobox.accounts.directory import Directory
-from stdiobox.accounts.explaining import explain
+from stdiobox.accounts.router import Directory, explain
 from stdiobox.accounts.routing import Caller
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, facts, table
 from stdiobox.cli.credsctl.session import Session

@@ -98,9 +98,9 @@ def _run(argv: list[str], environ: Mapping[str, str], as_json: bool) -> Output |
         options = [each.partition("=")[0] if each.startswith("--") else "***" for each in extra]
         parser.error(f"unrecognized arguments: {' '.join(options)}")
     if "dev" in args:
-        from stdiobox.cli import dev_state
+        from stdiobox.cli.dev import state
 
-        environ = {**environ, **dev_state.environment(args.dev)}
+        environ = {**environ, **state.environment(args.dev)}
     output: Output | None = args.run(args, Session(environ, as_json))
     return output
 

@@ -16,12 +16,12 @@ from stdiobox import logs
 from stdiobox import settings as box_settings
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.operations import Accounts
-from stdiobox.cli.served import load_served_provider
 from stdiobox.egress.outbound import Outbound
 from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.served import load_served_provider
 from stdiobox.refusals import invalid, ungrouped
 from stdiobox.settings import STORE, Settings
-from stdiobox.store.opening import Store, open_store
+from stdiobox.store.store import Store, open_store
 
 Result = TypeVar("Result")
 

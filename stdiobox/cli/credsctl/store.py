@@ -19,11 +19,11 @@ from stdiobox.refusals import invalid
 from stdiobox.secret import Secret
 from stdiobox.settings import MAX_SECRET_FILE_BYTES, UNSET, Settings
 from stdiobox.store import copying, schema
-from stdiobox.store.opening import open_postgres
 from stdiobox.store.records import AuditRow, ProfileState
 from stdiobox.store.sql import unavailable
 from stdiobox.store.sqlite import FILE_NAME
 from stdiobox.store.status import live_replicas
+from stdiobox.store.store import open_postgres
 
 STDOUT = "-"
 SQLITE_HEADER_BYTES = 100

@@ -4,8 +4,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from stdiobox.accounts import envfile
-from stdiobox.accounts.desired import Sources, parse_desired
-from stdiobox.accounts.sync import Report
+from stdiobox.accounts.sync.apply import Report
+from stdiobox.accounts.sync.parse import Sources, parse_desired
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, printable, table, warn
 from stdiobox.cli.credsctl.session import Session, read_file
 from stdiobox.provider import yamlfile

@@ -32,7 +32,7 @@ def public_key(args: Namespace, session: Session) -> Output:
 
     It is no secret. It follows from BOX_STORE_KEY and this store, and changes when either does.
     """
-    from stdiobox.accounts import transfer
+    from stdiobox.accounts.sync import transfer
 
     with session.open_store() as store:
         key = transfer.public_key(store.keys)
@@ -41,7 +41,7 @@ def public_key(args: Namespace, session: Session) -> Output:
 
 def export(args: Namespace, session: Session) -> Output:
     """Print all profiles and bindings, sealed so that only one other box can open them."""
-    from stdiobox.accounts import transfer
+    from stdiobox.accounts.sync import transfer
 
     result = session.with_accounts(
         lambda each: transfer.export_accounts(each.context, session.actor, args.to)
@@ -56,7 +56,7 @@ def import_(args: Namespace, session: Session) -> Output:
 
     A sealed box does not prove its sender: look at it with --dry-run first.
     """
-    from stdiobox.accounts import transfer
+    from stdiobox.accounts.sync import transfer
 
     data = read_file(args.file or args.from_file or STDIN, transfer.MAX_EXPORT_BYTES)
     result = session.with_accounts(

@@ -1,22 +1,28 @@
-"""From a tool's name and arguments to an account operation."""
+"""From a tool's name and arguments to an account operation. No refusal shows a value."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stdiobox.accounts import fields
 from stdiobox.accounts.context import Actor
-from stdiobox.accounts.directory import Directory, refusal_for
-from stdiobox.accounts.explaining import explain, tool_patterns
 from stdiobox.accounts.operations import Accounts
+from stdiobox.accounts.router import Directory, explain, refusal_for, tool_patterns
 from stdiobox.accounts.routing import Caller
-from stdiobox.front.creds_tools.arguments import read_arguments
 from stdiobox.front.creds_tools.definitions import DEFINITIONS
-from stdiobox.provider.descriptor import StdioServer, Variant
+from stdiobox.provider.descriptor import Provider, StdioServer, Variant
 from stdiobox.provider.snapshot import origin
+from stdiobox.refusals import invalid
 
 Json = dict[str, Any]
 
 _BY_NAME = {definition["name"]: definition for definition in DEFINITIONS}
+_TYPES = {
+    "string": (str, "a string"),
+    "integer": (int, "a whole number"),
+    "boolean": (bool, "true or false"),
+    "object": (dict, "an object whose values are strings"),
+}
 
 
 @dataclass(frozen=True)
@@ -103,3 +109,34 @@ def _variant_json(variant: Variant) -> Json:
         for field in variant.fields
     ]
     return {"name": variant.name, "title": variant.title, "fields": fields, "tools": tool_patterns(variant)}
+
+
+def read_arguments(
+    provider: Provider, definition: Mapping[str, Any], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Every argument of the tool, with its default or None where it is absent. A null counts as absent."""
+    known = definition["inputSchema"]["properties"]
+    # Before all else, so that whoever sent a secret learns of that and not of a lesser mistake.
+    nested = [name for value in given.values() if isinstance(value, dict) for name in value]
+    fields.refuse_secrets(provider, [*(name for name in given if name not in known), *nested])
+    takes = f"{definition['name']} takes {', '.join(known) or 'no arguments'}."
+    if unknown := [name for name in given if name not in known]:
+        raise invalid(f"Unknown argument: {fields.shown(unknown)}.", takes)
+    arguments = {}
+    for name, schema in known.items():
+        value = given.get(name)
+        # JSON Schema counts 1.0 as an integer, and some clients write every number so.
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if value is None and name in definition["inputSchema"].get("required", ()):
+            raise invalid(f"The argument {name} is required.", schema["description"])
+        if value is not None and not _fits(value, schema["type"]):
+            raise invalid(f"The argument {name} must be {_TYPES[schema['type']][1]}.", schema["description"])
+        arguments[name] = schema.get("default") if value is None else value
+    return arguments
+
+
+def _fits(value: object, kind: str) -> bool:
+    if isinstance(value, dict) and not all(isinstance(each, str) for each in value.values()):
+        return False
+    return type(value) is _TYPES[kind][0]

@@ -206,7 +206,7 @@ def test_a_stop_during_the_install_exits_0_and_leaves_no_installer(launched, hom
 @pytest.mark.parametrize(("started_by_tini", "contained"), [(True, "True"), (False, "False")])
 def test_the_box_is_the_container_only_when_tini_was_told_to_run_it(home, started_by_tini, contained):
     tini = shutil.copy(shutil.which("timeout"), home / "tini")
-    code = "from stdiobox.system.processes import we_are_the_container as ask; print(ask())"
+    code = "from stdiobox.processes.root.process_table import we_are_the_container as ask; print(ask())"
     box = [sys.executable, "-c", code, "launch"]
     command = box if started_by_tini else ["sh", "-c", f"exec {shlex.join(box)}"]
     argv = ["unshare", "--pid", "--fork", "--mount-proc", tini, "60", *command]

@@ -9,11 +9,11 @@ import tempfile
 
 import pytest
 
-from stdiobox.system import run_dir, uids
-from stdiobox.system.forking import Program
-from stdiobox.system.handover import Server
-from stdiobox.system.launch import start_spawner
-from stdiobox.system.spawn_protocol import CLEAR, Request
+from stdiobox.daemon.launch import start_spawner
+from stdiobox.processes.handover import Server
+from stdiobox.processes.root import run_dir, uids
+from stdiobox.processes.root.forking import Program
+from stdiobox.processes.root.protocol import CLEAR, Request
 from support.waiting import alive
 
 
@@ -75,7 +75,7 @@ def test_a_packet_that_is_no_request_ends_the_spawner_and_its_children(wrapper):
 
 
 def test_root_runs_nothing_but_the_standard_library_and_its_own_room():
-    code = "import sys, stdiobox.system.root_spawner; print(*sys.modules)"
+    code = "import sys, stdiobox.processes.root.spawner; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-S", "-c", code], text=True).split()
     foreign = {name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names}
-    assert {name for name in foreign if not name.startswith("stdiobox.system")} == {"__main__", "stdiobox"}
+    assert {name for name in foreign if not name.startswith("stdiobox.processes")} == {"__main__", "stdiobox"}

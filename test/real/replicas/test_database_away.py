@@ -14,12 +14,12 @@ import trio
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
-from stdiobox.store import admission_shared, postgres
-from stdiobox.store.admission import open_admission
-from stdiobox.store.claims import Claims
-from stdiobox.store.journal import open_journal
-from stdiobox.store.opening import open_store
+from stdiobox.store import postgres, replay_postgres
+from stdiobox.store.audit_writer import open_journal
 from stdiobox.store.records import AuditRow
+from stdiobox.store.replay_guard import open_admission
+from stdiobox.store.replay_postgres import Claims
+from stdiobox.store.store import open_store
 from support.stores import KEY, add_profile, audit_rows, token_of
 
 
@@ -64,7 +64,7 @@ async def test_calls_are_refused_as_retryable_and_everything_recovers(settings, 
             add_profile(tx, "a", "acknowledged")
         await admission.spend("before", until)
         with away(cluster), monkeypatch.context() as patch:
-            patch.setattr(admission_shared, "WAIT_SECONDS", 0.3)
+            patch.setattr(replay_postgres, "WAIT_SECONDS", 0.3)
             journal.record(AuditRow("call", "ok", jti="during"))
             assert not await admission.ready()
             with pytest.raises(Refusal) as refused:

@@ -20,7 +20,7 @@ import pytest
 
 from stdiobox.settings import load as load_settings
 from stdiobox.store.audit import AuditFilter
-from stdiobox.store.opening import open_store
+from stdiobox.store.store import open_store
 from support.box import Box, refusal, sign, tool_request
 from support.daemons import answers, daemon
 from support.stores import add_profile, audit_rows

@@ -11,16 +11,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stdiobox.cli.spawning import open_spawner
+from stdiobox.counters import Tally
+from stdiobox.daemon.spawning import open_spawner
 from stdiobox.egress.shield import open_shield
-from stdiobox.instances.link import ToolCall
+from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.starter import Starter
+from stdiobox.processes.children import Slots
 from stdiobox.provider.account import Account
 from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
-from stdiobox.system.slots import Slots
-from stdiobox.tally import Tally
 from support.box import Box
 from support.shielded import resolver
 from support.web_vendor import CompanyProxy, Vendor, write_ca

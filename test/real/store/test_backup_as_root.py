@@ -4,7 +4,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from stdiobox.store.opening import open_sqlite
+from stdiobox.store.store import open_sqlite
 from support.box import BIN
 from support.stores import KEY, lay_out_format, token_of
 

@@ -1,0 +1,184 @@
+"""From a caller to an opened account, and why it is that one."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import trio
+
+from stdiobox.accounts.routing import Caller, Choice, Tier, choose, subjects_of
+from stdiobox.provider.account import Account
+from stdiobox.provider.catalog import Tool
+from stdiobox.provider.descriptor import Provider, Variant
+from stdiobox.refusals import Refusal
+from stdiobox.store.records import Profile
+from stdiobox.store.store import Store, Transaction
+
+CACHED_CALLERS = 4096
+READER_THREADS = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    profile: str
+    tier: Tier
+    account: Account
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """What the store said about one caller at one revision. No `route` means that a call is refused."""
+
+    revision: int
+    choice: Choice | None = None
+    profile: Profile | None = None
+    route: Route | None = None
+
+
+class Directory:
+    def __init__(self, store: Store, provider: Provider) -> None:
+        self._store = store
+        self.provider = provider
+        # Calls must not queue behind an administrator's listings.
+        self._lane = trio.CapacityLimiter(READER_THREADS)
+        # Every entry was read at exactly this revision.
+        self._revision = -1
+        self._known: dict[Caller, Resolution] = {}
+
+    async def route(self, caller: Caller, revision: int) -> Route:
+        """`revision` is the store's, read after the call arrived. Refusals carry profile and tier."""
+        if revision != self._revision:
+            self._known.clear()
+            self._revision = revision
+        found = self._known.get(caller) or await self.resolve(caller)
+        if found.route is None:
+            raise refusal_for(self.provider, found.choice)
+        return found.route
+
+    async def resolve(self, caller: Caller) -> Resolution:
+        """Ask the store, and refuse nothing."""
+        found = await self._store.run(self._read, caller, lane=self._lane)
+        if found.revision == self._revision:
+            if len(self._known) >= CACHED_CALLERS:
+                del self._known[next(iter(self._known))]
+            self._known[caller] = found
+        return found
+
+    async def editions(self, profile_ids: Collection[str]) -> tuple[int, dict[str, str]]:
+        """The revision, and the edition of each of those profiles that can still be used."""
+
+        def read() -> tuple[int, dict[str, str]]:
+            with self._store.read() as tx:
+                return tx.revision, tx.secrets.editions(profile_ids)
+
+        return await self._store.run(read, lane=self._lane)
+
+    def _read(self, caller: Caller) -> Resolution:
+        with self._store.read() as tx:
+            choice = choose(tx.bindings.of_subjects(self.provider.name, subjects_of(caller)), caller)
+            profile = tx.profiles.get(choice.profile) if choice else None
+            account = open_account(tx, self.provider, profile) if profile else None
+            route = Route(choice.profile, choice.tier, account) if choice and account else None
+            return Resolution(tx.revision, choice, profile, route)
+
+
+def open_account(tx: Transaction, provider: Provider, profile: Profile) -> Account | None:
+    """None without secrets that this key opens, and for a variant that the provider no longer has."""
+    variant = provider.variant(profile.variant)
+    unsealed = tx.secrets.open(profile.id)
+    if variant is None or unsealed is None:
+        return None
+    return Account(profile.id, unsealed.edition, tx.revision, variant, profile.public_fields, unsealed.values)
+
+
+def refusal_for(provider: Provider, choice: Choice | None) -> Refusal:
+    """Why a caller with this choice has no route."""
+    if choice is not None:
+        return needs_reentry(choice.profile, tier=choice.tier.value)
+    return Refusal(
+        "no_credentials_profile",
+        f"There is no {provider.title} account for you in this box. "
+        "Ask an administrator to bind one to you or to your role.",
+        "An administrator does that with creds_bind. creds_whoami shows the subject and roles the box sees.",
+    )
+
+
+def needs_reentry(profile_id: str, **extra: object) -> Refusal:
+    return Refusal(
+        "profile_needs_reentry",
+        f"The account {profile_id} has no secrets that this box can use. They have to be entered.",
+        f"An administrator gets a link for that from creds_profile_rotate with profile {profile_id}.",
+        profile=profile_id,
+        **extra,
+    )
+
+
+def permit(provider: Provider, account: Account, tool: Tool) -> None:
+    if not account.variant.allows(tool.child_name):
+        raise not_covered(provider, account.profile, account.variant, tool)
+
+
+def not_covered(provider: Provider, profile_id: str, variant: Variant, tool: Tool) -> Refusal:
+    covering = ", ".join(each.name for each in provider.variants if each.allows(tool.child_name))
+    return Refusal(
+        "tool_not_in_profile",
+        f"The account {profile_id} ({variant.title}) does not include {tool.name}. "
+        "Ask an administrator for an account that covers it.",
+        f"These variants include it: {covering}." if covering else "No variant of this provider includes it.",
+        profile=profile_id,
+    )
+
+
+async def explain(directory: Directory, caller: Caller, tool: Tool | None = None) -> dict[str, Any]:
+    """`would_refuse` is the code that a call would get, or None."""
+    provider = directory.provider
+    found = await directory.resolve(caller)
+    choice = found.choice
+    variant = provider.variant(found.profile.variant) if found.profile else None
+    refusal = None
+    if found.route is None:
+        refusal = refusal_for(provider, choice)
+    elif tool and variant and not variant.allows(tool.child_name):
+        refusal = not_covered(provider, found.route.profile, variant, tool)
+    sentences = _reasons(caller, choice) + ([refusal.message, refusal.hint] if refusal else [])
+    return {
+        "sub": caller.sub,
+        "sub_type": caller.sub_type,
+        "roles": list(caller.roles),
+        "rbac": caller.rbac,
+        "profile": choice and choice.profile,
+        "tier": choice and choice.tier.value,
+        "binding": choice and {"subject": choice.binding.subject, "position": choice.binding.position},
+        "not_used": [
+            {"subject": each.subject, "position": each.position, "profile": each.profile_id}
+            for each in (choice.not_used if choice else ())
+        ],
+        "tools": tool_patterns(variant) if variant else [],
+        "would_refuse": refusal and refusal.code,
+        "hint": " ".join(sentences),
+    }
+
+
+def tool_patterns(variant: Variant) -> list[str]:
+    return list(variant.tools) or ["*"]
+
+
+def _reasons(caller: Caller, choice: Choice | None) -> list[str]:
+    roles_off = ["Role bindings were skipped, because rbac is off."] if caller.rbac == "off" else []
+    if choice is None:
+        return roles_off
+    if choice.tier is Tier.DEFAULT:
+        return [f"No user or role binding matches, so the default applies: {choice.profile}.", *roles_off]
+    winner = choice.binding
+    reasons = [f"The binding {winner.subject} gives {choice.profile}."]
+    if not choice.not_used:
+        return reasons
+    loser = choice.not_used[0]
+    move = f"creds_bind {loser.subject} {loser.profile_id} --replace --position {winner.position or 1}"
+    reasons += [
+        f"It was used because it is higher in the order than {loser.subject}.",
+        f"To move {loser.subject} up, an administrator runs {move}.",
+    ]
+    if choice.tier is Tier.USER:
+        reasons.append(f"No role applies before creds_unbind {winner.subject}, whatever its position.")
+    return reasons

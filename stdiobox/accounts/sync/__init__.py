@@ -1,0 +1,1 @@
+"""Changing many accounts at once: desired sets, and sealed exports."""

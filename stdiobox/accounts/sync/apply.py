@@ -1,0 +1,204 @@
+"""Making the store match a desired set: every check first, then all changes in one transaction."""
+
+import hmac
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import trio
+
+from stdiobox.accounts.checks import SKIPPED, Verdict
+from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.form_links import Links
+from stdiobox.accounts.sync.parse import Desired
+from stdiobox.accounts.sync.plan import MANAGER, Action, Plan, ProfileStep, State, make_plan, role_positions
+from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.store.store import Transaction
+
+CHECKS_AT_ONCE = 4
+CODE_CHARACTERS = 16
+
+
+@dataclass(frozen=True)
+class Report:
+    """A plan, or what was done, as JSON. `code` stands for the set and the state that it was made from."""
+
+    changes: int
+    code: str
+    profiles: list[dict[str, Any]]
+    bindings: list[dict[str, Any]]
+    leftovers: list[dict[str, Any]]
+    errors: list[dict[str, Any]]
+
+
+@dataclass
+class _Run:
+    desired: Desired
+    prune: bool
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    refused: dict[str, Refusal] = field(default_factory=dict)
+    links: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+class Sync:
+    def __init__(self, context: Context, links: Links) -> None:
+        self._context = context
+        self._provider = context.provider.name
+        self._links = links
+
+    async def preview(self, desired: Desired, prune: bool) -> Report:
+        """Writes nothing, and asks no vendor."""
+        run = _Run(desired, prune)
+        return await self._context.read(lambda tx: _report(run, *self._plan(tx, run, None)))
+
+    async def apply(
+        self, actor: Actor, desired: Desired, prune: bool, *, check: bool = True, confirm: str | None = None
+    ) -> Report:
+        """A profile that fails its check is skipped. With `confirm`, only that very plan is applied."""
+        run = _Run(desired, prune)
+        first, _ = await self._context.read(lambda tx: self._plan(tx, run, confirm))
+        if check:
+            pending = iter(first.profiles)
+            with ungrouped():
+                async with trio.open_nursery() as checkers:
+                    for _number in range(CHECKS_AT_ONCE):
+                        checkers.start_soon(self._check, run, pending)
+
+        def write(change: Change) -> Report:
+            # Planned again, because the checks took time and held no lock.
+            plan, code = self._plan(change.tx, run, confirm)
+            self._write(change, run, plan)
+            return _report(run, plan, code)
+
+        report = await self._context.change(actor, write)
+        for leftover in report.leftovers:
+            if self._context.supervisor and leftover["action"] == Action.DELETED:
+                self._context.supervisor.forget(leftover["profile"])
+        return report
+
+    def _plan(self, tx: Transaction, run: _Run, confirm: str | None) -> tuple[Plan, str]:
+        profiles = {profile.id: profile for profile in tx.profiles.all(self._provider)}
+        secrets, forms = {}, {}
+        for known in (profiles[each.id] for each in run.desired.profiles if each.id in profiles):
+            if unsealed := tx.secrets.open(known.id):
+                secrets[known.id] = unsealed
+            if link := tx.links.live_for(known.id):
+                forms[known.id] = {**known.public_fields, **(link.pending_public_fields or {})}
+        state = State(profiles, secrets, forms, tx.bindings.all(self._provider), self._links.available)
+        code = _code(self._context.store.keys.sync_confirm, run, state)
+        if confirm is not None and not hmac.compare_digest(confirm.encode(errors="replace"), code.encode()):
+            raise Refusal(
+                "sync_plan_stale",
+                "That code is not for the present plan: the set, the accounts or prune have changed.",
+                "Nothing was applied. Call creds_sync without confirm, and show the new plan.",
+            )
+        return make_plan(self._context.provider, run.desired, state, run.prune, run.refused), code
+
+    async def _check(self, run: _Run, pending: Iterator[ProfileStep]) -> None:
+        for step in pending:
+            wanted = step.wanted
+            try:
+                if run.desired.from_chat and step.action.changes:
+                    await self._context.vet_urls(wanted.variant, wanted.public)
+                if step.values:
+                    verdict = run.verdicts[wanted.id] = await self._context.try_out(wanted.id, step.values)
+                    verdict.require_accepted(self._context.provider.title)
+            except Refusal as refusal:
+                run.refused[wanted.id] = refusal
+
+    def _write(self, change: Change, run: _Run, plan: Plan) -> None:
+        for step in plan.profiles:
+            if step.changes:
+                self._write_profile(change, run, step)
+                change.note("sync_profile", step.wanted.id, result=step.action)
+        self._write_bindings(change, plan)
+        for leftover in plan.leftovers:
+            if leftover.action is Action.DELETED:
+                change.tx.profiles.delete(leftover.profile.id)
+                change.note("sync_profile", leftover.profile.id, result=leftover.action)
+        if plan.changes:
+            change.record("sync", changes=plan.changes, prune=run.prune)
+
+    def _write_profile(self, change: Change, run: _Run, step: ProfileStep) -> None:
+        tx, wanted = change.tx, step.wanted
+        profile = tx.profiles.get(wanted.id) or change.add(wanted.id, wanted.variant, wanted.public)
+        profile = replace(profile, managed_by=MANAGER)
+        if wanted.description is not None:
+            profile = replace(profile, description=wanted.description or None)
+        if step.revoke_link:
+            tx.links.revoke(wanted.id)
+        if step.values:
+            change.save(profile, step.values, run.verdicts.get(wanted.id, SKIPPED))
+        else:
+            tx.profiles.update(profile)
+        if step.issue_link:
+            parked = {} if wanted.public == profile.public_fields else wanted.public
+            link = self._links.issue(change, profile, parked)
+            run.links[wanted.id] = {key: link[key] for key in ("form_url", "expires_at", "secret_fields")}
+
+    def _write_bindings(self, change: Change, plan: Plan) -> None:
+        table, positions = change.tx.bindings, role_positions(plan.after)
+        changing = [step for step in plan.bindings if step.action.changes]
+        for step in changing:
+            change.note("sync_binding", step.profile, subject=step.subject, result=step.action)
+            if step.action is Action.UNBOUND:
+                table.delete(self._provider, step.subject)
+        # From the top down, so that each role is placed below those that are in place already.
+        for subject, profile in plan.after.items() if changing else ():
+            now = table.get(self._provider, subject)
+            if now is None or (now.profile_id, now.position) != (profile, positions.get(subject)):
+                table.put(self._provider, subject, profile, change.actor.sub, positions.get(subject))
+
+
+def _code(key: bytes, run: _Run, state: State) -> str:
+    """Covers all that a plan follows from. A check's result is not among that."""
+    facts = [
+        run.prune,
+        run.desired.sha256,
+        [
+            (p.id, p.variant, dict(p.public_fields), p.description, p.managed_by, p.version, p.created_at)
+            for p in state.profiles.values()
+        ],
+        {profile: unsealed.edition for profile, unsealed in state.secrets.items()},
+        state.forms,
+        [(each.subject, each.profile_id) for each in state.bindings],
+    ]
+    return hmac.digest(key, json.dumps(facts, sort_keys=True).encode(), "sha256").hex()[:CODE_CHARACTERS]
+
+
+def _report(run: _Run, plan: Plan, code: str) -> Report:
+    failures = [
+        *(({"profile": each.wanted.id}, each.error) for each in plan.profiles),
+        *(({"subject": each.subject}, each.error) for each in plan.bindings),
+        *(({"profile": each.profile.id}, each.error) for each in plan.leftovers),
+    ]
+    return Report(
+        plan.changes,
+        code,
+        profiles=[_profile_json(run, step) for step in plan.profiles],
+        bindings=[
+            {
+                "subject": step.subject,
+                "profile": step.profile,
+                "action": step.action,
+                "position": step.position,
+            }
+            for step in plan.bindings
+        ],
+        leftovers=[
+            {"profile": each.profile.id, "action": each.action, "managed_by": each.profile.managed_by}
+            for each in plan.leftovers
+        ],
+        errors=[about | error.as_json() for about, error in failures if error],
+    )
+
+
+def _profile_json(run: _Run, step: ProfileStep) -> dict[str, Any]:
+    wanted = step.wanted
+    row: dict[str, Any] = {"profile": wanted.id, "variant": wanted.variant.name, "action": step.action}
+    row["check"] = run.verdicts.get(wanted.id, SKIPPED).outcome
+    if run.desired.from_chat and step.action.changes:
+        # Whoever confirms should see where the secrets are going to be sent.
+        row["fields"] = dict(wanted.public)
+    return row | run.links.get(wanted.id, {})

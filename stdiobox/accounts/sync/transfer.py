@@ -1,0 +1,219 @@
+"""Moving accounts to another box, sealed to that box's public key, so that no store key is shared."""
+
+import base64
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+from nacl.exceptions import CryptoError
+from nacl.public import PrivateKey, PublicKey, SealedBox
+
+from stdiobox.accounts import fields, names
+from stdiobox.accounts.checks import SKIPPED
+from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.fields import Values
+from stdiobox.accounts.sync.parse import Wanted
+from stdiobox.accounts.sync.plan import MANAGER
+from stdiobox.provider import textfile
+from stdiobox.provider.descriptor import Provider
+from stdiobox.refusals import Refusal, invalid
+from stdiobox.store.keys import Keys
+from stdiobox.store.records import Profile
+from stdiobox.store.store import Transaction
+
+FORMAT = "stdio-box-export/1"
+MAX_EXPORT_BYTES = 128 * 1024 * 1024
+UNPROVEN = (
+    "A sealed box does not prove its sender: anyone who has this box's public key can make one. "
+    "Import only a file that you got from someone you trust, by a way you trust."
+)
+
+
+class _Envelope(msgspec.Struct):
+    format: str
+    to: str
+    sealed: bytes
+
+
+class _Exported(msgspec.Struct):
+    id: str
+    variant: str
+    description: str | None
+    managed_by: str | None
+    public_fields: dict[str, str]
+    secrets: dict[str, str] | None
+
+
+class _Contents(msgspec.Struct):
+    provider: str
+    profiles: list[_Exported]
+    # Subject and profile, in the order in which a call is resolved.
+    bindings: list[tuple[str, str]]
+
+
+def public_key(keys: Keys) -> str:
+    return _as_text(_private_key(keys).public_key)
+
+
+async def export_accounts(context: Context, actor: Actor, to: str) -> dict[str, Any]:
+    recipient, provider = _recipient(to), context.provider.name
+
+    def read(tx: Transaction) -> _Contents:
+        bindings = [(each.subject, each.profile_id) for each in tx.bindings.all(provider)]
+        return _Contents(provider, [_exported(tx, each) for each in tx.profiles.all(provider)], bindings)
+
+    contents = await context.read(read)
+    try:
+        sealed = SealedBox(recipient).encrypt(msgspec.json.encode(contents))
+    except CryptoError:
+        raise _not_a_key() from None
+    counts = {
+        "to": _as_text(recipient),
+        "profiles": len(contents.profiles),
+        "bindings": len(contents.bindings),
+    }
+    # Secrets leave the box here, so the row is on disk before they do.
+    await context.change(actor, lambda change: change.record("export", None, **counts))
+    return counts | {
+        "without_secrets": [each.id for each in contents.profiles if each.secrets is None],
+        "export": msgspec.json.encode(_Envelope(FORMAT, _as_text(recipient), sealed)).decode(),
+    }
+
+
+async def import_accounts(
+    context: Context, actor: Actor, data: bytes, *, dry_run: bool, overwrite: bool
+) -> dict[str, Any]:
+    """All or nothing. What is here already and differs stops the import, unless `overwrite` is set."""
+    provider = context.provider
+    contents = _open(data, context.store.keys, provider)
+    profiles = [_validated(provider, each) for each in contents.profiles]
+    bindings = {names.subject(subject): profile for subject, profile in contents.bindings}
+    ids = {each.id for each in profiles}
+    if len(ids) < len(profiles) or len(bindings) < len(contents.bindings) or not ids >= {*bindings.values()}:
+        raise invalid("The export contradicts itself.", "Export again on the old box.")
+    managed = {each.id for each in contents.profiles if each.managed_by == MANAGER}
+
+    def plan(tx: Transaction) -> dict[str, Any]:
+        return {
+            "dry_run": dry_run,
+            "profiles": [
+                {"profile": each.id, "action": _profile_action(tx, each, overwrite)} for each in profiles
+            ],
+            "bindings": [
+                {
+                    "subject": subject,
+                    "profile": to,
+                    "action": _binding_action(tx, provider, subject, to, overwrite),
+                }
+                for subject, to in bindings.items()
+            ],
+            "notice": UNPROVEN,
+        }
+
+    def write(change: Change) -> dict[str, Any]:
+        planned = plan(change.tx)
+        for wanted, row in zip(profiles, planned["profiles"], strict=True):
+            if row["action"] in ("created", "rotated"):
+                _write_profile(change, wanted, MANAGER if wanted.id in managed else None)
+                change.note("import_profile", wanted.id, result=row["action"])
+        for row in planned["bindings"]:
+            if row["action"] != "unchanged":
+                change.tx.bindings.put(provider.name, row["subject"], row["profile"], actor.sub)
+                change.note("import_binding", row["profile"], subject=row["subject"], result=row["action"])
+        change.record("import", profiles=len(profiles), bindings=len(bindings))
+        return planned
+
+    return await context.read(plan) if dry_run else await context.change(actor, write)
+
+
+def _exported(tx: Transaction, profile: Profile) -> _Exported:
+    unsealed = tx.secrets.open(profile.id)
+    secrets = {name: secret.reveal() for name, secret in unsealed.values.items()} if unsealed else None
+    public = dict(profile.public_fields)
+    return _Exported(profile.id, profile.variant, profile.description, profile.managed_by, public, secrets)
+
+
+def _open(data: bytes, keys: Keys, provider: Provider) -> _Contents:
+    try:
+        envelope = msgspec.json.decode(textfile.decode(data), type=_Envelope)
+        if envelope.format != FORMAT:
+            raise invalid("The export has a format that this program does not know.", "Upgrade this box.")
+        if envelope.to != public_key(keys):
+            hint = f"Export again with: credsctl store export --to {public_key(keys)}"
+            raise invalid("The export is sealed to another box's key.", hint)
+        contents = msgspec.json.decode(SealedBox(_private_key(keys)).decrypt(envelope.sealed), type=_Contents)
+    except (ValueError, msgspec.MsgspecError, CryptoError, RecursionError):
+        hint = "It must be what credsctl store export printed, whole and without --json."
+        raise invalid("The file is not an export, or it is damaged.", hint) from None
+    if contents.provider != provider.name:
+        message = f"The export is of {fields.shown([contents.provider])}; this box serves {provider.name}."
+        raise invalid(message, "Import it into a box of that provider.")
+    return contents
+
+
+def _validated(provider: Provider, exported: _Exported) -> Wanted:
+    """Anyone can seal to a public key, so the contents get the checks of any other input."""
+    names.name_within(provider.name, exported.id)
+    try:
+        variant = fields.named_variant(provider, exported.variant)
+        public = fields.public_values(provider, variant, exported.public_fields)
+        fields.require(variant, variant.public_fields, public)
+        given = exported.secrets
+        secrets = None if given is None else fields.complete_values(variant, given | public).secrets
+        return Wanted(exported.id, variant, public, secrets, fields.description(exported.description))
+    except Refusal as refusal:
+        raise invalid(f"{exported.id}: {refusal.message}", refusal.hint) from None
+
+
+def _profile_action(tx: Transaction, wanted: Wanted, overwrite: bool) -> str:
+    known, stored = tx.profiles.get(wanted.id), tx.secrets.open(wanted.id)
+    if known is None:
+        return "created"
+    present = (known.variant, known.public_fields, stored and stored.values)
+    if present == (wanted.variant.name, wanted.public, wanted.secrets):
+        return "unchanged"
+    if not overwrite:
+        raise _conflict("profile_exists", f"The profile {wanted.id} exists here with other values.")
+    # Without secrets of its own it would point the stored ones at its address.
+    return "kept" if wanted.secrets is None else "rotated"
+
+
+def _binding_action(tx: Transaction, provider: Provider, subject: str, profile: str, overwrite: bool) -> str:
+    known = tx.bindings.get(provider.name, subject)
+    if known is None:
+        return "bound"
+    if known.profile_id != profile and not overwrite:
+        raise _conflict("binding_exists", f"{subject} is bound to {known.profile_id} here.")
+    return "unchanged" if known.profile_id == profile else "rebound"
+
+
+def _write_profile(change: Change, wanted: Wanted, managed_by: str | None) -> None:
+    profile = change.tx.profiles.get(wanted.id) or change.add(wanted.id, wanted.variant, wanted.public)
+    profile = replace(profile, description=wanted.description, managed_by=managed_by)
+    if wanted.secrets is None:
+        change.tx.profiles.update(profile)
+    else:
+        change.overwrite(profile, Values(wanted.variant, wanted.public, wanted.secrets), SKIPPED)
+
+
+def _conflict(code: str, message: str) -> Refusal:
+    return Refusal(code, message, "Nothing was imported. Pass --replace to let the export win.")
+
+
+def _private_key(keys: Keys) -> PrivateKey:
+    return PrivateKey(keys.derive("export"))
+
+
+def _as_text(key: PublicKey) -> str:
+    return base64.b64encode(bytes(key)).decode()
+
+
+def _recipient(text: str) -> PublicKey:
+    try:
+        return PublicKey(base64.b64decode(text.strip(), validate=True))
+    except (ValueError, CryptoError):
+        raise _not_a_key() from None
+
+
+def _not_a_key() -> Refusal:
+    return invalid("That is not a box's public key.", "credsctl store public-key on the new box prints it.")

@@ -1,0 +1,1 @@
+"""`stdio-box dev`: a box on this machine, with no door and no settings."""

@@ -1,0 +1,1 @@
+"""Wiring the rooms together: start, drain, signals, health and status."""

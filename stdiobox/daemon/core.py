@@ -1,0 +1,199 @@
+"""Putting the rooms together: what a daemon has once, and what it has for each provider."""
+
+import resource
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache, partial
+
+import trio
+
+from stdiobox import logs
+from stdiobox.accounts.operations import Accounts
+from stdiobox.accounts.router import Directory
+from stdiobox.calls import CallPath
+from stdiobox.counters import Tally
+from stdiobox.daemon.spawning import open_spawner
+from stdiobox.egress.shield import Shield, open_shield
+from stdiobox.instances.starter import Starter
+from stdiobox.instances.supervisor import Supervisor, open_supervisor
+from stdiobox.processes.children import Slots, Spawner
+from stdiobox.processes.root import kernel
+from stdiobox.provider.catalog import Catalog, load_catalog
+from stdiobox.provider.descriptor import Provider
+from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
+from stdiobox.store.audit_writer import Journal, open_journal
+from stdiobox.store.replay_guard import Admission, open_admission
+from stdiobox.store.status import clear_status, write_status
+from stdiobox.store.store import Store, open_store
+from stdiobox.tasks import beside
+
+REVISION_WATCH_SECONDS = 2
+STATUS_SECONDS = 10
+CLEAR_STATUS_SECONDS = 1
+HASHED_SUBJECTS = 1024
+WANTED_OPEN_FILES = 16384
+
+log = logs.get("box")
+
+
+@dataclass(frozen=True)
+class Host:
+    """One provider, being served."""
+
+    provider: Provider
+    catalog: Catalog
+    supervisor: Supervisor
+    accounts: Accounts
+    directory: Directory
+    calls: CallPath
+
+
+@dataclass(frozen=True)
+class Core:
+    settings: Settings
+    spawner: Spawner
+    store: Store
+    journal: Journal
+    admission: Admission
+    shield: Shield
+    slots: Slots = field(default_factory=Slots)
+    tally: Tally = field(default_factory=Tally)
+    hosts: list[Host] = field(default_factory=list)
+
+    @asynccontextmanager
+    async def host(self, provider: Provider) -> AsyncIterator[Host]:
+        """Raises ConfigError. Leaving stops the provider's children."""
+        self.shield.require(provider)
+        catalog, directory = load_catalog(provider), Directory(self.store, provider)
+        starter = Starter(provider, self.spawner, self.slots, self.shield, self.settings, self.tally)
+        async with open_supervisor(starter, catalog, self.journal.record, self.store) as supervisor:
+            accounts = Accounts(
+                self.store,
+                provider,
+                self.settings,
+                self.shield.outbound,
+                supervisor,
+                self.tally,
+                self.journal.observers,
+            )
+            calls = CallPath(
+                provider,
+                catalog,
+                directory,
+                supervisor,
+                self.admission,
+                self.journal,
+                self.tally,
+                lru_cache(HASHED_SUBJECTS)(self.store.keys.sub_hash),
+            )
+            host = Host(provider, catalog, supervisor, accounts, directory, calls)
+            self.hosts.append(host)
+            try:
+                async with beside(partial(self._watch_revision, host)):
+                    await self.write_status()
+                    yield host
+            finally:
+                self.hosts.remove(host)
+
+    @property
+    def isolation(self) -> str:
+        """Not claimed before a child has really started under it."""
+        return self.spawner.isolation.value if self.tally.instance_starts_total else "unknown"
+
+    def health(self, provider: Provider) -> dict[str, object]:
+        install = self.spawner.installed(provider.name)
+        store = "unavailable" if self.admission.away else self.store.key_state
+        return {
+            "status": "ok" if store == "ok" else "degraded",
+            "store": store,
+            "isolation": self.isolation,
+            "install": asdict(install) if install else "unknown",
+            "shield": self.shield.mode(provider).value,
+        }
+
+    def status(self) -> dict[str, object]:
+        views = {
+            profile: view
+            for host in self.hosts
+            for profile in host.supervisor.profiles()
+            if (view := host.supervisor.view(profile))
+        }
+        by_state = Counter(view.state.value for view in views.values())
+        return {
+            **(self.health(self.hosts[0].provider) if self.hosts else {}),
+            **vars(self.tally),
+            "calls_total": dict(self.tally.calls_total),
+            "refusals_total": self.tally.refusals_total.total(),
+            "refusals_by_code": dict(self.tally.refusals_total),
+            "instances": {
+                "running": by_state["running"],
+                "limit": self.settings.max_instances,
+                "by_state": by_state,
+            },
+            "tools_snapshot_drift": {
+                profile: asdict(view.drift) for profile, view in views.items() if view.drift
+            },
+        }
+
+    async def write_status(self) -> None:
+        # The journal reports a store that is full or away; a missed status reads as "not running".
+        with suppress(Refusal):
+            await self.store.run(write_status, self.store, self.status())
+
+    async def tend_forever(self) -> None:
+        while True:
+            await trio.sleep(STATUS_SECONDS)
+            kernel.return_free_memory()
+            await self.write_status()
+
+    async def _watch_revision(self, host: Host) -> None:
+        """Stop the children of profiles that were changed elsewhere, by `credsctl` or another replica."""
+        seen = None
+        while True:
+            await trio.sleep(REVISION_WATCH_SECONDS)
+            with suppress(Refusal):
+                # A child may start for an account that was read just before the last look.
+                state = (await self.admission.revision(), self.tally.instance_starts_total)
+                if state != seen and (profiles := host.supervisor.profiles()):
+                    host.supervisor.reconcile(profiles, *await host.directory.editions(profiles))
+                seen = state
+
+
+@asynccontextmanager
+async def open_core(settings: Settings, spawner: Spawner) -> AsyncIterator[Core]:
+    """Raises Refusal when the store cannot be opened."""
+    _raise_open_files()
+    with await trio.to_thread.run_sync(open_store, settings) as store:
+        if store.key_state != "ok":
+            log.warning("store_key_mismatch", hint="Run `credsctl store rekey`, or enter the secrets again.")
+        async with (
+            open_journal(store, settings) as journal,
+            open_admission(store, journal, settings) as admission,
+            open_shield(settings, spawner, journal.record) as shield,
+        ):
+            core = Core(settings, spawner, store, journal, admission, shield)
+            try:
+                async with beside(core.tend_forever):
+                    yield core
+            finally:
+                with trio.move_on_after(CLEAR_STATUS_SECONDS, shield=True), suppress(Refusal):
+                    await store.run(clear_status, store)
+
+
+@asynccontextmanager
+async def open_starter(settings: Settings, provider: Provider) -> AsyncIterator[Starter]:
+    """For commands that start one child and need no store. The shield's refusals go to the log alone."""
+    async with (
+        open_spawner(None, settings, [provider]) as spawner,
+        open_shield(settings, spawner, lambda _row: None) as shield,
+    ):
+        yield Starter(provider, spawner, Slots(), shield, settings, Tally())
+
+
+def _raise_open_files() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, WANTED_OPEN_FILES)), hard))

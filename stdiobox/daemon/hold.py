@@ -1,0 +1,173 @@
+"""The daemon of `stdio-box hold`, from the store's opening to the last socket's removal."""
+
+import argparse
+import math
+import os
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import trio
+
+from stdiobox import __version__, logs
+from stdiobox.daemon import spawning
+from stdiobox.daemon.core import Core, open_core
+from stdiobox.jobs import runtime as sockets
+from stdiobox.jobs.attachments import Attachments
+from stdiobox.jobs.control import Control
+from stdiobox.jobs.forwarding import PlaceholderSite
+from stdiobox.jobs.mcp_socket import Limits
+from stdiobox.jobs.runtime import Runtime
+from stdiobox.jobs.services import Service
+from stdiobox.provider.served import Lineup
+from stdiobox.refusals import Refusal
+from stdiobox.settings import ConfigError, Settings
+from stdiobox.tasks import beside
+from stdiobox.wire.server import Server, listen
+
+# How long a provider that is not required may keep jobs from the others.
+OPTIONAL_START_SECONDS = 10
+
+_EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+log = logs.get("hold")
+
+
+def hold(args: argparse.Namespace, settings: Settings, lineup: Lineup, lock: int) -> None:
+    runtime = Runtime(args.runtime)
+    with ExitStack() as at_exit:
+        try:
+            runtime.reset()
+            trio.run(_run, args, settings, lineup, at_exit)
+        finally:
+            for remove in runtime.control_socket.unlink, runtime.jobs.rmdir, runtime.run_dir.rmdir:
+                with suppress(OSError):
+                    remove()
+            os.close(lock)
+    log.info("stopped")
+
+
+async def _run(args: argparse.Namespace, settings: Settings, lineup: Lineup, at_exit: ExitStack) -> None:
+    # Cancelling it ends the start, or the serving, whichever is going on.
+    wanted = trio.CancelScope()
+    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with (
+            beside(partial(_cancel_on_signal, signals, wanted)),
+            spawning.open_spawner(args, settings, lineup.providers) as spawner,
+            open_core(settings, spawner) as core,
+            _open_services(core, lineup) as (services, broken),
+            _open_site(args, core, services) as site,
+            beside() as nursery,
+        ):
+            runtime = Runtime(args.runtime)
+            limits = Limits(args.job_idle_timeout_secs, settings.max_message_bytes)
+            guarded = _guarded(core, runtime, lineup)
+            jobs = Attachments(nursery, runtime, services, site, core.journal, limits, guarded)
+            control = Control(jobs, broken, spawner.isolation.value, wanted.cancel, at_exit)
+            with wanted:
+                async with beside() as starts:
+                    await _start(starts, services, lineup.required)
+                    await _serve(control, runtime.control_socket)
+            await jobs.drain(settings.drain_seconds)
+
+
+async def _serve(control: Control, path: Path) -> None:
+    with sockets.listen(path) as listener:
+        log.info("listening", socket=path, version=__version__, uid=os.geteuid())
+        await control.serve(listener)
+
+
+async def _cancel_on_signal(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
+    async for _ in signals:
+        scope.cancel()
+
+
+@asynccontextmanager
+async def _open_services(
+    core: Core, lineup: Lineup
+) -> AsyncIterator[tuple[dict[str, Service], dict[str, Refusal]]]:
+    services, problems = {}, dict(lineup.broken)
+    async with AsyncExitStack() as hosts:
+        for provider in lineup.providers:
+            try:
+                host = await hosts.enter_async_context(core.host(provider))
+                services[provider.name] = Service(host.calls, core.store, core.spawner)
+            except ConfigError as error:
+                problems[provider.name] = error.problems
+        # BOX_SHIELD=required is a promise about the whole daemon.
+        fatal = problems.keys() if not services or core.settings.shield == "required" else lineup.required
+        if lines := [f"{name}: {line}" for name in problems if name in fatal for line in problems[name]]:
+            raise ConfigError(lines)
+        broken = {name: _invalid(lines) for name, lines in problems.items()}
+        for name, fault in broken.items():
+            log.error("provider_unhealthy", provider=name, **fault.as_json())
+        try:
+            yield services, broken
+        finally:
+            # All at once: one after the other, their children could outlast Docker's 10 s.
+            core.spawner.hurry()
+            for service in services.values():
+                service.calls.supervisor.stop_all()
+
+
+def _invalid(problems: list[str]) -> Refusal:
+    return Refusal("provider_invalid", "; ".join(problems), "Mend its directory, then restart the daemon.")
+
+
+async def _start(starts: trio.Nursery, services: dict[str, Service], required: set[str]) -> None:
+    """Side by side. Raises for the first required provider that fails; a slow optional one goes on."""
+    enough = trio.current_time() + OPTIONAL_START_SECONDS
+    settled = {name: trio.Event() for name in services}
+    fatal: list[Refusal] = []
+
+    async def start(service: Service) -> None:
+        if fault := await service.start():
+            log.error("provider_unhealthy", provider=service.name, **fault.as_json())
+            if service.name in required:
+                message = f"The required provider {service.name} did not start. {fault.message}"
+                fatal.append(Refusal(fault.code, message, fault.hint))
+                waiting.cancel()
+        settled[service.name].set()
+
+    with trio.CancelScope() as waiting:
+        for service in services.values():
+            starts.start_soon(start, service)
+        for name, event in settled.items():
+            with trio.move_on_at(math.inf if name in required else enough):
+                await event.wait()
+    if fatal:
+        raise fatal[0]
+
+
+@asynccontextmanager
+async def _open_site(
+    args: argparse.Namespace, core: Core, services: dict[str, Service]
+) -> AsyncIterator[PlaceholderSite]:
+    """A port is opened only when some provider is remote."""
+    if not any(service.kind == "remote" for service in services.values()):
+        yield PlaceholderSite("", core.shield, core.settings)
+        return
+    host, port = args.proxy_listen
+    try:
+        listener = listen(host, port)
+    except OSError as error:
+        raise ConfigError([f"--proxy-listen: cannot listen on {host}:{port}: {error.strerror}"]) from None
+    host, port = _EVERY_ADDRESS.get(host, host), listener.getsockname()[1]
+    core.shield.own_ports.add(port)
+    own_url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    site = PlaceholderSite(args.proxy_url or own_url, core.shield, core.settings)
+    async with beside(Server(listener, site.handle).run):
+        yield site
+
+
+def _guarded(core: Core, runtime: Runtime, lineup: Lineup) -> dict[Path, str]:
+    # A job that could change a descriptor or an installed server would get to run beside the secrets.
+    return {
+        core.settings.data_dir: "the store",
+        runtime.path: "the runtime directory",
+        core.spawner.run_dir.parent: "the held homes",
+        core.settings.cache_dir: "the installed servers",
+        **{provider.directory: f"the provider {provider.name}" for provider in lineup.providers},
+    }

@@ -1,0 +1,231 @@
+"""The short life of a box as root: directories, the install, the spawner, and then `exec` of the wrapper."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import socket
+import stat
+import subprocess
+import sys
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NoReturn
+
+import stdiobox
+from stdiobox import logs
+from stdiobox.kinds import stdio
+from stdiobox.processes import owners
+from stdiobox.processes.handover import Handover, Server, memory_file
+from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID, NoIsolation, Unreachable
+from stdiobox.processes.root import kernel, orphan_cleanup, process_table, run_dir, uids
+from stdiobox.processes.root.protocol import MAX_REQUEST_BYTES
+from stdiobox.processes.root.run_dir import RunDir
+from stdiobox.processes.root.uids import UidRange
+from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.refusals import Refusal
+from stdiobox.settings import SECRET_NAMES, TABLE, ConfigError, Settings
+
+EXIT_INSTALL_FAILED = 3
+WRAPPER_MODULE = "stdiobox.cli.wrapper"
+STORE_FILES = ("box.sqlite3*", "backup")
+
+log = logs.get("launch")
+
+
+def launch(
+    settings: Settings,
+    providers: Sequence[Provider],
+    wrapper_argv: Sequence[str],
+    uid: int,
+    optional: Collection[str],
+    has_store: bool,
+) -> NoReturn:
+    _forget_how_we_were_started()
+    owners.check_dedicated("BOX_DATA_DIR", settings.data_dir)
+    owners.check_dedicated("BOX_CACHE_DIR", settings.cache_dir)
+    owners.check_dedicated("BOX_RUN_DIR", settings.run_dir)
+    with suppress(OSError):
+        owners.make_parents(settings.run_dir)
+    homes = run_dir.claim(str(settings.run_dir))
+    if homes.temporary:
+        hint = "BOX_RUN_DIR must be a directory of this user's, not a link, that no other box is using."
+        log.warning("run_dir_unavailable", wanted=str(settings.run_dir), using=homes.path, hint=hint)
+    with ExitStack() as on_failure:
+        on_failure.callback(homes.release)
+        try:
+            claimed, why_shared = _separate_uids(settings, providers, homes, uid, has_store), ""
+        except NoIsolation as reason:
+            claimed, why_shared = None, _accept_shared_uid(reason, settings, providers)
+        ready, failures = _provide_all(settings, providers, INSTALLER_UID if claimed else None, optional)
+        on_failure.pop_all()
+    if claimed is None:
+        _become_shared_wrapper(settings, wrapper_argv, Handover(homes, ready, failures, None, why_shared))
+    control, spawner_pid = start_spawner(ready, claimed, homes)
+    handover = Handover(homes, ready, failures, spawner_pid)
+    env = _secrets_in_memory(settings, uid) | {"HOME": homes.wrapper_dir}
+    kernel.become(uid)
+    _exec_wrapper([*wrapper_argv, "--spawner-fd", str(control)], handover, env)
+
+
+def _forget_how_we_were_started() -> None:
+    """A supervisor's signal settings outlive `exec`, and a closed stdin would give its number to a lock."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
+def check_installer(settings: Settings, providers: Sequence[Provider]) -> None:
+    """Raises NoIsolation unless uid 10002 can install these; then the cache is handed to it."""
+    locks = {each.server.lock for each in providers if isinstance(each.server, StdioServer)}
+    tools = filter(None, map(shutil.which, ["node", "npm"] if "package-lock.json" in locks else []))
+    try:
+        owners.make_parents(settings.cache_dir)
+        owners.check_reach(INSTALLER_UID, [*owners.our_code(), settings.cache_dir.parent, *map(Path, tools)])
+        owners.give(settings.cache_dir, INSTALLER_UID, 0o755, [each.name for each in providers])
+        for provider in providers:
+            if (directory := settings.cache_dir / provider.name).is_dir() and not directory.is_symlink():
+                owners.give(directory, INSTALLER_UID, 0o755, ["*"])
+    except OSError as error:
+        # The installer meets any other fault too, and explains it; a filled, read-only cache is none.
+        _raise_if_not_permitted(error)
+
+
+def _separate_uids(
+    settings: Settings, providers: Sequence[Provider], homes: RunDir, uid: int, has_store: bool
+) -> UidRange:
+    """Everything is tried before an owner is changed, so that a box that falls back can still work."""
+    programs = [stdio.ready_program(settings, each) for each in providers]
+    for_wrapper = [each.directory / "provider.yaml" for each in providers] + [Path(homes.path)]
+    owners.check_reach(uid, [*owners.our_code(), *for_wrapper, *filter(None, [settings.ca_file])])
+    try:
+        if has_store:
+            owners.make_parents(settings.data_dir)
+            owners.check_reach(uid, [settings.data_dir.parent])
+        claimed = _claim_uids(uid)
+        own_programs = [Path(each.argv[0]) for each in programs if each and os.path.exists(each.argv[0])]
+        owners.check_reach(claimed.first, [*owners.our_code(), Path(homes.path), *own_programs])
+        if None in programs:
+            check_installer(settings, [p for p, ready in zip(providers, programs, strict=True) if not ready])
+        if has_store:
+            owners.give(settings.data_dir, uid, 0o700, STORE_FILES)
+        _close_unused(settings, uid)
+        os.chown(homes.wrapper_dir, uid, uid)
+    except OSError as error:
+        _raise_if_not_permitted(error)
+        raise
+    return claimed
+
+
+def _close_unused(settings: Settings, uid: int) -> None:
+    """The image leaves both open for `--user`. What a child wrote there would outlive its slot."""
+    with suppress(OSError):
+        owners.give(settings.cache_dir, INSTALLER_UID, 0o755, [])
+    with suppress(OSError):
+        if settings.data_dir.stat().st_mode & stat.S_IWOTH:
+            owners.give(settings.data_dir, uid, 0o700, [])
+
+
+def _claim_uids(wrapper_uid: int) -> UidRange:
+    # A box in a container does not see our lock, and will use the first range for its next child.
+    contained = any(map(process_table.in_container, process_table.of_uids({WRAPPER_UID})))
+    if claimed := uids.claim(avoid=[wrapper_uid, uids.FIRST_UID] if contained else [wrapper_uid]):
+        return claimed
+    raise NoIsolation(f"no range of {uids.RANGE_SIZE} uids from {uids.FIRST_UID} up is unused")
+
+
+def _raise_if_not_permitted(error: OSError) -> None:
+    """Only a missing right is a reason to share a uid; a full disk is not. EINVAL is an unmapped uid."""
+    if isinstance(error, PermissionError) or error.errno == errno.EINVAL:
+        raise NoIsolation(
+            f"the box cannot set up {error.filename} ({error.strerror}); "
+            "it needs the capabilities CHOWN, DAC_OVERRIDE and FOWNER"
+        ) from None
+
+
+def _accept_shared_uid(reason: NoIsolation, settings: Settings, providers: Sequence[Provider]) -> str:
+    # In the image that is a slip in a mount, which must not cost the isolation.
+    if isinstance(reason, Unreachable) and process_table.we_are_the_container():
+        raise ConfigError([str(reason)]) from None
+    if not all(stdio.ready_program(settings, each) for each in providers):
+        log.warning("install_isolation_unavailable", reason=str(reason))
+    return str(reason)
+
+
+def _provide_all(
+    settings: Settings, providers: Sequence[Provider], installer_uid: int | None, optional: Collection[str]
+) -> tuple[dict[str, Server], dict[str, tuple[str, str, str]]]:
+    ready, failures = {}, {}
+    for provider in providers:
+        try:
+            ready[provider.name] = stdio.provide(settings, provider, installer_uid)
+        except Refusal as refusal:
+            if provider.name not in optional:
+                sys.exit(EXIT_INSTALL_FAILED)
+            failures[provider.name] = (refusal.code, refusal.message, refusal.hint)
+    return ready, failures
+
+
+def start_spawner(ready: dict[str, Server], claimed: UidRange, homes: RunDir) -> tuple[int, int]:
+    """A fresh interpreter with an empty environment: nothing that `launch` has read is in its memory."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_REQUEST_BYTES)
+    pipe = None
+    if not process_table.we_are_the_container():
+        pipe = orphan_cleanup.engage(_lean_python("orphan_cleanup"), claimed, homes)
+    plan = {
+        "programs": {name: server.program for name, server in ready.items()},
+        "uids": claimed,
+        "run_dir": homes,
+        "control": theirs.fileno(),
+        "undertaker": pipe,
+    }
+    with theirs:
+        spawner = subprocess.Popen(
+            _lean_python("spawner"),
+            env={},
+            cwd="/",
+            stdin=memory_file(json.dumps(plan).encode(), inheritable=False),
+            stdout=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno(), claimed.lock, homes.lock, *filter(None, [pipe])],
+            start_new_session=True,
+        )
+    ours.set_inheritable(True)
+    return ours.detach(), spawner.pid
+
+
+def _lean_python(module: str) -> list[str]:
+    code = (
+        f"import sys; sys.path.append(sys.argv[1]); from stdiobox.processes.root.{module} import main; main()"
+    )
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, str(Path(stdiobox.__file__).parent.parent)]
+
+
+def _secrets_in_memory(settings: Settings, uid: int) -> dict[str, str]:
+    """A `<NAME>_FILE` may be root's alone, or a pipe, so the wrapper gets a copy that only it can open."""
+    env = {}
+    for row in TABLE:
+        if row.name in SECRET_NAMES and os.environ.get(f"{row.name}_FILE"):
+            fd = memory_file(getattr(settings, row.attribute).reveal().encode(), inheritable=True)
+            os.fchown(fd, uid, -1)
+            env[f"{row.name}_FILE"] = f"/proc/self/fd/{fd}"
+    return env
+
+
+def _become_shared_wrapper(settings: Settings, wrapper_argv: Sequence[str], handover: Handover) -> NoReturn:
+    with suppress(OSError):
+        settings.data_dir.chmod(0o700)
+    os.set_inheritable(handover.run_dir.lock, True)
+    _exec_wrapper(
+        [*wrapper_argv, "--spawner", "inline"], handover, _secrets_in_memory(settings, os.geteuid())
+    )
+
+
+def _exec_wrapper(arguments: Sequence[str], handover: Handover, env: dict[str, str]) -> NoReturn:
+    argv = [sys.executable, "-P", "-m", WRAPPER_MODULE, *arguments, "--handover-fd", str(handover.write())]
+    sys.stderr.flush()
+    os.execve(sys.executable, argv, os.environ | env)

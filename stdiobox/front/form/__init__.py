@@ -1,0 +1,1 @@
+"""The pages under `/creds/`, where people enter secrets."""

@@ -1,0 +1,106 @@
+"""What a request to the one-time form must show, apart from a live link. No I/O."""
+
+import hmac
+import re
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import parse_qsl, urlsplit
+
+from stdiobox.accounts import fields
+from stdiobox.egress.addresses import DEFAULT_PORTS
+from stdiobox.front.auth.gate import host_name
+from stdiobox.provider.descriptor import Variant
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+
+NONCE_BYTES = 32
+MEDIA_TYPE = "application/x-www-form-urlencoded"
+
+_NONCE = re.compile(r"[A-Za-z0-9_-]{43}")
+
+
+class Unacceptable(Exception):
+    """A post that the vendor will never see. `advice` is for the page and quotes no value."""
+
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.advice = advice
+
+
+class FormRules:
+    def __init__(self, public_base_url: str, csrf_key: bytes) -> None:
+        url = urlsplit(public_base_url)
+        self._host = _as_browsers_write(url.hostname or "")
+        port = "" if url.port in (None, DEFAULT_PORTS.get(url.scheme)) else f":{url.port}"
+        self._origin = f"{url.scheme}://{self._host}{port}"
+        self._csrf_key = csrf_key
+        # Only `dev` has an http address, and Safari drops a Secure cookie even from localhost.
+        self._cookie, self._secure = (
+            ("box_form", "") if url.scheme == "http" else ("__Host-box_form", " Secure;")
+        )
+
+    def is_directed_here(self, headers: Mapping[str, str]) -> bool:
+        forwarded = headers.get("x-forwarded-host")
+        if forwarded is not None and host_name(forwarded) != self._host:
+            return False
+        return host_name(headers.get("host", "")) in ("127.0.0.1", "localhost", self._host)
+
+    def nonce_for(self, headers: Mapping[str, str]) -> str:
+        """A browser keeps the nonce it has, so that a second tab does not spoil the first."""
+        return self._sent_nonce(headers) or secrets.token_urlsafe(NONCE_BYTES)
+
+    def cookie(self, nonce: str) -> str:
+        return f"{self._cookie}={nonce};{self._secure} HttpOnly; SameSite=Strict; Path=/"
+
+    def csrf(self, token: str, nonce: str) -> str:
+        """Good for one link in one browser, at every replica."""
+        return hmac.digest(self._csrf_key, f"{token}|{nonce}".encode(), "sha256").hex()
+
+    def typed_secrets(
+        self, token: str, variant: Variant, headers: Mapping[str, str], body: bytes
+    ) -> dict[str, Secret]:
+        """The secrets of a post that passes every rule, in the order in which they are tried."""
+        if headers.get("origin") != self._origin:
+            raise Unacceptable("origin", f"The address of the page has to begin with {self._origin}.")
+        if (nonce := self._sent_nonce(headers)) is None:
+            raise Unacceptable("cookie", "This page needs a cookie; allow cookies for it.")
+        posted = _parse(headers.get("content-type", ""), body)
+        if not hmac.compare_digest(posted.pop("csrf", "").encode(), self.csrf(token, nonce).encode()):
+            raise Unacceptable("csrf", "It may have been opened again in another tab.")
+        if posted.keys() != {field.name for field in variant.secret_fields}:
+            raise Unacceptable("fields")
+        try:
+            return {
+                each.name: Secret(fields.checked(each, posted[each.name])) for each in variant.secret_fields
+            }
+        except Refusal as refusal:
+            raise Unacceptable("value", refusal.message) from None
+
+    def _sent_nonce(self, headers: Mapping[str, str]) -> str | None:
+        # Not http.cookies: it gives up on the whole header when a neighbour's cookie is odd.
+        pairs = (pair.strip().partition("=") for pair in headers.get("cookie", "").split(";"))
+        return next(
+            (value for name, _, value in pairs if name == self._cookie and _NONCE.fullmatch(value)), None
+        )
+
+
+def _parse(content_type: str, body: bytes) -> dict[str, str]:
+    if content_type.partition(";")[0].strip().lower() != MEDIA_TYPE:
+        raise Unacceptable("media_type")
+    try:
+        pairs = parse_qsl(body.decode(), keep_blank_values=True, strict_parsing=True, errors="strict")
+    except ValueError:
+        raise Unacceptable("encoding") from None
+    if len(posted := dict(pairs)) < len(pairs):
+        raise Unacceptable("fields")
+    return posted
+
+
+def _as_browsers_write(host: str) -> str:
+    if ":" in host:
+        return f"[{host}]"
+    with suppress(UnicodeError):
+        return host.encode("idna").decode()
+    return host

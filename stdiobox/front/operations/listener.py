@@ -1,0 +1,97 @@
+"""The operations listener: `/metrics` and the WebSocket `/events`, on Hypercorn, behind its own token."""
+
+import os
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+import trio
+from hypercorn.config import Config
+from hypercorn.trio import serve
+
+from stdiobox import logs
+from stdiobox.calls import CallPath
+from stdiobox.front import creds_tools
+from stdiobox.front.auth.gate import UNAUTHORIZED, Bearer
+from stdiobox.front.operations.events import Events, Watcher
+from stdiobox.front.operations.metrics import Metrics
+from stdiobox.settings import Settings
+from stdiobox.tasks import beside
+from stdiobox.wire.http import JSON, Headers
+
+RESTART_SECONDS = 1
+# A watcher has nothing to say.
+MAX_WATCHER_MESSAGE_BYTES = 1024
+PROMETHEUS_TEXT = (("Content-Type", "text/plain; version=0.0.4; charset=utf-8"),)
+
+Receive = Callable[[], Awaitable[Any]]
+Send = Callable[[Any], Awaitable[None]]
+
+log = logs.get("operations")
+
+
+class Operations:
+    """An ASGI application."""
+
+    def __init__(self, bearer: Bearer, metrics: Metrics, events: Events) -> None:
+        self._bearer = bearer
+        self._metrics = metrics
+        self._events = events
+
+    async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            while True:
+                await send({"type": (await receive())["type"] + ".complete"})
+        reply = partial(_reply, send, "http" if scope["type"] == "http" else "websocket.http")
+        if not self._bearer.accepts(dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")):
+            await reply(UNAUTHORIZED.status, UNAUTHORIZED.body, UNAUTHORIZED.headers)
+        elif (scope.get("method"), scope["path"]) == ("GET", "/metrics"):
+            await reply(200, self._metrics.render(), PROMETHEUS_TEXT)
+        elif (scope["type"], scope["path"]) != ("websocket", "/events"):
+            await reply(404, b'{"error":"not_found"}', JSON)
+        elif self._events.full:
+            await reply(503, b'{"error":"too_many_watchers"}', JSON)
+        else:
+            with self._events.watch() as watcher:
+                await send({"type": "websocket.accept"})
+                async with beside(partial(_relay, watcher, send)):
+                    while (await receive())["type"] != "websocket.disconnect":
+                        pass
+
+
+@asynccontextmanager
+async def open_operations(
+    listener: socket.socket, settings: Settings, calls: CallPath
+) -> AsyncIterator[None]:
+    metrics = Metrics(calls, creds_tools.NAMES, settings.replay_max_entries)
+    events = Events(calls.sub_hash)
+    calls.journal.observers += (metrics.observe, events.observe)
+    async with beside(partial(_serve, listener, Operations(Bearer(settings.ops_token), metrics, events))):
+        yield
+
+
+async def _serve(listener: socket.socket, application: Operations) -> None:
+    """Whatever a connection does to Hypercorn, the calls go on."""
+    while True:
+        config = Config()
+        config.bind = [f"fd://{os.dup(listener.fileno())}"]
+        config.errorlog, config.include_server_header, config.graceful_timeout = None, False, 0
+        config.websocket_max_message_size = MAX_WATCHER_MESSAGE_BYTES
+        try:
+            await serve(application, config, mode="asgi")
+        except Exception as error:
+            log.bug("operations_listener_failed", error)
+        await trio.sleep(RESTART_SECONDS)
+
+
+async def _relay(watcher: Watcher, send: Send) -> None:
+    while True:
+        await send({"type": "websocket.send", "text": await watcher.next_message()})
+
+
+async def _reply(send: Send, kind: str, status: int, body: bytes, headers: Headers) -> None:
+    encoded = [(name.lower().encode(), value.encode()) for name, value in headers]
+    await send({"type": f"{kind}.response.start", "status": status, "headers": encoded})
+    await send({"type": f"{kind}.response.body", "body": body})

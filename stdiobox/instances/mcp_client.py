@@ -1,0 +1,305 @@
+"""MCP toward a child over its pipes: our own ids, each answer to its one asker, and either era."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from math import inf
+from typing import Any
+
+import trio
+from msgspec import Raw
+
+from stdiobox.instances.stderr import ChildLog
+from stdiobox.refusals import Refusal
+from stdiobox.wire import direct, eras, jsonrpc, lossless_json, repair
+from stdiobox.wire.jsonrpc import Members, Message, RpcError, encode
+from stdiobox.wire.lines import LineFramer, Overlong
+
+LINES_PER_TURN = 64
+# No timeout is shorter, so a look this often meets each deadline in time to wait for it.
+DEADLINE_LOOK_SECONDS = 1
+# A child's id is echoed, so with the outbox's bound this limits what waits for a child that does not read.
+MAX_ECHOED_ID_BYTES = 1024
+
+# Runs in the reader's task, so it must neither wait nor raise.
+Progress = Callable[[Members], None]
+MAX_STATE_ROUNDS = 10
+STATE_ROUND_SECONDS = 0.05
+MAX_TOOL_PAGES = 10_000
+
+_ENVELOPE = {
+    eras.VERSION_KEY: eras.STATELESS_VERSION,
+    eras.CAPABILITIES_KEY: {},
+    eras.CLIENT_INFO_KEY: eras.BOX_INFO,
+}
+
+
+@dataclass(slots=True)
+class _Pending:
+    progress: Progress | None
+    deadline: float
+    answer: Message | None = None
+    done: trio.Event = field(default_factory=trio.Event)
+
+
+class Peer:
+    def __init__(self, stdin: int, stdout: int, log: ChildLog, max_line_bytes: int) -> None:
+        self.outbox = direct.Outbox(stdin)
+        self.on_notification: dict[str, Callable[[bytes], None]] = {}
+        # Counts the child's messages: any of them proves it alive.
+        self.heard = 0
+        self.closed = trio.Event()
+        self.reason: Refusal | None = None
+        self._stdout = stdout
+        self._log = log
+        self._max_line_bytes = max_line_bytes
+        self._ids = count(1)
+        self._pending: dict[bytes, _Pending] = {}
+
+    async def request(self, method: str, params: bytes) -> bytes:
+        """The raw, unmasked result. Raises the child's RpcError, or the Refusal that closed the link."""
+        return await self.exchange(self.next_id(), method, params)
+
+    def next_id(self) -> int:
+        return next(self._ids)
+
+    async def exchange(
+        self, id: int, method: str, params: bytes, progress: Progress | None = None, deadline: float = inf
+    ) -> bytes:
+        """`progress` gets the notifications whose token is `id`. Raises trio.TooSlowError at the deadline."""
+        self._raise_if_closed()
+        line = jsonrpc.as_line(jsonrpc.request(id, method, params))
+        self.outbox.put(line)
+        key = b"%d" % id
+        self._pending[key] = pending = _Pending(progress, deadline)
+        try:
+            await pending.done.wait()
+        finally:
+            unanswered = self._pending.pop(key, None) is not None
+            if unanswered and not self.outbox.withdraw(line) and method == "tools/call":
+                self.notify("notifications/cancelled", {"requestId": id})
+        if (answer := pending.answer) is None:
+            self._raise_if_closed()
+            raise trio.TooSlowError
+        if answer.error and answer.error != jsonrpc.NULL:
+            raise jsonrpc.read_error(answer.error)
+        return bytes(answer.result)
+
+    @property
+    def first_deadline(self) -> float:
+        return min((each.deadline for each in self._pending.values() if not each.done.is_set()), default=inf)
+
+    async def enforce_deadlines(self) -> None:
+        # One timer for the link: a cancel scope for each call would cost a twentieth of a small one.
+        while True:
+            await trio.sleep_until(min(self.first_deadline, trio.current_time() + DEADLINE_LOOK_SECONDS))
+            for pending in self._pending.values():
+                if pending.deadline <= trio.current_time():
+                    pending.done.set()
+
+    def notify(self, method: str, params: object) -> None:
+        self._send(jsonrpc.notification(method, params))
+
+    def close(self, reason: Refusal) -> None:
+        """Fail every request, now and later. The first reason stands."""
+        self.reason = self.reason or reason
+        self.closed.set()
+        while self._pending:
+            self._pending.popitem()[1].done.set()
+
+    async def read(self) -> None:
+        """Returns at the end of the child's stdout."""
+        framer = LineFramer(self._max_line_bytes)
+        while data := await direct.receive(self._stdout):
+            for number, line in enumerate(framer.feed(data), 1):
+                self._take(line)
+                if number % LINES_PER_TURN == 0:
+                    await trio.lowlevel.checkpoint()
+        for line in framer.finish():
+            self._take(line)
+
+    def _take(self, line: bytes | Overlong) -> None:
+        # The id of a line that cannot be read may come last, so nobody knows whose answer it was.
+        if isinstance(line, Overlong):
+            self.close(_unreadable(f"is longer than {self._max_line_bytes} bytes (BOX_MAX_MESSAGE_BYTES)"))
+            return
+        try:
+            message, nulled = _read(line)
+        except RpcError:
+            self._log.noise(line)
+        except RecursionError:
+            self.close(_unreadable("is nested too deeply"))
+        else:
+            if nulled:
+                self._log.warning("non_finite_number_replaced: NaN or Infinity was delivered as null")
+            self.heard += 1
+            self._dispatch(message)
+
+    def _dispatch(self, message: Message) -> None:
+        if not message.method:
+            if (pending := self._pending.pop(bytes(message.id).strip(b'"'), None)) is not None:
+                pending.answer = message
+                pending.done.set()
+        elif len(message.id) > MAX_ECHOED_ID_BYTES:
+            self._log.warning(f"request_skipped: its id is longer than {MAX_ECHOED_ID_BYTES} bytes")
+        elif message.id and message.method == "ping":
+            self._send(jsonrpc.response(message.id, b"{}"))
+        elif message.id:
+            refused = RpcError(jsonrpc.METHOD_NOT_FOUND, "This client has no capabilities.")
+            self._send(jsonrpc.error_response(message.id, refused))
+        elif message.method == "notifications/progress":
+            params = jsonrpc.members(message.params) or {}
+            pending = self._pending.get(bytes(params.get("progressToken", b"")).strip(b'"'))
+            if pending is not None and pending.progress is not None:
+                pending.progress(params)
+        elif (listener := self.on_notification.get(message.method)) is not None:
+            listener(bytes(message.params))
+
+    def _send(self, message: bytes) -> None:
+        if self.reason is None and not self.outbox.full:
+            self.outbox.put(jsonrpc.as_line(message))
+
+    def _raise_if_closed(self) -> None:
+        if (reason := self.reason) is not None:
+            # A new one for each asker: an exception collects the traceback of whoever raises it.
+            raise Refusal(reason.code, reason.message, reason.hint, **reason.extra)
+
+
+def _read(line: bytes) -> tuple[Message, bool]:
+    """As `repair.read`. An ill-formed answer still goes to its asker, who would else wait for the timeout."""
+    try:
+        return repair.read(line)
+    except RpcError:
+        found = jsonrpc.members(line) or {}
+        is_answer = "id" in found and found.get("method", jsonrpc.NULL) == jsonrpc.NULL
+        if not is_answer or jsonrpc.string(found.get("jsonrpc")) != "2.0":
+            raise
+    result, error = (found.get(key, jsonrpc.NULL) for key in ("result", "error"))
+    return Message(id=found["id"], result=result, error=error), False
+
+
+def _unreadable(fault: str) -> Refusal:
+    return Refusal(
+        "upstream_error",
+        f"The server wrote a message that {fault}, and is being restarted.",
+        "The call may have run. Ask for less data, or ask the operator to raise the limit.",
+    )
+
+
+@dataclass(slots=True)
+class ToolCall:
+    """`name` is the child's own. `meta` is the caller's `_meta`, of either era."""
+
+    name: str
+    arguments: bytes | None = None
+    meta: Mapping[str, Raw] = field(default_factory=dict)
+    progress: Progress | None = None
+
+
+class Link(Peer):
+    era = eras.Era.HANDSHAKE
+    # The child's answer to the handshake, unmasked.
+    greeting = b"{}"
+
+    async def handshake(self) -> None:
+        # `initialize` goes first: some servers fix their era on the first request, and others hate a probe.
+        opening = {
+            "protocolVersion": eras.HANDSHAKE_VERSIONS[-1],
+            "capabilities": {},
+            "clientInfo": eras.BOX_INFO,
+        }
+        try:
+            self.greeting = await self.request("initialize", encode(opening))
+        except RpcError as refused:
+            self.era = eras.Era.STATELESS
+            try:
+                self.greeting = await self.request("server/discover", self._params({}))
+            except RpcError:
+                raise refused from None
+        else:
+            self.notify("notifications/initialized", {})
+
+    async def ping(self) -> None:
+        with suppress(RpcError):
+            await self.request(
+                "ping" if self.era is eras.Era.HANDSHAKE else "server/discover", self._params({})
+            )
+
+    async def call_tool(self, call: ToolCall, progress: Progress | None, deadline: float) -> bytes:
+        """The raw, unmasked result. `progress` stands in for the call's own."""
+        params: dict[str, object] = {"name": call.name, "arguments": Raw(call.arguments or b"{}")}
+        meta: dict[str, object] = {
+            key: value
+            for key, value in call.meta.items()
+            if key != "progressToken" and not key.startswith(eras.RESERVED)
+        }
+        for round in range(MAX_STATE_ROUNDS):
+            id = self.next_id()
+            if progress is not None:
+                meta["progressToken"] = id
+            result = await self.exchange(id, "tools/call", self._params(params, meta), progress, deadline)
+            found = _tool_result(result)
+            kind = jsonrpc.string(found.get("resultType")) or "complete"
+            if kind != "input_required":
+                if kind != "complete" and "content" not in found:
+                    raise _unusable("has a resultType that the box does not know")
+                return result
+            if jsonrpc.members(found.get("inputRequests")) or "requestState" not in found:
+                raise _unusable("asks for input from the caller, which the box cannot give")
+            params["requestState"] = found["requestState"]
+            await trio.sleep(STATE_ROUND_SECONDS * round)
+        raise _unusable(f"was still not complete after {MAX_STATE_ROUNDS} rounds")
+
+    async def list_tools(self) -> list[dict[str, Any]]:
+        """Every page. Raises Refusal."""
+        tools: list[dict[str, Any]] = []
+        cursors: set[str] = set()
+        params: dict[str, object] = {}
+        size = 0
+        while len(cursors) < MAX_TOOL_PAGES and size <= self._max_line_bytes:
+            try:
+                raw = await self.request("tools/list", self._params(params))
+            except RpcError as error:
+                raise _unusable(f"to tools/list is the error {error.code}") from None
+            listed, cursor = _tool_page(raw)
+            tools += listed
+            size += len(raw)
+            if not cursor:
+                return tools
+            if cursor in cursors:
+                raise _unusable("to tools/list repeats a cursor")
+            cursors.add(cursor)
+            params = {"cursor": cursor}
+        raise _unusable(f"to tools/list passes {MAX_TOOL_PAGES} pages or {self._max_line_bytes} bytes")
+
+    def _params(self, params: dict[str, object], meta: dict[str, object] | None = None) -> bytes:
+        if self.era is eras.Era.STATELESS:
+            meta = {**(meta or {}), **_ENVELOPE}
+        return encode({**params, "_meta": meta} if meta else params)
+
+
+def _tool_result(raw: bytes) -> Members:
+    found = jsonrpc.members(raw) if raw.startswith(b"{") else None
+    if found is None or ("content" in found and jsonrpc.first_byte(found["content"]) != b"["):
+        raise _unusable("is not a tool result")
+    return found
+
+
+def _tool_page(raw: bytes) -> tuple[list[dict[str, Any]], str | None]:
+    with suppress(ValueError):
+        match page := lossless_json.loads(raw):
+            case {"tools": list(tools)} if all(
+                isinstance(t, dict) and isinstance(t.get("name"), str) for t in tools
+            ):
+                if isinstance(cursor := page.get("nextCursor"), str | None):
+                    return tools, cursor
+    raise _unusable("to tools/list is not a list of named tools")
+
+
+def _unusable(fault: str) -> Refusal:
+    return Refusal(
+        "upstream_error",
+        f"The server's answer {fault}.",
+        "This is the server's doing; tell the box's operator.",
+    )

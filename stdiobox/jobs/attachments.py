@@ -1,0 +1,183 @@
+"""The jobs that are attached now. An id stays taken until nothing of its job remains."""
+
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import trio
+
+from stdiobox import logs
+from stdiobox.jobs import runtime as sockets
+from stdiobox.jobs.forwarding import PlaceholderSite
+from stdiobox.jobs.job import Job, Order, check_apart
+from stdiobox.jobs.mcp_socket import Endpoint, Limits
+from stdiobox.jobs.runtime import Runtime
+from stdiobox.jobs.services import Service
+from stdiobox.kinds.cli.calls import JobRoot
+from stdiobox.processes.root import trees
+from stdiobox.refusals import Refusal
+from stdiobox.store.audit_writer import Journal
+from stdiobox.store.records import AuditRow
+
+MAX_JOBS = 1000
+OPERATOR = "cli:holderctl"
+
+log = logs.get("jobs")
+
+
+@dataclass(frozen=True)
+class _Attachment:
+    job: Job
+    listeners: Mapping[str, socket.socket]
+    connections: set[socket.socket] = field(default_factory=set)
+
+
+@dataclass
+class Attachments:
+    nursery: trio.Nursery
+    runtime: Runtime
+    services: Mapping[str, Service]
+    site: PlaceholderSite
+    journal: Journal
+    limits: Limits
+    # The directories that no job root may overlap, and what each is.
+    guarded: Mapping[Path, str]
+    _live: dict[str, _Attachment] = field(default_factory=dict)
+
+    async def attach(self, order: Order) -> dict[str, Any]:
+        root = JobRoot(Path(order.job_root))
+        # Nothing waits between the check of the id and taking it, so of two at once exactly one wins.
+        try:
+            self._check(order, root.path)
+            attachment = _Attachment(Job(order, root), self._listen(order.job_id))
+        except BaseException:
+            await root.aclose()
+            raise
+        self._live[order.job_id] = attachment
+        self.nursery.start_soon(self._run, attachment)
+        self._note("job_attached", attachment.job)
+        return self._describe(attachment.job)
+
+    async def detach(self, job_id: str) -> None:
+        if (attachment := self._live.get(job_id)) is None:
+            message = "No job with that id is attached; its time limit may have passed."
+            raise Refusal("job_not_found", message, "`holderctl status` lists the jobs.")
+        attachment.job.scope.cancel()
+        await attachment.job.gone.wait()
+
+    async def drain(self, seconds: float) -> None:
+        """Give the running calls this long, then detach every job."""
+        jobs = [attachment.job for attachment in self._live.values()]
+        log.info("draining", seconds=seconds, jobs=len(jobs))
+        for job in jobs:
+            job.wind_down(seconds)
+        for job in jobs:
+            await job.gone.wait()
+
+    def status(self) -> list[dict[str, Any]]:
+        return [
+            {**_facts(each.job), "connections": len(each.connections), "detaching": each.job.ended}
+            for _, each in sorted(self._live.items())
+        ]
+
+    def _check(self, order: Order, root: Path) -> None:
+        if order.job_id in self._live:
+            message = f"The job {order.job_id} is attached already."
+            raise Refusal("job_exists", message, "Detach it first, or choose another id.")
+        if len(self._live) >= MAX_JOBS:
+            raise Refusal("too_many_jobs", f"{MAX_JOBS} jobs are attached.", "Detach those that have ended.")
+        check_apart(root, self.guarded)
+        for name in self.services:
+            path = self.runtime.job_socket(order.job_id, name)
+            sockets.check_socket_path(path, "Use a shorter job id, or a shorter --runtime directory.")
+
+    def _listen(self, job_id: str) -> dict[str, socket.socket]:
+        listeners = {}
+        try:
+            with ExitStack() as undo:
+                (self.runtime.jobs / job_id).mkdir(0o700)
+                undo.callback(lambda: trees.remove(self._set_aside(job_id)))
+                for name in self.services:
+                    path = self.runtime.job_socket(job_id, name)
+                    path.parent.mkdir(0o700)
+                    listeners[name] = undo.enter_context(sockets.listen(path))
+                undo.pop_all()
+        except OSError as error:
+            message = f"The job's sockets cannot be made in {self.runtime.jobs}: {error.strerror}."
+            raise Refusal(
+                "runtime_unusable", message, "Check its disk, and the limit of open files."
+            ) from None
+        return listeners
+
+    async def _run(self, attachment: _Attachment) -> None:
+        job = attachment.job
+        try:
+            with job.scope:
+                async with trio.open_nursery() as tasks:
+                    for name, listener in attachment.listeners.items():
+                        endpoint = Endpoint(job, self.services[name], self.limits, attachment.connections)
+                        tasks.start_soon(endpoint.serve, listener)
+        except Exception as error:
+            log.bug("job_failed", error, job=job.order.job_id)
+        finally:
+            job.scope.cancel()
+            with trio.CancelScope(shield=True):
+                await self._clear(attachment)
+
+    async def _clear(self, attachment: _Attachment) -> None:
+        job = attachment.job
+        for listener in attachment.listeners.values():
+            listener.close()
+        await self.site.revoke(job)
+        await job.root.aclose()
+        try:
+            await trio.to_thread.run_sync(trees.remove, self._set_aside(job.order.job_id))
+        except OSError as error:
+            log.warning("job_sockets_not_removed", job=job.order.job_id, reason=error.strerror)
+        del self._live[job.order.job_id]
+        self._note("job_expired" if job.expired else "job_detached", job)
+        job.gone.set()
+
+    def _set_aside(self, job_id: str) -> Path:
+        """The old sandbox may still have the directory mounted, so a new job of this id must not get it."""
+        return (self.runtime.jobs / job_id).rename(self.runtime.jobs / f".gone-{os.urandom(8).hex()}")
+
+    def _describe(self, job: Job) -> dict[str, Any]:
+        paths = {name: str(self.runtime.job_socket(job.order.job_id, name)) for name in self.services}
+        endpoints = {
+            name: {"socket": paths[name], **(self.site.grant(job, each) if each.kind == "remote" else {})}
+            for name, each in self.services.items()
+        }
+        tools = [name for each in self.services.values() for name in each.calls.catalog.tools]
+        warnings = list(job.order.doubts(job.root.path, tools))
+        return {
+            **_facts(job),
+            **(next(iter(endpoints.values())) if len(endpoints) == 1 else {}),
+            "endpoints": endpoints,
+            "mcpServers": {
+                name: {"command": "tool-mcp-bridge", "args": ["--socket", path]}
+                for name, path in paths.items()
+            },
+            **({"warnings": warnings} if warnings else {}),
+        }
+
+    def _note(self, event: Literal["job_attached", "job_detached", "job_expired"], job: Job) -> None:
+        log.info(event, job=job.order.job_id)
+        detail = {"action": event, "job": job.order.job_id, "as": job.caller.sub, "tools": job.order.tools}
+        self.journal.record(AuditRow("admin", "ok", sub=OPERATOR, detail=detail))
+
+
+def _facts(job: Job) -> dict[str, Any]:
+    return {
+        "job_id": job.order.job_id,
+        "job_root": str(job.root.path),
+        "subject": job.caller.sub,
+        "roles": job.caller.roles,
+        "tools": job.order.tools or ("*",),
+        "attached_at": job.attached_at,
+        "expires_at": job.expires_at,
+    }

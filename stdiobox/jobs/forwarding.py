@@ -1,0 +1,243 @@
+"""The HTTP endpoint at which a job's placeholder stands in for a remote provider's secret."""
+
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+import trio
+
+from stdiobox.egress import placeholders, relay
+from stdiobox.egress.addresses import UrlRefused, parse_url
+from stdiobox.egress.fetch import auth_header
+from stdiobox.egress.policy import Blocked, address, refused
+from stdiobox.egress.replies import Reply, vendor_failed
+from stdiobox.egress.shield import Shield
+from stdiobox.jobs import message_filter
+from stdiobox.jobs.job import Job
+from stdiobox.jobs.message_filter import Outgoing
+from stdiobox.jobs.services import Service
+from stdiobox.provider.account import Account
+from stdiobox.provider.catalog import Tool
+from stdiobox.provider.descriptor import RemoteServer
+from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
+from stdiobox.wire import eras, jsonrpc, sse
+from stdiobox.wire.eras import Request
+from stdiobox.wire.http import JSON, Exchange, HttpError, PeerGone
+from stdiobox.wire.jsonrpc import RpcError
+
+# The placeholder tells job and provider, so one path serves all.
+PATH = "/mcp"
+METHODS = ("POST", "GET", "DELETE")
+EXCHANGES_PER_JOB = 128
+
+
+class Forwarder:
+    """One attachment's way to one remote provider. It speaks in the vendor's own names for tools."""
+
+    def __init__(self, job: Job, service: Service, shield: Shield, settings: Settings) -> None:
+        assert isinstance(service.calls.provider.server, RemoteServer)
+        self.job = job
+        self.placeholder = placeholders.mint()
+        self._server = service.calls.provider.server
+        self._calls = service.calls
+        self._shield = shield
+        self._settings = settings
+        self._published = {tool.child_name: name for name, tool in service.calls.catalog.tools.items()}
+        self._relay: tuple[str, relay.Relay] | None = None
+        self._closing = AsyncExitStack()
+
+    async def handle(self, exchange: Exchange) -> None:
+        """Raises Blocked, Refusal or RpcError for the caller to word."""
+        outgoing = Outgoing(b"", None)
+        if exchange.method == "POST":
+            body = await exchange.body(self._settings.max_message_bytes)
+            outgoing = message_filter.read_outgoing(body, exchange.headers)
+        if outgoing.request and outgoing.request.method == "tools/call":
+            with self.job.calling():
+                await self._call(exchange, outgoing, outgoing.request)
+            return
+        route = await self._calls.directory.route(self.job.caller, await self._calls.admission.revision())
+        with exchange.cancel_on_hangup():
+            await self._forward(exchange, outgoing, route.account)
+
+    async def aclose(self) -> None:
+        await self._closing.aclose()
+
+    async def _call(self, exchange: Exchange, outgoing: Outgoing, request: Request) -> None:
+        """The call path decides and audits. Its own refusals are results, as on the socket."""
+        name, arguments = eras.read_tool_call(request)
+        # A name that the vendor does not have must not pass for the published name of another tool.
+        tool = self._published.get(name) or (
+            f"{name} (at the vendor)" if name in self._calls.catalog.tools else name
+        )
+        attempt = _Attempt()
+        with exchange.cancel_on_hangup():
+            perform = partial(self._perform, exchange, outgoing, attempt)
+            result = await self._calls.run(self.job.call(request, tool, arguments, None), perform)
+        if attempt.blocked:
+            raise attempt.blocked
+        if not attempt.relayed:
+            reply = jsonrpc.response(request.id, eras.tool_result(request.era, result))
+            await (
+                exchange.end(sse.encode(reply)) if exchange.streaming else exchange.reply(200, reply, JSON)
+            )
+
+    async def _perform(
+        self, exchange: Exchange, outgoing: Outgoing, attempt: "_Attempt", account: Account, _: Tool
+    ) -> bytes:
+        seconds = self._settings.call_timeout_seconds
+        try:
+            with trio.fail_after(seconds):
+                answer = await self._forward(exchange, outgoing, account)
+        except trio.TooSlowError:
+            message = f"The vendor did not answer within {seconds} seconds."
+            raise Refusal("upstream_timeout", message, "The call may have run.") from None
+        except Blocked as blocked:
+            attempt.blocked = blocked
+            raise Refusal("upstream_error", blocked.reason, reason=blocked.code) from None
+        except PeerGone:
+            attempt.blocked = PeerGone()
+            raise Refusal("upstream_error", "The job hung up.", reason="job_hung_up") from None
+        attempt.relayed = True
+        if answer is None or not answer.result or jsonrpc.members(answer.result) is None:
+            raise Refusal("upstream_error", "The vendor gave no result.")
+        return bytes(answer.result)
+
+    async def _forward(
+        self, exchange: Exchange, outgoing: Outgoing, account: Account
+    ) -> jsonrpc.Message | None:
+        """Pass the reply on, and return the answer to the job's request if it had one."""
+        try:
+            url = parse_url(address(self._server.url, account.values()))
+        except UrlRefused as refusal:
+            raise refused(str(refusal)) from None
+        way = await self._relay_for(account)
+        name, value = auth_header(self._server.auth, way.policy.values)
+        headers = [*message_filter.to_vendor(exchange.headers), (name.encode(), value.encode())]
+        if outgoing.body:
+            headers.append((b"content-type", b"application/json"))
+        request = relay.Request(
+            exchange.method.encode(), url.origin, url.target.encode(), headers, outgoing.body
+        )
+        try:
+            async with way.forward(request) as reply:
+                return await self._pass_reply(exchange, reply, outgoing.request, account)
+        except Blocked as blocked:
+            self._shield.report(account, url.origin.endpoint, blocked)
+            raise
+
+    async def _pass_reply(
+        self, exchange: Exchange, reply: Reply, request: Request | None, account: Account
+    ) -> jsonrpc.Message | None:
+        if reply.status < 200 or 300 <= reply.status < 400:
+            raise vendor_failed(f"the vendor answered {reply.status}; give the provider the final URL")
+        # A resumed stream may carry the answer to an earlier tools/list.
+        may_list = request is None or request.method == "tools/list"
+        shown = partial(message_filter.only_tools, names=self._usable(account)) if may_list else bytes
+        limit, headers = self._settings.max_message_bytes, message_filter.to_job(reply.headers)
+        if not reply.is_event_stream:
+            body = await reply.read_all(limit)
+            await exchange.reply(reply.status, shown(body), headers)
+            return message_filter.answer_in(body, request)
+        await exchange.begin(reply.status, [*headers, ("X-Accel-Buffering", "no")])
+        parser = sse.EventParser(limit)
+        while chunk := await reply.read():
+            try:
+                events = parser.feed(chunk)
+            except sse.EventTooLarge as fault:
+                raise vendor_failed(str(fault)) from None
+            for event in events:
+                data = message_filter.event_bytes(event, shown(event.data))
+                if answer := message_filter.answer_in(event.data, request):
+                    await exchange.end(data)
+                    return answer
+                await exchange.send(data)
+        await exchange.end()
+        return None
+
+    def _usable(self, account: Account) -> set[str]:
+        return {
+            own
+            for own, published in self._published.items()
+            if self.job.order.gives(published) and account.variant.allows(own)
+        }
+
+    async def _relay_for(self, account: Account) -> relay.Relay:
+        """Connections to the vendor are kept until the job's account changes."""
+        if self._relay is not None and self._relay[0] == account.edition:
+            return self._relay[1]
+        stale = self._closing.pop_all()
+        swap = {self._server.auth.field: self.placeholder}
+        way = await self._closing.enter_async_context(self._shield.relay(self._calls.provider, account, swap))
+        self._relay = account.edition, way
+        await stale.aclose()
+        return way
+
+
+class _Attempt:
+    """What became of a call's exchange, which the call path's result does not tell."""
+
+    relayed = False
+    blocked: Blocked | PeerGone | None = None
+
+
+@dataclass
+class PlaceholderSite:
+    """`url` is the endpoint's address as jobs see it."""
+
+    url: str
+    shield: Shield
+    settings: Settings
+    _forwarders: dict[str, Forwarder] = field(default_factory=dict)
+
+    def grant(self, job: Job, service: Service) -> dict[str, str]:
+        forwarder = Forwarder(job, service, self.shield, self.settings)
+        self._forwarders[forwarder.placeholder] = forwarder
+        return {"proxy_url": self.url, "path": PATH, "placeholder": forwarder.placeholder}
+
+    async def revoke(self, job: Job) -> None:
+        """When this returns, the job has no exchange under way and no connection to a vendor."""
+        own = [self._forwarders.pop(key) for key, each in list(self._forwarders.items()) if each.job is job]
+        await job.end_visits()
+        for forwarder in own:
+            await forwarder.aclose()
+
+    async def handle(self, exchange: Exchange) -> None:
+        try:
+            await self._forward(exchange)
+        except RpcError as error:
+            await exchange.reply(400, jsonrpc.error_response(jsonrpc.NULL, error), JSON)
+        except Refusal as refusal:
+            status = 503 if refusal.code.startswith("store_") else 403
+            await _refuse(exchange, Blocked(status, refusal.code, f"{refusal.message} {refusal.hint}"))
+        except Blocked as blocked:
+            await _refuse(exchange, blocked)
+
+    async def _forward(self, exchange: Exchange) -> None:
+        scheme, _, placeholder = exchange.headers.get("authorization", "").partition(" ")
+        forwarder = self._forwarders.get(placeholder.strip()) if scheme.lower() == "bearer" else None
+        if forwarder is None or forwarder.job.ended:
+            reason = "send `Authorization: Bearer` with the placeholder of a job that is still attached"
+            raise Blocked(502, "unknown_placeholder", reason)
+        if exchange.path.removesuffix("/") != PATH or exchange.query or exchange.method not in METHODS:
+            raise Blocked(
+                403, "egress_refused", f"a placeholder is good for {', '.join(METHODS)} of {PATH} only"
+            )
+        if forwarder.job.visits >= EXCHANGES_PER_JOB:
+            raise HttpError(429, f"This job has {EXCHANGES_PER_JOB} requests under way. Wait for one to end.")
+        with forwarder.job.visit():
+            await forwarder.handle(exchange)
+            return
+        raise Blocked(
+            502, "unknown_placeholder", "the job was detached; a call that was running may have run"
+        )
+
+
+async def _refuse(exchange: Exchange, blocked: Blocked) -> None:
+    if exchange.streaming:
+        # The status is out. A stream that breaks off cannot be taken for a whole one.
+        raise PeerGone
+    await exchange.reply(
+        blocked.status, jsonrpc.encode({"error": blocked.code, "message": blocked.reason}), JSON
+    )

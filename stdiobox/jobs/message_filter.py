@@ -1,0 +1,106 @@
+"""What may pass between a job and a remote MCP server, and in what form. No I/O."""
+
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import msgspec
+from msgspec import Raw
+
+from stdiobox.wire import eras, jsonrpc, mcp_headers, sse
+from stdiobox.wire.eras import Era, Request
+from stdiobox.wire.jsonrpc import RpcError
+
+_TO_VENDOR = ("accept", "last-event-id", "user-agent", "traceparent")
+# No cookie and no challenge: either could be, or lead to, a credential.
+_TO_JOB = ("content-type", "retry-after")
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """`request` is None for a notification or a response."""
+
+    body: bytes
+    request: Request | None
+
+
+def read_outgoing(body: bytes, headers: Mapping[str, str]) -> Outgoing:
+    """Raises RpcError. The message is written anew, so that the vendor reads what was judged here.
+
+    Parsers differ on repeated keys, and some ignore a key's case.
+    """
+    jsonrpc.check_text(body)
+    message = jsonrpc.decode(body)
+    if not message.method:
+        outcome = {"result": message.result} if message.result else {"error": message.error}
+        return Outgoing(jsonrpc.encode({"jsonrpc": "2.0", "id": message.id, **outcome}), None)
+    if message.method != "tools/call" and message.method.strip().casefold() == "tools/call":
+        raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found: it is spelled tools/call.")
+    if not message.id:
+        if not message.method.startswith("notifications/"):
+            raise RpcError(jsonrpc.INVALID_REQUEST, "Invalid request: this method needs an id.")
+        _check_routing_headers(message.method, None, headers)
+        return Outgoing(_message(message, message.params), None)
+    request = eras.read_request(message, headers.get("mcp-protocol-version"))
+    if any(key != "name" and key.casefold() == "name" for key in request.params):
+        raise RpcError(jsonrpc.INVALID_PARAMS, "Invalid params: `name` is spelled in lower case.")
+    if request.era is Era.STATELESS:
+        mcp_headers.check(request, headers, {})
+    else:
+        _check_routing_headers(message.method, jsonrpc.string(request.params.get("name")), headers)
+    return Outgoing(_message(message, message.params and Raw(jsonrpc.encode(request.params))), request)
+
+
+def _check_routing_headers(method: str, name: str | None, headers: Mapping[str, str]) -> None:
+    if headers.get("mcp-method", method) != method or headers.get("mcp-name", name) != name:
+        raise RpcError(
+            jsonrpc.HEADER_MISMATCH, "Header mismatch: Mcp-Method and Mcp-Name must equal the body."
+        )
+
+
+def _message(message: jsonrpc.Message, params: Raw) -> bytes:
+    members = {"jsonrpc": "2.0", "id": message.id, "method": message.method, "params": params}
+    return jsonrpc.encode({key: value for key, value in members.items() if value})
+
+
+def to_vendor(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    passed = [(name, value) for name, value in headers.items() if name in _TO_VENDOR or name[:4] == "mcp-"]
+    return [(name.encode(), value.encode("latin-1")) for name, value in passed]
+
+
+def to_job(headers: Iterable[tuple[bytes, bytes]]) -> list[tuple[str, str]]:
+    named = ((name.decode().lower(), value.decode("latin-1")) for name, value in headers)
+    return [(name, value) for name, value in named if name in _TO_JOB or name[:4] == "mcp-"]
+
+
+def answer_in(data: bytes, request: Request | None) -> jsonrpc.Message | None:
+    """The vendor's message, if it is the response to `request`."""
+    with suppress(RpcError, RecursionError, msgspec.DecodeError):
+        message = jsonrpc.decode(data)
+        if request and not message.method and _value(message.id) == _value(request.id):
+            return message
+    return None
+
+
+def _value(request_id: Raw) -> object:
+    # A vendor may escape a string, or write a number, in another way than the job did.
+    return msgspec.json.decode(request_id)
+
+
+def only_tools(data: bytes, names: Container[str]) -> bytes:
+    """A response to `tools/list` with the other tools left out. Any other message stays as it is."""
+    with suppress(RecursionError):
+        message = jsonrpc.members(data) or {}
+        result = jsonrpc.members(message.get("result")) or {}
+        if tools := jsonrpc.items(result.get("tools", jsonrpc.NULL)):
+            kept = [
+                tool for tool in tools if jsonrpc.string((jsonrpc.members(tool) or {}).get("name")) in names
+            ]
+            return jsonrpc.encode({**message, "result": {**result, "tools": kept}})
+    return data
+
+
+def event_bytes(event: sse.Event, data: bytes) -> bytes:
+    """The id goes along, since a client resumes a stream by it."""
+    numbered = b"" if event.id is None else b"id: %b\n" % event.id.encode()
+    return numbered + sse.encode(data).replace(b"message", event.name.encode(), 1)

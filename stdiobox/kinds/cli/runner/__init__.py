@@ -1,0 +1,1 @@
+"""The half of a held CLI that runs in the child."""

@@ -1,0 +1,130 @@
+"""One profile's login: when it is trusted, when it is made again, and when calls are refused."""
+
+import math
+from collections.abc import Awaitable, Callable
+from enum import Enum, auto
+
+import trio
+
+from stdiobox.kinds.cli.errors import HeldRefusal, Reason
+
+# Vendors lock an account after a few failed logins, so the pauses start long.
+FIRST_BACKOFF_SECONDS = 10
+MAX_BACKOFF_SECONDS = 300
+
+# Runs the login or the health command, and returns what went wrong, if anything did.
+Attempt = Callable[[], Awaitable[str | None]]
+
+
+class State(Enum):
+    NONE = auto()  # no login, or the last one was rejected
+    UNPROVEN = auto()  # there are session files, which prove nothing
+    HEALTHY = auto()
+    LOST = auto()  # was healthy, until the health command failed
+
+
+class Login:
+    """Each method returns when the login is healthy, and raises `HeldRefusal` when it is not."""
+
+    def __init__(self, tasks: trio.Nursery, log_in: Attempt, check_health: Attempt, *, saved: bool) -> None:
+        self._tasks = tasks
+        self._log_in = log_in
+        self._check_health = check_health
+        self._state = State.UNPROVEN if saved else State.NONE
+        self._ever_had_session = saved
+        self._turn = trio.Lock()
+        self._pause = FIRST_BACKOFF_SECONDS
+        self._not_before = -math.inf
+        # What the last failed command said: for operators, not for callers.
+        self.complaint = ""
+
+    async def require(self) -> None:
+        """Before a call: resume, or log in if no backoff forbids it."""
+        await self._in_turn(self._establish)
+
+    async def confirm(self) -> None:
+        """After a failed call, whose exit status cannot tell a revoked login from a denied request."""
+        await self._in_turn(self._doubt)
+
+    def suspect(self) -> None:
+        """After a run that timed out, whose caller has waited long enough: the next call runs `health`."""
+        if self._state is State.HEALTHY:
+            self._state = State.UNPROVEN
+
+    async def health(self) -> None:
+        """For an operator. A lost login is reported, not replaced."""
+        await self._in_turn(self._observe)
+
+    async def check(self) -> None:
+        """For a credential check, which asks about the account: a lost login is replaced, backoff or not."""
+        await self._in_turn(self._resume_or_enroll)
+
+    async def reenroll(self) -> None:
+        await self._in_turn(self._enroll)
+
+    async def _in_turn(self, step: Callable[[], Awaitable[None]]) -> None:
+        # The step is a task of its own: a caller who leaves must not cut short everybody's login.
+        verdicts, verdict = trio.open_memory_channel[HeldRefusal | None](1)
+
+        async def take_turn() -> None:
+            async with self._turn:
+                await step()
+                verdicts.send_nowait(self._refusal())
+
+        self._tasks.start_soon(take_turn)
+        if refusal := await verdict.receive():
+            raise refusal
+
+    async def _establish(self) -> None:
+        if self._state is not State.HEALTHY and trio.current_time() >= self._not_before:
+            await self._resume_or_enroll()
+
+    async def _resume_or_enroll(self) -> None:
+        # The vendor may only have been away, and then the session is still good.
+        if self._ever_had_session and await self._passes(self._check_health):
+            self._trust()
+        else:
+            await self._enroll()
+
+    async def _doubt(self) -> None:
+        if self._state in (State.HEALTHY, State.UNPROVEN):
+            await self._observe()
+
+    async def _observe(self) -> None:
+        if self._state in (State.NONE, State.UNPROVEN):
+            await self._establish()
+        elif await self._passes(self._check_health):
+            self._trust()
+        else:
+            self._state = State.LOST
+
+    async def _enroll(self) -> None:
+        if await self._passes(self._log_in):
+            self._ever_had_session = True
+            if await self._passes(self._check_health):
+                self._trust()
+                return
+        self._state = State.NONE
+        self._not_before = trio.current_time() + self._pause
+        self._pause = min(self._pause * 2, MAX_BACKOFF_SECONDS)
+
+    async def _passes(self, attempt: Attempt) -> bool:
+        complaint = await attempt()
+        self.complaint = complaint or ""
+        return complaint is None
+
+    def _trust(self) -> None:
+        self._state, self._pause, self._not_before = State.HEALTHY, FIRST_BACKOFF_SECONDS, -math.inf
+
+    def _refusal(self) -> HeldRefusal | None:
+        if self._state is State.HEALTHY:
+            return None
+        if self._state is State.LOST:
+            message = "The login no longer passes its health check."
+            return HeldRefusal(Reason.LOGIN_LOST, message, "The next call logs in again.")
+        return HeldRefusal(
+            Reason.LOGIN_REJECTED,
+            "The login was rejected, or the vendor cannot be reached.",
+            "Try again later, or ask an administrator to rotate the account or to run holderctl reenroll.",
+            retry_after_seconds=math.ceil(max(0, self._not_before - trio.current_time())),
+        )

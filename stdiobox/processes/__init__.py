@@ -1,0 +1,1 @@
+"""Spawners, slots, confinement and the installer."""

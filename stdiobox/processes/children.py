@@ -1,0 +1,186 @@
+"""What the rest of the box knows of a child process and its slot, whichever spawner started it."""
+
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import trio
+
+from stdiobox import logs
+from stdiobox.processes.confinement_relay import relay_sockets
+from stdiobox.processes.handover import Install, Isolation
+from stdiobox.refusals import Refusal
+from stdiobox.tasks import beside
+
+SLOT_COUNT = 1024
+
+log = logs.get("slots")
+__all__ = ["Child", "ChildLaunch", "Install", "Isolation", "Spawner"]
+
+EOF_GRACE_SECONDS = 2
+TERM_GRACE_SECONDS = 5
+# Two of these and the default drain fit in the 10 s that Docker waits.
+HURRIED_GRACE_SECONDS = 1
+
+
+@dataclass
+class Slot:
+    number: int
+    quarantined: bool = False
+
+    def quarantine(self) -> None:
+        """Never give this slot out again: something of its last owner may still be in it."""
+        if not self.quarantined:
+            log.error("slot_quarantined", slot=self.number, hint="Restart the box to get the slot back.")
+        self.quarantined = True
+
+
+class Slots:
+    def __init__(self, count: int = SLOT_COUNT) -> None:
+        self._count = count
+        self._taken: set[int] = set()
+
+    @property
+    def free(self) -> int:
+        return self._count - len(self._taken)
+
+    @contextmanager
+    def claim(self) -> Iterator[Slot]:
+        number = next((each for each in range(self._count) if each not in self._taken), None)
+        if number is None:
+            raise Refusal(
+                "instances_exhausted",
+                f"All {self._count} slots of this box are in use or quarantined.",
+                "Try again shortly. If it lasts, ask an administrator to restart the box.",
+                retryable=True,
+            )
+        slot = Slot(number)
+        self._taken.add(number)
+        try:
+            yield slot
+        finally:
+            if not slot.quarantined:
+                self._taken.remove(number)
+
+
+@dataclass(frozen=True)
+class ChildLaunch:
+    """The spawner adds the program, `server.static_env`, PATH, HOME, TMPDIR, LANG, USER and LOGNAME.
+
+    `arguments` follow those of the server's command. With a `proxy_port`, a spawner that can confine
+    lets the child reach that loopback port and nothing else.
+    """
+
+    provider: str
+    arguments: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    proxy_port: int | None = None
+
+
+class Process(Protocol):
+    """A spawner's grip on a started child. `fds` is as in `forking.Started`."""
+
+    pid: int
+    uid: int
+    fds: list[int]
+
+    async def wait(self) -> int: ...
+
+    async def terminate(self) -> None: ...
+
+    async def clear(self) -> bool:
+        """Kill the child and all it started, and remove their files. False if something is left."""
+
+
+class Child:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self.pid = process.pid
+        self.uid = process.uid
+        self.stdin, self.stdout, self.stderr = map(trio.lowlevel.FdStream, process.fds[:3])
+
+    async def wait(self) -> int:
+        """The exit status, negative for a signal. Returns even while a grandchild holds the pipes."""
+        return await self._process.wait()
+
+
+class Spawner(Protocol):
+    @property
+    def isolation(self) -> Isolation: ...
+
+    @property
+    def can_confine(self) -> bool: ...
+
+    @property
+    def run_dir(self) -> Path:
+        """The wrapper may write here; a child can open a world-readable file whose name it is told."""
+
+    def installed(self, provider_name: str) -> Install | None: ...
+
+    async def prepare(self, provider_name: str) -> None:
+        """Install the provider's server unless that is done. Raises Refusal."""
+
+    def child(self, slot: Slot, launch: ChildLaunch) -> AbstractAsyncContextManager[Child]:
+        """Raises Refusal if the child cannot start. On leaving, the slot is empty or quarantined."""
+
+    def hurry(self) -> None:
+        """The box is shutting down: shorten every stop, also those under way."""
+
+
+class Ladder:
+    """Stops children: end of input, then SIGTERM, then SIGKILL."""
+
+    def __init__(self) -> None:
+        self._longest_seconds: float = TERM_GRACE_SECONDS
+        self._waits: set[trio.CancelScope] = set()
+
+    def hurry(self) -> None:
+        self._longest_seconds = HURRIED_GRACE_SECONDS
+        for scope in self._waits:
+            scope.deadline = min(scope.deadline, trio.current_time() + HURRIED_GRACE_SECONDS)
+
+    @asynccontextmanager
+    async def attend(self, process: Process, slot: Slot, launch: ChildLaunch) -> AsyncIterator[Child]:
+        child = Child(process)
+        listeners = process.fds[3:]
+        try:
+            if listeners and (port := launch.proxy_port):
+                async with beside(lambda: relay_sockets(listeners[0], port)):
+                    yield child
+            else:
+                yield child
+        finally:
+            # From here on the child's `socket()` fails rather than waits.
+            for listener in listeners:
+                os.close(listener)
+            with trio.CancelScope(shield=True):
+                await self._stop(child, process, slot)
+
+    async def _stop(self, child: Child, process: Process, slot: Slot) -> None:
+        async with child.stdout, child.stderr:
+            await child.stdin.aclose()
+            if not await self._ends_within(EOF_GRACE_SECONDS, process):
+                await process.terminate()
+                await self._ends_within(TERM_GRACE_SECONDS, process)
+            if not await process.clear():
+                slot.quarantine()
+
+    async def _ends_within(self, seconds: float, process: Process) -> bool:
+        with trio.move_on_after(min(seconds, self._longest_seconds)) as scope:
+            self._waits.add(scope)
+            try:
+                await process.wait()
+            finally:
+                self._waits.remove(scope)
+        return not scope.cancelled_caught
+
+
+def cannot_start(reason: str) -> Refusal:
+    return Refusal(
+        "instance_unavailable",
+        f"The server could not be started: {reason}.",
+        "Ask an administrator to look at the box's log.",
+    )

@@ -1,0 +1,64 @@
+"""What `launch` found out, written down for the wrapper that it becomes."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+
+from stdiobox.processes.root import kernel
+from stdiobox.processes.root.forking import Program
+from stdiobox.processes.root.run_dir import RunDir
+
+
+class Isolation(StrEnum):
+    PER_SLOT_UID = "per_slot_uid"
+    SHARED_UID = "shared_uid"
+
+
+@dataclass(frozen=True)
+class Install:
+    key: str
+    at: str
+    duration_ms: int
+    from_cache: bool
+
+
+@dataclass(frozen=True)
+class Server:
+    """A provider that is ready to be started. Only a stdio server has an `install`."""
+
+    program: Program
+    install: Install | None = None
+
+
+@dataclass(frozen=True)
+class Handover:
+    """`failures` holds a refusal's code, message and hint for each provider that is not in `servers`."""
+
+    run_dir: RunDir
+    servers: dict[str, Server] = field(default_factory=dict)
+    failures: dict[str, tuple[str, str, str]] = field(default_factory=dict)
+    spawner_pid: int | None = None
+    why_shared: str = ""
+
+    def write(self) -> int:
+        return memory_file(json.dumps(asdict(self)).encode(), inheritable=True)
+
+    @classmethod
+    def read(cls, fd: int) -> "Handover":
+        with open(fd, "rb") as file:
+            raw = json.load(file)
+        servers = {
+            name: Server(Program(*each["program"]), each["install"] and Install(**each["install"]))
+            for name, each in raw["servers"].items()
+        }
+        return cls(RunDir(*raw["run_dir"]), servers, raw["failures"], raw["spawner_pid"], raw["why_shared"])
+
+
+def memory_file(content: bytes, inheritable: bool) -> int:
+    """A file with no name on any disk. An inheritable one outlives `exec`."""
+    fd = kernel.call("memfd_create", b"stdio-box", 0)
+    os.set_inheritable(fd, inheritable)
+    os.fchmod(fd, 0o400)
+    os.pwrite(fd, content, 0)
+    return fd

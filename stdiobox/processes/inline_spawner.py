@@ -1,0 +1,132 @@
+"""The spawner of `shared_uid` mode: the wrapper starts children itself, under its own uid."""
+
+import os
+import pwd
+import signal
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+import trio
+
+from stdiobox.processes.children import Child, ChildLaunch, Ladder, Slot, cannot_start
+from stdiobox.processes.handover import Install, Isolation, Server
+from stdiobox.processes.root import confinement, kernel
+from stdiobox.processes.root.forking import Seat, Started, StartError, start_child
+from stdiobox.processes.root.process_table import KILL_TIMEOUT_SECONDS
+from stdiobox.processes.root.run_dir import RunDir
+
+
+class InlineSpawner:
+    """`provide` blocks while it installs a provider that is not among `servers`, or raises Refusal."""
+
+    isolation = Isolation.SHARED_UID
+
+    def __init__(
+        self, run_dir: RunDir, servers: Mapping[str, Server], provide: Callable[[str], Server]
+    ) -> None:
+        self.run_dir = Path(run_dir.wrapper_dir)
+        self._homes = run_dir
+        self._servers = dict(servers)
+        self._provide = provide
+        self._installing: dict[str, trio.Lock] = {}
+        self._ladder = Ladder()
+        self._user = _user_name()
+
+    @cached_property
+    def can_confine(self) -> bool:
+        return confinement.available()
+
+    def installed(self, provider_name: str) -> Install | None:
+        server = self._servers.get(provider_name)
+        return server.install if server else None
+
+    async def prepare(self, provider_name: str) -> None:
+        if provider_name in self._servers:
+            return
+        async with self._installing.setdefault(provider_name, trio.Lock()):
+            if provider_name not in self._servers:
+                # An abandoned install goes on, and the next caller finds it in the cache.
+                self._servers[provider_name] = await trio.to_thread.run_sync(
+                    self._provide, provider_name, abandon_on_cancel=True
+                )
+
+    @asynccontextmanager
+    async def child(self, slot: Slot, launch: ChildLaunch) -> AsyncIterator[Child]:
+        await self.prepare(launch.provider)
+        seat = Seat(self._homes.home(slot.number), self._user, uid=None)
+        if os.path.lexists(seat.home) and not await trio.to_thread.run_sync(self._homes.vacate, slot.number):
+            slot.quarantine()
+            raise cannot_start(f"slot {slot.number} could not be emptied")
+        program = self._servers[launch.provider].program
+        confined = launch.proxy_port is not None and self.can_confine
+        try:
+            os.makedirs(seat.home, 0o700)
+            started = start_child(program, seat, launch.arguments, launch.env, confined)
+            process = _OwnProcess(started, lambda: self._homes.vacate(slot.number))
+        except StartError as error:
+            raise cannot_start(str(error)) from None
+        except OSError as error:
+            raise cannot_start(f"{seat.home}: {error.strerror}") from None
+        async with self._ladder.attend(process, slot, launch) as child:
+            yield child
+
+    def hurry(self) -> None:
+        self._ladder.hurry()
+
+
+class _OwnProcess:
+    """The child is reaped last of all: until then nobody else can get the number of its group."""
+
+    def __init__(self, started: Started, vacate: Callable[[], bool]) -> None:
+        self._popen, self.fds = started
+        self._vacate = vacate
+        self.pid = self._popen.pid
+        self.uid = os.geteuid()
+        self._status: int | None = None
+        self._watching = trio.Lock()
+
+    async def wait(self) -> int:
+        async with self._watching:
+            if self._status is None:
+                self._status = await _exit_status(self.pid)
+            return self._status
+
+    async def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    async def clear(self) -> bool:
+        self._signal(signal.SIGKILL)
+        with trio.move_on_after(KILL_TIMEOUT_SECONDS):
+            await self.wait()
+        return self._popen.poll() is not None and await trio.to_thread.run_sync(self._vacate)
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+
+async def _exit_status(pid: int) -> int:
+    def peek() -> int:
+        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        assert ended is not None
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+    try:
+        pidfd = kernel.pidfd_open(pid)
+    except OSError:
+        # Some sandboxes have no pidfds, and a busy box may be out of descriptors.
+        return await trio.to_thread.run_sync(peek, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
+    try:
+        await trio.lowlevel.wait_readable(pidfd)
+    finally:
+        os.close(pidfd)
+    return peek()
+
+
+def _user_name() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return "box"

@@ -1,0 +1,1 @@
+"""Installing a server from its lock."""

@@ -1,0 +1,202 @@
+"""Installs a recipe into the cache. A tree counts only once `.complete`, written last, holds its key."""
+
+import fcntl
+import os
+import select
+import stat
+import subprocess
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from stdiobox import logs, stamps
+from stdiobox.processes.handover import Install
+from stdiobox.processes.install.environment import InstallEnv
+from stdiobox.processes.install.recipe import Recipe, install_failed
+from stdiobox.processes.root import kernel, trees
+
+COMPLETE = ".complete"
+HEARTBEAT_SECONDS = 5
+LOCK_POLL_SECONDS = 0.1
+TAIL_LINES = 12
+MAX_LINE_BYTES = 64 * 1024
+MAX_LOGGED_CHARACTERS = 500
+
+_NETWORK_HINT = (
+    "A first start needs a route to the package index. For a mirror set BOX_PIP_INDEX_URL or "
+    "BOX_NPM_REGISTRY; behind a proxy or a private CA, BOX_HTTPS_PROXY and BOX_CA_FILE."
+)
+_HASH_HINT = "A download is not the file that the lock names. Check the lock file and the mirror."
+
+log = logs.get("install")
+
+
+def tree_of(recipe: Recipe, cache: Path) -> Path:
+    return cache / recipe.provider / recipe.key
+
+
+def install(recipe: Recipe, cache: Path, env: InstallEnv, timeout_seconds: float) -> Install:
+    """Blocks. Raises Refusal `provider_install_failed`."""
+    tree, progress = tree_of(recipe, cache), _Progress(recipe.provider, timeout_seconds)
+    try:
+        from_cache = _is_complete(tree)
+        if not from_cache:
+            with _exclusive(tree, progress) as lock:
+                # Whoever held the lock before us may have done the work.
+                if not (from_cache := _is_complete(tree)):
+                    _build(recipe, tree, env, lock, progress)
+    except OSError as error:
+        raise install_failed(
+            f"{error.strerror}: {error.filename or cache}.",
+            f"The cache (BOX_CACHE_DIR, now {cache}) must have room and be writable by uid {os.geteuid()}.",
+        ) from None
+    if not recipe.executable(tree).is_file():
+        raise install_failed(
+            f"the package has no executable named {recipe.server.bin}.",
+            f"Set server.bin in provider.yaml to one of those in {recipe.executable(tree).parent}.",
+        )
+    done = Install(recipe.key, stamps.now(), round(progress.seconds * 1000), from_cache)
+    log.info("provider_installed", provider=recipe.provider, **vars(done))
+    return done
+
+
+def _is_complete(tree: Path) -> bool:
+    try:
+        return (tree / COMPLETE).read_bytes().strip() == tree.name.encode()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+class _Progress:
+    """The install's deadline, and a sign of life while nothing else is being said."""
+
+    def __init__(self, provider: str, timeout_seconds: float) -> None:
+        self._provider = provider
+        self._timeout_seconds = timeout_seconds
+        self._began = self._last_said = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def say(self, text: str) -> None:
+        self._last_said = time.monotonic()
+        log.info("install_progress", provider=self._provider, seconds=round(self.seconds), line=text)
+
+    def still(self, doing: str) -> None:
+        if self.seconds > self._timeout_seconds:
+            raise install_failed(
+                f"it was still {doing} after {self._timeout_seconds} seconds.",
+                f"Raise BOX_INSTALL_TIMEOUT_SECONDS if the network is slow. {_NETWORK_HINT}",
+            )
+        if time.monotonic() - self._last_said > HEARTBEAT_SECONDS:
+            self.say(f"still {doing}")
+
+
+@contextmanager
+def _exclusive(tree: Path, progress: _Progress) -> Iterator[int]:
+    for directory in reversed(tree.parents):
+        if not directory.exists():
+            directory.mkdir(exist_ok=True)
+            directory.chmod(0o755)
+    lock = os.open(tree.parent / ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                progress.still("waiting for another install of this provider")
+                time.sleep(LOCK_POLL_SECONDS)
+        yield lock
+    finally:
+        os.close(lock)
+
+
+def _build(recipe: Recipe, tree: Path, env: InstallEnv, lock: int, progress: _Progress) -> None:
+    progress.say(f"installing {recipe.server.command} into {tree}")
+    scratch = tree.parent / ".scratch"
+    try:
+        for directory in (scratch, tree):
+            trees.remove(directory)
+            directory.mkdir(0o700)
+        for name, content in recipe.files.items():
+            (tree / name).write_bytes(content)
+        variables = env.within(scratch)
+        for argv in recipe.steps(tree):
+            with _running(argv, tree, variables, lock) as process:
+                _follow(process, env, progress)
+        _seal(tree)
+    except BaseException:
+        trees.remove(tree)
+        raise
+    finally:
+        trees.remove(scratch)
+
+
+@contextmanager
+def _running(
+    argv: list[str], tree: Path, env: dict[str, str], lock: int
+) -> Iterator[subprocess.Popen[bytes]]:
+    parent = os.getpid()
+    # The installer holds the lock too, so that the next install cannot overlap one that we left behind.
+    with subprocess.Popen(
+        argv,
+        cwd=tree,
+        env=env,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=[lock],
+        umask=0o022,
+        preexec_fn=lambda: kernel.die_with(parent),
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _follow(process: subprocess.Popen[bytes], env: InstallEnv, progress: _Progress) -> None:
+    assert process.stdout is not None
+    tail: deque[str] = deque(maxlen=TAIL_LINES)
+    for raw in _lines(process.stdout.fileno(), progress):
+        if line := env.mask(raw.decode(errors="replace")).strip()[:MAX_LOGGED_CHARACTERS]:
+            progress.say(line)
+            tail.append(line)
+    if status := process.wait():
+        said = " ".join(tail)
+        mismatch = "hash mismatch" in said.lower() or "EINTEGRITY" in said
+        raise install_failed(
+            f"the installer ended with status {status}. It said: {said}",
+            _HASH_HINT if mismatch else _NETWORK_HINT,
+        )
+
+
+def _lines(fd: int, progress: _Progress) -> Iterator[bytes]:
+    poller, rest = select.poll(), b""
+    poller.register(fd, select.POLLIN)
+    while True:
+        progress.still("installing")
+        if poller.poll(1000 * LOCK_POLL_SECONDS):
+            if not (data := os.read(fd, MAX_LINE_BYTES)):
+                break
+            *lines, rest = (rest[:MAX_LINE_BYTES] + data).split(b"\n")
+            yield from lines
+    yield rest
+
+
+def _seal(tree: Path) -> None:
+    """Let everyone read the tree and nobody write its files; get it onto the disk; then mark it."""
+    for directory, _, files in os.walk(tree):
+        os.chmod(directory, 0o755)
+        for path in (os.path.join(directory, name) for name in files):
+            if stat.S_ISREG(mode := os.lstat(path).st_mode):
+                os.chmod(path, 0o555 if mode & 0o111 else 0o444)
+    with open(tree / COMPLETE, "wb", buffering=0) as marker:
+        os.fchmod(marker.fileno(), 0o444)
+        kernel.flush_filesystem(marker.fileno())
+        marker.write(tree.name.encode())
+        os.fsync(marker.fileno())

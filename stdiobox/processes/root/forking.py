@@ -1,0 +1,165 @@
+"""Starting a child, the same way in both spawners, and running a function in a process of its own."""
+
+import os
+import resource
+import signal
+import socket
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import pairwise
+from typing import NamedTuple
+
+from stdiobox.processes.root import confinement, kernel
+from stdiobox.processes.root.protocol import pack_fds
+
+MAX_PROCESSES = 512
+OWN_VARIABLES = ("HOME", "LANG", "LOGNAME", "PATH", "TMPDIR", "USER")
+SYSTEM_PATH = ("/usr/local/bin", "/usr/bin", "/bin")
+
+# Variables with which whoever sets them chooses the code that runs.
+_STEERING_PREFIXES = ("LD_", "BASH_FUNC_")
+_STEERING_NAMES = frozenset(
+    {"BASH_ENV", "ENV", "GCONV_PATH", "OPENSSL_CONF", "NODE_OPTIONS", "NODE_PATH", "PYTHONHOME", "PYTHONPATH"}
+    | {"PYTHONINSPECT", "PYTHONPLATLIBDIR", "PYTHONPYCACHEPREFIX", "PYTHONUSERBASE", "PYTHONWARNINGS"}
+)
+
+
+class Program(NamedTuple):
+    """What a provider's children run. `path` leads their PATH; `static_env` is the descriptor's."""
+
+    argv: Sequence[str]
+    path: Sequence[str]
+    static_env: Mapping[str, str]
+
+
+class Seat(NamedTuple):
+    """Where a child runs. Without a `uid` it keeps its parent's."""
+
+    home: str
+    user: str
+    uid: int | None
+
+
+class Started(NamedTuple):
+    """`fds` are our ends of stdin, stdout and stderr, and then the listener of a confined child."""
+
+    process: "subprocess.Popen[bytes]"
+    fds: list[int]
+
+
+class StartError(Exception):
+    """Its text quotes no value, so it can be shown."""
+
+
+def child_environment(program: Program, seat: Seat, asked: Mapping[str, str]) -> dict[str, str]:
+    for name, value in asked.items():
+        steers = name in _STEERING_NAMES or name.startswith(_STEERING_PREFIXES)
+        if steers and program.static_env.get(name) != value:
+            raise StartError(f"{name} steers the runtime, so only server.static_env may set it")
+    return {
+        "LANG": "C.UTF-8",
+        **program.static_env,
+        **asked,
+        "PATH": ":".join([*program.path, *SYSTEM_PATH]),
+        "HOME": seat.home,
+        "TMPDIR": seat.home,
+        "USER": seat.user,
+        "LOGNAME": seat.user,
+    }
+
+
+def start_child(
+    program: Program, seat: Seat, arguments: Sequence[str], env: Mapping[str, str], confined: bool
+) -> Started:
+    """The child lives no longer than the thread that calls this."""
+    try:
+        with ExitStack() as on_failure:
+            started = _start(program, seat, arguments, env, confined, on_failure)
+            on_failure.pop_all()
+            return started
+    except OSError as error:
+        raise StartError(f"{program.argv[0]}: {error.strerror}") from None
+    except ValueError:
+        raise StartError("an argument or a variable holds a character that no program can be given") from None
+    except subprocess.SubprocessError:
+        raise StartError("the kernel refused to set the child's uid, home, limits or filter") from None
+
+
+def _start(
+    program: Program,
+    seat: Seat,
+    arguments: Sequence[str],
+    env: Mapping[str, str],
+    confined: bool,
+    on_failure: ExitStack,
+) -> Started:
+    with ExitStack() as closing:
+        ours, theirs = [], []
+        for child_reads in (True, False, False):
+            read_end, write_end = os.pipe()
+            ours.append(write_end if child_reads else read_end)
+            theirs.append(read_end if child_reads else write_end)
+            on_failure.callback(os.close, ours[-1])
+            closing.callback(os.close, theirs[-1])
+            if seat.uid is not None:
+                # Opening /dev/stderr opens the pipe anew, which only its owner may do.
+                os.fchown(read_end, seat.uid, seat.uid)
+        receiver, sender = map(closing.enter_context, socket.socketpair())
+        parent = os.getpid()
+        process = subprocess.Popen(
+            [*program.argv, *arguments],
+            env=child_environment(program, seat, env),
+            stdin=theirs[0],
+            stdout=theirs[1],
+            stderr=theirs[2],
+            start_new_session=True,
+            umask=0o077,
+            preexec_fn=lambda: _settle(seat, parent, sender if confined else None),
+        )
+        if confined:
+            sender.close()
+            ours += socket.recv_fds(receiver, 1, 1)[1]
+        return Started(process, ours)
+
+
+def _settle(seat: Seat, parent: int, listener_to: socket.socket | None) -> None:
+    """Runs between fork and exec, so it imports nothing and takes no lock."""
+    # The count is of all the uid's threads, and a person's desktop alone has more than the limit.
+    if os.getuid() == 0:
+        _lower(resource.RLIMIT_NPROC, MAX_PROCESSES)
+    _lower(resource.RLIMIT_CORE, 0)
+    if seat.uid is not None:
+        kernel.become(seat.uid)
+    kernel.drop_capabilities()
+    kernel.forbid_new_privileges()
+    kernel.die_with(parent)
+    os.chdir(seat.home)
+    if listener_to is not None:
+        listener = confinement.confine()
+        listener_to.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pack_fds([listener]))])
+
+
+def _lower(limit: int, most: int) -> None:
+    ceiling = resource.getrlimit(limit)[1]
+    value = most if ceiling == resource.RLIM_INFINITY else min(most, ceiling)
+    resource.setrlimit(limit, (value, value))
+
+
+def fork_to(work: Callable[[], bool], uid: int | None = None, keep_fds: Sequence[int] = ()) -> int:
+    """Run `work` in a new process, whose exit status is 0 if it returns true. Not for threaded callers."""
+    parent = os.getpid()
+    if pid := os.fork():
+        return pid
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        for kept, next_kept in pairwise(sorted([2, *keep_fds, os.sysconf("SC_OPEN_MAX")])):
+            os.closerange(kept + 1, next_kept)
+        if uid is not None:
+            kernel.become(uid)
+        kernel.hide_memory()
+        kernel.die_with(parent)
+        status = 0 if work() else 1
+    finally:
+        os._exit(status)

@@ -1,0 +1,102 @@
+"""Emptying a slot that has its own uid: no process and no file of that uid is left for the next owner."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from stdiobox.processes.root import process_table, trees
+from stdiobox.processes.root.forking import fork_to
+from stdiobox.processes.root.run_dir import RunDir
+from stdiobox.processes.root.uids import UidRange
+
+SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm", "/dev/mqueue", "/run/lock")
+
+
+def is_vacant(claimed: UidRange, run_dir: RunDir, slot: int) -> bool:
+    """Enough before a start, and no fork: every owner, even a killed box's, was followed by `reap`."""
+    uid = claimed.uid(slot)
+    return not (os.path.lexists(run_dir.home(slot)) or process_table.of_uids({uid}) or _files_of(uid))
+
+
+def reap(claimed: UidRange, run_dir: RunDir, slot: int, is_ours: Callable[[int], bool]) -> bool:
+    """Blocks, as root. A process of the slot's uid that is not ours is never signalled."""
+    uid, home = claimed.uid(slot), run_dir.home(slot)
+    if not _end_processes(uid, is_ours):
+        return False
+    # Deleting as the slot, root cannot be tricked into deleting anything else.
+    files = _files_of(uid)
+    if (files or os.path.isdir(home)) and not _as(uid, lambda: _delete(files, home)):
+        return False
+    with suppress(FileNotFoundError):
+        os.rmdir(home)
+    return True
+
+
+def _end_processes(uid: int, is_ours: Callable[[int], bool]) -> bool:
+    deadline = time.monotonic() + process_table.KILL_TIMEOUT_SECONDS
+    strangers: set[int] = set()
+    while time.monotonic() < deadline:
+        present, known_strangers = process_table.of_uids({uid}), strangers
+        ours = set(filter(is_ours, present))
+        # One that ended while we asked is no stranger: else a child could hold off kill(-1) by forking.
+        if strangers := {pid for pid in present - ours if os.path.exists(f"/proc/{pid}")}:
+            # Someone took this uid after our claim, a container perhaps. We leave both them and the slot.
+            process_table.kill(ours)
+            if not ours and strangers & known_strangers:
+                return False
+        # A process that keeps forking can slip through a scan, but not through kill(-1).
+        elif _as(uid, lambda: _kill_own_kind(uid)) and not (present and process_table.of_uids({uid})):
+            return True
+        time.sleep(process_table.POLL_SECONDS)
+    return False
+
+
+def _kill_own_kind(uid: int) -> bool:
+    # With any privilege left, this call would end every process on the machine. Our parent is root.
+    if os.getresuid() != (uid, uid, uid) or _can_signal(os.getppid()):
+        return False
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(-1, signal.SIGKILL)
+    return True
+
+
+def _can_signal(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return False
+    return True
+
+
+def _as(uid: int, work: Callable[[], bool]) -> bool:
+    pid = fork_to(work, uid)
+    # The slot's processes can stop or kill a helper of their uid; it then counts as failed.
+    status = os.waitpid(pid, os.WUNTRACED)[1]
+    if os.WIFSTOPPED(status):
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    return status == 0
+
+
+def _files_of(uid: int) -> list[str]:
+    found = []
+    for directory in SHARED_DIRECTORIES:
+        with (
+            suppress(FileNotFoundError, NotADirectoryError, PermissionError),
+            os.scandir(directory) as entries,
+        ):
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    if entry.stat(follow_symlinks=False).st_uid == uid:
+                        found.append(entry.path)
+    return found
+
+
+def _delete(files: list[str], home: str) -> bool:
+    for path in files:
+        trees.remove(path)
+    with suppress(FileNotFoundError):
+        trees.empty(home)
+    return True

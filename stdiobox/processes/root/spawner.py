@@ -1,0 +1,188 @@
+"""The one process that stays root. It starts an installed server in a slot, and empties the slot again.
+
+It listens on no address, reads no store and holds no secret but those on their way to a child. It ends
+when the wrapper does, after reaping every slot in use.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from stdiobox.processes.root import kernel, process_table, protocol
+from stdiobox.processes.root.forking import Program, Seat, StartError, fork_to, start_child
+from stdiobox.processes.root.protocol import Request
+from stdiobox.processes.root.reaping import is_vacant, reap
+from stdiobox.processes.root.run_dir import RunDir
+from stdiobox.processes.root.uids import RANGE_SIZE, UidRange
+
+
+class Tenancy:
+    """A slot in use. It is reaped unless it is vacant, holds its child, and is reaped."""
+
+    def __init__(self, request: Request, channel: socket.socket) -> None:
+        self.slot = request.slot
+        self.channel = channel
+        self.waiting: Request | None = request
+        self.child: subprocess.Popen[bytes] | None = None
+        self.reaper: int | None = None
+
+    def terminate(self) -> None:
+        # Until we have collected the child, the number of its group is nobody else's.
+        if self.child and self.child.returncode is None:
+            with suppress(OSError):
+                os.killpg(self.child.pid, signal.SIGTERM)
+
+
+class RootSpawner:
+    def __init__(
+        self, programs: Mapping[str, Program], uids: UidRange, run_dir: RunDir, contained: bool
+    ) -> None:
+        self._pid = os.getpid()
+        self._contained = contained
+        self._programs = programs
+        self._uids = uids
+        self._run_dir = run_dir
+        self._tenancies: dict[int, Tenancy] = {}
+        self._quarantined: set[int] = set()
+
+    def serve(self, control: socket.socket, signals: socket.socket) -> None:
+        attended = True
+        while attended or self._tenancies:
+            listening = {t.channel.fileno(): t for t in self._tenancies.values() if t.reaper is None}
+            poller = select.poll()
+            for fd in [signals.fileno(), *listening, *([control.fileno()] if attended else [])]:
+                poller.register(fd, select.POLLIN)
+            # One event a round: acting on it can make the others stale.
+            fd = poller.poll()[0][0]
+            if fd == signals.fileno():
+                signals.recv(4096)
+                self._collect()
+            elif fd in listening:
+                self._obey(listening[fd])
+            elif not (attended := self._admit(control)):
+                for tenancy in list(self._tenancies.values()):
+                    tenancy.waiting = None
+                    self._reap(tenancy)
+
+    def _admit(self, control: socket.socket) -> bool:
+        """False once the wrapper is gone, or has broken the protocol."""
+        try:
+            packet, fds, _, _ = socket.recv_fds(control, protocol.MAX_REQUEST_BYTES, 1)
+            request = protocol.decode_request(packet)
+            channel = socket.socket(fileno=fds[0])
+        except (OSError, ValueError, IndexError):
+            return False
+        if (channel.family, channel.type) != (socket.AF_UNIX, socket.SOCK_SEQPACKET):
+            return False
+        if objection := self._objection(request):
+            with channel:
+                _tell(channel, error=objection, clean=request.slot not in self._quarantined)
+            return True
+        self._tenancies[request.slot] = tenancy = Tenancy(request, channel)
+        if is_vacant(self._uids, self._run_dir, request.slot):
+            self._reaped(tenancy, clean=True)
+        else:
+            self._reap(tenancy)
+        return True
+
+    def _objection(self, request: Request) -> str | None:
+        if request.provider not in self._programs:
+            return "no server is installed for that provider"
+        if not 0 <= request.slot < RANGE_SIZE:
+            return "there is no such slot"
+        if request.slot in self._tenancies or request.slot in self._quarantined:
+            return f"slot {request.slot} is not free"
+        return None
+
+    def _obey(self, tenancy: Tenancy) -> None:
+        order = b""
+        with suppress(OSError):
+            order = tenancy.channel.recv(len(protocol.TERMINATE), socket.MSG_DONTWAIT)
+        if order == protocol.TERMINATE:
+            tenancy.terminate()
+        else:
+            self._reap(tenancy)
+
+    def _reap(self, tenancy: Tenancy) -> None:
+        """In a process of its own, since one stubborn slot must not hold up the others."""
+        if tenancy.reaper is None:
+            try:
+                tenancy.reaper = fork_to(lambda: reap(self._uids, self._run_dir, tenancy.slot, self._is_ours))
+            except OSError:
+                self._reaped(tenancy, clean=False)
+
+    def _is_ours(self, pid: int) -> bool:
+        # We adopt orphans, so whatever a child started stays below us.
+        return self._contained or process_table.descends_from(self._pid, pid)
+
+    def _collect(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended[0], os.waitstatus_to_exitcode(ended[1])
+                for tenancy in list(self._tenancies.values()):
+                    if pid == tenancy.reaper:
+                        self._reaped(tenancy, clean=status == 0)
+                    elif tenancy.child and tenancy.child.returncode is None and pid == tenancy.child.pid:
+                        tenancy.child.returncode = status
+                        _tell(tenancy.channel, exit=status)
+
+    def _reaped(self, tenancy: Tenancy, clean: bool) -> None:
+        request, tenancy.waiting, tenancy.reaper = tenancy.waiting, None, None
+        error = f"slot {tenancy.slot} could not be emptied"
+        if clean and request:
+            try:
+                return self._start(tenancy, request)
+            except (StartError, OSError) as reason:
+                error = str(reason)
+        if not clean:
+            self._quarantined.add(tenancy.slot)
+        with self._tenancies.pop(tenancy.slot).channel as channel:
+            _tell(channel, clean=clean, error=error if request else None)
+        return None
+
+    def _start(self, tenancy: Tenancy, request: Request) -> None:
+        uid, home = self._uids.uid(request.slot), self._run_dir.home(request.slot)
+        os.mkdir(home, 0o700)
+        os.chown(home, uid, uid)
+        seat = Seat(home, self._uids.user(request.slot), uid)
+        program = self._programs[request.provider]
+        tenancy.child, fds = start_child(program, seat, request.arguments, request.env, request.confined)
+        _tell(tenancy.channel, fds, pid=tenancy.child.pid, uid=uid)
+        for fd in fds:
+            os.close(fd)
+
+
+def _tell(channel: socket.socket, fds: Sequence[int] = (), **message: object) -> None:
+    """Never waits: a wrapper that does not listen loses the message."""
+    extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, protocol.pack_fds(fds))] if fds else []
+    with suppress(OSError):
+        channel.sendmsg([json.dumps(message).encode()], extras, socket.MSG_DONTWAIT)
+
+
+def main() -> None:
+    """The plan comes from `launch` on stdin, before the wrapper exists."""
+    plan = json.load(sys.stdin)
+    kernel.hide_memory()
+    kernel.adopt_orphans()
+    signals, alarm = socket.socketpair()
+    alarm.setblocking(False)
+    signal.set_wakeup_fd(alarm.fileno(), warn_on_full_buffer=False)
+    # A handler rather than SIG_IGN, which children would inherit.
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    programs = {name: Program(*parts) for name, parts in plan["programs"].items()}
+    run_dir = RunDir(*plan["run_dir"])
+    spawner = RootSpawner(programs, UidRange(*plan["uids"]), run_dir, contained=plan["undertaker"] is None)
+    spawner.serve(socket.socket(fileno=plan["control"]), signals)
+    run_dir.release()
+    if plan["undertaker"] is not None:
+        with suppress(OSError):
+            os.write(plan["undertaker"], b"dismissed\n")
+    # The wrapper is waiting, and there is nothing to flush.
+    os._exit(0)

@@ -1,0 +1,164 @@
+"""The spawner of `per_slot_uid` mode as the wrapper sees it: requests to the process that stayed root."""
+
+import json
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from stdiobox import logs
+from stdiobox.processes.children import Child, ChildLaunch, Ladder, Slot, cannot_start
+from stdiobox.processes.handover import Handover, Install, Isolation
+from stdiobox.processes.root import confinement, protocol
+from stdiobox.processes.root.protocol import Request
+from stdiobox.refusals import Refusal
+from stdiobox.tasks import beside
+
+# Reaping takes 5 s at worst for processes; the rest is for deleting files.
+ANSWER_TIMEOUT_SECONDS = 30
+FAREWELL_SECONDS = 2
+
+log = logs.get("spawner")
+
+
+@asynccontextmanager
+async def connect(fd: int, handover: Handover) -> AsyncIterator["SpawnerClient"]:
+    """If the spawner dies, the block is cancelled and a Refusal raised."""
+    with trio.socket.from_stdlib_socket(socket.socket(fileno=fd)) as control:
+        control.set_inheritable(False)
+
+        async def watch() -> None:
+            await _hang_up(control)
+            log.error("spawner_died")
+            raise Refusal("spawner_died", "The root spawner has ended, so the box stops.", "Start it again.")
+
+        try:
+            async with beside(watch):
+                yield SpawnerClient(control, handover)
+        finally:
+            # So that nothing of the box is left when the wrapper has ended.
+            with suppress(OSError), trio.move_on_after(FAREWELL_SECONDS, shield=True):
+                control.shutdown(socket.SHUT_WR)
+                await _hang_up(control)
+                if handover.spawner_pid:
+                    os.waitpid(handover.spawner_pid, 0)
+
+
+async def _hang_up(control: trio.socket.SocketType) -> None:
+    with suppress(OSError):
+        await control.recv(1)
+
+
+class SpawnerClient:
+    isolation = Isolation.PER_SLOT_UID
+
+    def __init__(self, control: trio.socket.SocketType, handover: Handover) -> None:
+        self.run_dir = Path(handover.run_dir.wrapper_dir)
+        self._control = control
+        self._sending = trio.Lock()
+        self._handover = handover
+        self._ladder = Ladder()
+
+    @cached_property
+    def can_confine(self) -> bool:
+        return confinement.available()
+
+    def installed(self, provider_name: str) -> Install | None:
+        server = self._handover.servers.get(provider_name)
+        return server.install if server else None
+
+    async def prepare(self, provider_name: str) -> None:
+        if failure := self._handover.failures.get(provider_name):
+            raise Refusal(*failure)
+
+    @asynccontextmanager
+    async def child(self, slot: Slot, launch: ChildLaunch) -> AsyncIterator[Child]:
+        await self.prepare(launch.provider)
+        confined = launch.proxy_port is not None and self.can_confine
+        packet = Request(slot.number, launch.provider, launch.arguments, dict(launch.env), confined).encode()
+        if len(packet) > protocol.MAX_REQUEST_BYTES:
+            raise cannot_start(f"its environment is over {protocol.MAX_REQUEST_BYTES} bytes")
+        try:
+            ours, theirs = trio.socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        except OSError as error:
+            raise cannot_start(str(error.strerror)) from None
+        with ours:
+            process = _SlotProcess(ours)
+            # Shielded: the slot must not be given out again while the spawner still works on it.
+            with theirs, trio.move_on_after(ANSWER_TIMEOUT_SECONDS, shield=True), suppress(OSError):
+                await self._send(packet, theirs)
+                await process.hear("pid")
+            if len(process.fds) != 3 + confined:
+                raise await process.give_up(slot)
+            async with self._ladder.attend(process, slot, launch) as child:
+                yield child
+
+    def hurry(self) -> None:
+        self._ladder.hurry()
+
+    async def _send(self, packet: bytes, channel: trio.socket.SocketType) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, protocol.pack_fds([channel.fileno()]))]
+        with channel:
+            async with self._sending:
+                await self._control.sendmsg([packet], rights)
+
+
+class _SlotProcess:
+    def __init__(self, channel: trio.socket.SocketType) -> None:
+        self.pid = self.uid = 0
+        self.fds: list[int] = []
+        self._channel = channel
+        self._listening = trio.Lock()
+        self._heard: dict[str, Any] = {}
+        self._hung_up = False
+
+    async def wait(self) -> int:
+        await self.hear("exit")
+        # A child dies with the spawner.
+        return int(self._heard.get("exit", -signal.SIGKILL))
+
+    async def terminate(self) -> None:
+        with suppress(OSError):
+            await self._channel.send(protocol.TERMINATE)
+
+    async def clear(self) -> bool:
+        with trio.move_on_after(ANSWER_TIMEOUT_SECONDS):
+            with suppress(OSError):
+                await self._channel.send(protocol.CLEAR)
+            await self.hear("clean")
+        return bool(self._heard.get("clean"))
+
+    async def give_up(self, slot: Slot) -> Refusal:
+        for fd in self.fds:
+            os.close(fd)
+        with trio.CancelScope(shield=True):
+            if not await self.clear():
+                slot.quarantine()
+        return cannot_start(self._heard.get("error", "the spawner did not hand over its pipes"))
+
+    async def hear(self, key: str) -> None:
+        """Read until the spawner has said `key` or hung up. Several tasks may do so at once."""
+        while key not in self._heard and not self._hung_up:
+            async with self._listening:
+                if key not in self._heard:
+                    await self._read()
+
+    async def _read(self) -> None:
+        room = socket.CMSG_SPACE(4 * protocol.MAX_FDS)
+        try:
+            packet, extras, _, _ = await self._channel.recvmsg(
+                protocol.MAX_REPLY_BYTES, room, socket.MSG_CMSG_CLOEXEC
+            )
+        except OSError:
+            packet, extras = b"", []
+        self._hung_up = not packet
+        self._heard |= json.loads(packet or "{}")
+        self.pid, self.uid = self._heard.get("pid", 0), self._heard.get("uid", 0)
+        for _, _, rights in extras:
+            self.fds += memoryview(rights).cast("i")

@@ -1,0 +1,160 @@
+"""The store: how it is opened, and the tables that a transaction offers."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Self, TypeVar, TypeVarTuple
+
+import trio
+
+from stdiobox import logs
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+from stdiobox.settings import Settings
+from stdiobox.store import schema
+from stdiobox.store.audit import Audit
+from stdiobox.store.bindings import Bindings
+from stdiobox.store.documents import DesiredSets, Snapshots
+from stdiobox.store.keys import Keys
+from stdiobox.store.links import Links
+from stdiobox.store.meta import Meta
+from stdiobox.store.pool import Pool
+from stdiobox.store.profiles import Profiles
+from stdiobox.store.records import KeyState
+from stdiobox.store.replay import SpentIds
+from stdiobox.store.sealed import Logins, Secrets
+from stdiobox.store.sql import Access, Database, Sql, unavailable
+from stdiobox.store.sqlite import FILE_NAME, Sqlite
+
+THREADS = 6
+
+Result = TypeVar("Result")
+Arguments = TypeVarTuple("Arguments")
+
+log = logs.get("store")
+
+
+class Transaction:
+    def __init__(self, sql: Sql, keys: Keys) -> None:
+        self.sql = sql
+        # Read every time: a newer replica or credsctl may have migrated the store since it was opened.
+        self.meta = Meta(sql, keys, schema.read_meta(sql))
+        self.profiles = Profiles(sql, keys, self.meta)
+        self.secrets = Secrets(sql, keys, self.meta)
+        self.logins = Logins(sql, keys)
+        self.bindings = Bindings(sql, self.meta)
+        self.links = Links(sql)
+        self.snapshots = Snapshots(sql)
+        self.desired = DesiredSets(sql)
+        self.audit = Audit(sql)
+        self.spent = SpentIds(sql)
+
+    @property
+    def revision(self) -> int:
+        return self.meta.revision
+
+
+class Store:
+    """Everything here blocks except `run`. Any fault of the database is `Refusal("store_unavailable")`."""
+
+    def __init__(self, database: Database, store_key: Secret) -> None:
+        self.database = database
+        self._pool = Pool(database)
+        self._threads = trio.CapacityLimiter(THREADS)
+        try:
+            meta = self._bring_up_to_date(store_key)
+        except BaseException:
+            self.close()
+            raise
+        self.keys = Keys(store_key, bytes.fromhex(meta["store_salt"]))
+        self._key_check = meta["key_check"]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    @property
+    def key_state(self) -> KeyState:
+        """As of the last transaction; a running box makes one every second."""
+        return "ok" if self._key_check == self.keys.check else "key_mismatch"
+
+    def read(self) -> contextlib.AbstractContextManager[Transaction]:
+        """One consistent view. It holds up no writer."""
+        return self._transaction(Access.READ)
+
+    def write(self) -> contextlib.AbstractContextManager[Transaction]:
+        """One writer at a time, over all processes. On disk when the block ends; undone when it raises."""
+        return self._transaction(Access.WRITE)
+
+    def append(self) -> contextlib.AbstractContextManager[Transaction]:
+        """Like `write`, for audit rows and spent ids only: replicas do not take turns."""
+        return self._transaction(Access.APPEND)
+
+    async def run(
+        self,
+        operation: Callable[[*Arguments], Result],
+        *arguments: *Arguments,
+        lane: trio.CapacityLimiter | None = None,
+    ) -> Result:
+        """Call blocking code in a thread. Work that must not queue behind listings brings its own `lane`."""
+        limiter = lane or self._threads
+        patience = self.database.patience_seconds
+        if patience is None:
+            return await trio.to_thread.run_sync(operation, *arguments, limiter=limiter)
+        # An abandoned thread keeps its place in the limiter, so a silent server ties up no more than these.
+        with trio.move_on_after(patience):
+            return await trio.to_thread.run_sync(
+                operation, *arguments, limiter=limiter, abandon_on_cancel=True
+            )
+        raise unavailable(
+            f"the database did not answer within {patience} s",
+            "Try again shortly. If you asked for a change, look first whether it was made.",
+        )
+
+    @contextlib.contextmanager
+    def _transaction(self, access: Access) -> Iterator[Transaction]:
+        with self._pool.transaction(access) as sql:
+            transaction = Transaction(sql, self.keys)
+            yield transaction
+        self._key_check = transaction.meta.key_check
+
+    def _bring_up_to_date(self, store_key: Secret) -> dict[str, str]:
+        with self._pool.transaction(Access.READ) as sql:
+            if schema.is_current(sql):
+                return schema.read_meta(sql)
+        with self._pool.transaction(Access.WRITE) as sql:
+            found = schema.migrate(sql, self.database, store_key)
+            meta = schema.read_meta(sql)
+        if 0 < found < schema.FORMAT:
+            log.info("store_migrated", from_format=found, to_format=schema.FORMAT)
+        return meta
+
+
+def open_store(settings: Settings) -> Store:
+    """Blocks. Raises Refusal `store_unavailable` or `store_schema_newer`."""
+    if settings.store_url:
+        return open_postgres(settings.store_url, settings.store_key)
+    return open_sqlite(settings.data_dir / FILE_NAME, settings.store_key)
+
+
+def open_sqlite(path: Path, store_key: Secret) -> Store:
+    database = Sqlite(path)
+    database.prepare()
+    return Store(database, store_key)
+
+
+def open_postgres(url: Secret, store_key: Secret) -> Store:
+    try:
+        from stdiobox.store.postgres import Postgres
+    except ImportError:
+        raise Refusal(
+            "store_unavailable",
+            "A PostgreSQL store needs the psycopg package, which is not installed.",
+            "Install the extra: pip install 'stdio-box[postgres]'. The image has it.",
+        ) from None
+    return Store(Postgres(url), store_key)
