@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from msgspec import Raw
 
 from stdiobox import logs
-from stdiobox.accounts.router import Directory, permit
+from stdiobox.accounts.router import Router, permit
 from stdiobox.accounts.routing import Caller
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.instances.instance import ChildError
 from stdiobox.instances.mcp_client import Progress, ToolCall
 from stdiobox.instances.supervisor import Supervisor
@@ -21,9 +21,9 @@ from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.held import CliServer
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
-from stdiobox.store.audit_writer import Journal
+from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.records import AuditOutcome, AuditRow
-from stdiobox.store.replay_guard import Admission
+from stdiobox.store.replay_guard import ReplayGuard
 from stdiobox.wire import jsonrpc, results
 from stdiobox.wire.eras import Era
 
@@ -62,7 +62,7 @@ class Call:
 
 
 @dataclass(slots=True)
-class Trail:
+class CallRecord:
     """What a call's audit row will say. A call that is cancelled leaves it as it is."""
 
     outcome: AuditOutcome = "error"
@@ -86,47 +86,47 @@ class Trail:
 # Runs a permitted call in place of the account's child.
 Perform = Callable[[Account, Tool], Awaitable[bytes]]
 # Answers a call that needs no account.
-OwnTool = Callable[[Call, Trail], Awaitable[bytes]]
+OwnTool = Callable[[Call, CallRecord], Awaitable[bytes]]
 
 
 @dataclass(frozen=True)
 class CallPath:
     provider: Provider
     catalog: Catalog
-    directory: Directory
+    router: Router
     supervisor: Supervisor
-    admission: Admission
-    journal: Journal
-    tally: Tally
+    replay_guard: ReplayGuard
+    audit_writer: AuditWriter
+    counters: Counters
     sub_hash: Callable[[str], str]
 
     async def run(self, call: Call, perform: Perform | None = None, own_tool: OwnTool | None = None) -> bytes:
         """The raw result; a refusal is a result too. Raises RpcError only for a child's -32021."""
-        trail, began = Trail(), time.perf_counter()
+        record, began = CallRecord(), time.perf_counter()
         try:
             revision = await self._admit(call)
             if own_tool is not None:
-                result = await own_tool(call, trail)
+                result = await own_tool(call, record)
             else:
-                account, tool = await self._permit(call, trail, revision)
+                account, tool = await self._permit(call, record, revision)
                 result = await (perform(account, tool) if perform else self._ask_child(call, account, tool))
-            trail.answered(is_error=results.is_error(result))
+            record.answered(is_error=results.is_error(result))
             return result
         except Refusal as refusal:
-            trail.refused(told := for_callers(refusal))
+            record.refused(told := for_callers(refusal))
             if isinstance(told, ChildError) and told.lacks_capability and call.era is Era.STATELESS:
                 raise told.error from None
             return results.refusal(told)
         except Exception:
-            trail.code = "internal_error"
+            record.code = "internal_error"
             raise
         finally:
-            self.tally.count_call(trail.outcome, trail.code)
+            self.counters.count_call(record.outcome, record.code)
             # Anyone with the bearer can cause a rejected identity, so it leaves no row and no log line.
-            if trail.code != "identity_rejected":
-                self._record(call, trail, time.perf_counter() - began)
+            if record.code != "identity_rejected":
+                self._record(call, record, time.perf_counter() - began)
 
-    async def _permit(self, call: Call, trail: Trail, revision: int) -> tuple[Account, Tool]:
+    async def _permit(self, call: Call, record: CallRecord, revision: int) -> tuple[Account, Tool]:
         """Decide whether the call may run, and as which account. Raises Refusal."""
         if (tool := self.catalog.tools.get(call.tool)) is None:
             raise Refusal(
@@ -141,19 +141,22 @@ class CallPath:
                 "Ask the operator to attach the job with that tool.",
             )
         try:
-            route = await self.directory.route(call.caller, revision)
+            route = await self.router.route(call.caller, revision)
         except Refusal as refusal:
-            trail.profile, trail.tier = _text(refusal.extra.get("profile")), _text(refusal.extra.get("tier"))
+            record.profile, record.tier = (
+                _text(refusal.extra.get("profile")),
+                _text(refusal.extra.get("tier")),
+            )
             raise
-        trail.profile, trail.tier = route.profile, route.tier
+        record.profile, record.tier = route.profile, route.tier
         permit(self.provider, route.account, tool)
         return route.account, tool
 
     async def _admit(self, call: Call) -> int:
         if call.assertion is not None:
-            return await self.admission.spend(call.assertion.jti, call.assertion.remember_until)
-        self.journal.check_room()
-        return await self.admission.revision()
+            return await self.replay_guard.spend(call.assertion.jti, call.assertion.remember_until)
+        self.audit_writer.check_room()
+        return await self.replay_guard.revision()
 
     async def _ask_child(self, call: Call, account: Account, tool: Tool) -> bytes:
         meta = {key: value for key, value in call.meta.items() if key != IDENTITY_META_KEY}
@@ -171,37 +174,37 @@ class CallPath:
 
         return await call_operation(server, tool.child_name, call.arguments, call.job_root, send)
 
-    def _record(self, call: Call, trail: Trail, seconds: float) -> None:
+    def _record(self, call: Call, record: CallRecord, seconds: float) -> None:
         tool, milliseconds = _shown(call.tool), round(seconds * 1000)
         detail: dict[str, object] = {"job": call.job} if call.job else {}
-        if trail.reason:
-            detail["reason"] = trail.reason
+        if record.reason:
+            detail["reason"] = record.reason
         row = AuditRow(
-            "refusal" if trail.outcome == "refused" else "call",
-            trail.outcome,
+            "refusal" if record.outcome == "refused" else "call",
+            record.outcome,
             sub=call.caller.sub,
             jti=call.assertion.jti if call.assertion else None,
             tool=tool,
-            profile_id=trail.profile,
-            tier=trail.tier,
-            code=trail.code,
+            profile_id=record.profile,
+            tier=record.tier,
+            code=record.code,
             duration_ms=milliseconds,
             detail=detail or None,
         )
-        if trail.written:
-            for observe in self.journal.observers:
+        if record.written:
+            for observe in self.audit_writer.observers:
                 observe(row)
         else:
-            self.journal.record(row)
+            self.audit_writer.record(row)
         if call.traceparent:
             detail = {**detail, "traceparent": call.traceparent}
         log.info(
             "call",
             tool=tool,
             sub_hash=self.sub_hash(call.caller.sub),
-            profile=trail.profile,
-            outcome=trail.outcome,
-            code=trail.code,
+            profile=record.profile,
+            outcome=record.outcome,
+            code=record.code,
             duration_ms=milliseconds,
             **detail,
         )

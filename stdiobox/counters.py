@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Tally:
+class Counters:
     # By outcome, and by code. Refusals include those made before a valid identity, which have no audit row.
     calls_total: Counter[str] = field(default_factory=lambda: Counter(ok=0, error=0, refused=0))
     refusals_total: Counter[str] = field(default_factory=Counter)

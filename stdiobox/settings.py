@@ -42,7 +42,7 @@ class ConfigError(Exception):
 
 
 @dataclass(frozen=True)
-class Kind(Generic[T]):
+class ValueType(Generic[T]):
     """`parse` raises ValueError for text that is not what `accepts` describes."""
 
     accepts: str
@@ -50,23 +50,23 @@ class Kind(Generic[T]):
     secret: bool = False
 
 
-def _kind(accepts: str, test: Callable[[str], object], convert: Callable[[str], T]) -> Kind[T]:
+def _kind(accepts: str, test: Callable[[str], object], convert: Callable[[str], T]) -> ValueType[T]:
     def parse(text: str) -> T:
         if not test(text):
             raise ValueError
         return convert(text)
 
-    return Kind(accepts, parse, secret=convert is Secret)
+    return ValueType(accepts, parse, secret=convert is Secret)
 
 
-def _integer(low: int, high: int) -> Kind[int]:
+def _integer(low: int, high: int) -> ValueType[int]:
     def in_range(text: str) -> bool:
         return text.isascii() and text.isdigit() and low <= int(text) <= high
 
     return _kind(f"an integer from {low} to {high}", in_range, int)
 
 
-def _one_of(*words: str, fold: Callable[[str], str]) -> Kind[str]:
+def _one_of(*words: str, fold: Callable[[str], str]) -> ValueType[str]:
     return _kind("one of " + ", ".join(words), lambda text: fold(text) in words, fold)
 
 
@@ -80,9 +80,9 @@ def _names(text: str) -> tuple[str, ...]:
 
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-TEXT = Kind("any text", str)
-NAMES = Kind("comma-separated names", _names)
-PATH = Kind("a path", lambda text: Path(text).absolute())
+TEXT = ValueType("any text", str)
+NAMES = ValueType("comma-separated names", _names)
+PATH = ValueType("a path", lambda text: Path(text).absolute())
 FILE = _kind("a readable file", lambda t: os.path.isfile(t) and os.access(t, os.R_OK), PATH.parse)
 FLAG = _kind("true or false", lambda text: text.lower() in _BOOLEANS, lambda text: _BOOLEANS[text.lower()])
 KEY = _kind(f"at least {MIN_KEY_BYTES} bytes", lambda text: len(text.encode()) >= MIN_KEY_BYTES, Secret)
@@ -103,7 +103,7 @@ DATABASE = _kind("a postgresql:// URL", re.compile("postgres(ql)?://").match, Se
 UNSET = Secret("")
 
 
-def _row(default: T, kind: Kind[Any], meaning: str) -> T:
+def _row(default: T, kind: ValueType[Any], meaning: str) -> T:
     return field(default=default, metadata={"kind": kind, "meaning": meaning})
 
 
@@ -155,7 +155,7 @@ class Settings:
     pip_index_url: Secret = _row(UNSET, MIRROR, "A Python package mirror, for the installer only")
     npm_registry: Secret = _row(UNSET, MIRROR, "An npm mirror, for the installer only")
     install_timeout_seconds: int = _row(240, _integer(30, 1800), "How long the install may take")
-    debug: bool = _row(False, Kind("1 to turn it on", lambda text: text == "1"), "Enables `debug-spawn`")
+    debug: bool = _row(False, ValueType("1 to turn it on", lambda text: text == "1"), "Enables `debug-spawn`")
     child_argv_override: str = _row("", TEXT, "With `BOX_DEBUG=1`, a program to run instead of the server")
 
 
@@ -164,7 +164,7 @@ class Row:
     name: str
     attribute: str
     default: object
-    kind: Kind[Any]
+    kind: ValueType[Any]
     meaning: str
 
 

@@ -9,7 +9,7 @@ from stdiobox.refusals import sole_cause
 
 
 @asynccontextmanager
-async def beside(*tasks: Callable[[], Awaitable[object]]) -> AsyncIterator[trio.Nursery]:
+async def background(*tasks: Callable[[], Awaitable[object]]) -> AsyncIterator[trio.Nursery]:
     """The tasks are cancelled when the block ends. A lone fault leaves as itself, not in a group."""
     try:
         async with trio.open_nursery() as nursery:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stdiobox.accounts import names
-from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.routing import Tier, tier_of
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import Binding
@@ -11,7 +11,7 @@ from stdiobox.store.store import Transaction
 
 
 class Bindings:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: AccountStore) -> None:
         self._context = context
         self._provider = context.provider.name
 

@@ -12,7 +12,7 @@ from stdiobox import stamps
 from stdiobox.accounts import checks, fields, names
 from stdiobox.accounts.checks import Verdict, run_checks
 from stdiobox.accounts.fields import Values
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.egress.outbound import Outbound, UrlRefused
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import FieldType, Provider, Variant
@@ -88,7 +88,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Context:
+class AccountStore:
     """`credsctl` has no supervisor. `observers` see each audit row once it is on disk."""
 
     store: Store
@@ -96,7 +96,7 @@ class Context:
     settings: Settings
     outbound: Outbound
     supervisor: Supervisor | None
-    tally: Tally
+    counters: Counters
     observers: Sequence[Callable[[AuditRow], None]]
 
     async def read(self, work: Callable[[Transaction], Result]) -> Result:

@@ -13,7 +13,7 @@ import trio
 from stdiobox import stamps
 from stdiobox.accounts import fields
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
-from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.provider.descriptor import Variant
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
@@ -36,7 +36,7 @@ class LiveLink:
     public: Mapping[str, str]
 
 
-class Fate(Enum):
+class SubmitResult(Enum):
     SAVED = auto()
     REJECTED = auto()
     # Rejected for the last time: the link is used up.
@@ -48,13 +48,13 @@ class Fate(Enum):
 class Submission:
     """Saved values have the outcome OK or UNREACHABLE; `verdict.rejection(title)` words a rejection."""
 
-    fate: Fate
+    fate: SubmitResult
     verdict: Verdict = SKIPPED
     attempts_left: int = 0
 
 
-class Links:
-    def __init__(self, context: Context) -> None:
+class FormLinks:
+    def __init__(self, context: AccountStore) -> None:
         self._context = context
         self._turns: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
@@ -75,7 +75,7 @@ class Links:
             created_by=change.actor.sub,
         )
         change.tx.links.put(link)
-        self._context.tally.forms_issued_total += 1
+        self._context.counters.forms_issued_total += 1
         afterwards = (
             "creds_check" if change.tx.bindings.of_profile(profile.id) else "creds_check and creds_bind"
         )
@@ -103,31 +103,31 @@ class Links:
         async with self._turns.setdefault(token_hash, trio.Lock()):
             live = await self.find(token)
             if live is None:
-                return Submission(Fate.NOT_LIVE)
+                return Submission(SubmitResult.NOT_LIVE)
             values = _values(live, typed)
             verdict = await self._context.try_out(live.profile.id, values)
             submission = await self._context.change(
                 Actor(live.link.created_by), lambda change: self._settle(change, token_hash, values, verdict)
             )
-        self._context.tally.forms_submitted_total += submission.fate is Fate.SAVED
+        self._context.counters.forms_submitted_total += submission.fate is SubmitResult.SAVED
         return submission
 
     def _settle(self, change: Change, token_hash: str, values: fields.Values, verdict: Verdict) -> Submission:
         live = self._live(change.tx, token_hash)
         if live is None:
-            return Submission(Fate.NOT_LIVE)
+            return Submission(SubmitResult.NOT_LIVE)
         if verdict.outcome is not Outcome.REJECTED:
             change.tx.links.consume(token_hash)
             # Read again, because a field that names no address may have changed during the check.
             change.save(live.profile, replace(values, public=live.public), verdict)
             change.rows.append(_row(live, "saved", verdict))
-            return Submission(Fate.SAVED, verdict)
+            return Submission(SubmitResult.SAVED, verdict)
         attempts_left = MAX_ATTEMPTS - change.tx.links.count_attempt(token_hash)
         change.rows.append(_row(live, "rejected", verdict))
         if attempts_left > 0:
-            return Submission(Fate.REJECTED, verdict, attempts_left)
+            return Submission(SubmitResult.REJECTED, verdict, attempts_left)
         change.tx.links.consume(token_hash)
-        return Submission(Fate.EXHAUSTED, verdict)
+        return Submission(SubmitResult.EXHAUSTED, verdict)
 
     def _live(self, tx: Transaction, token_hash: str) -> LiveLink | None:
         provider = self._context.provider

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stdiobox.accounts.bindings import Bindings
-from stdiobox.accounts.context import Actor, Context
-from stdiobox.accounts.form_links import Links
+from stdiobox.accounts.context import AccountStore, Actor
+from stdiobox.accounts.form_links import FormLinks
 from stdiobox.accounts.probing import check_profile
 from stdiobox.accounts.profiles import Listing, Profiles
 from stdiobox.accounts.snapshots import Snapshots
 from stdiobox.accounts.sync.apply import Sync
 from stdiobox.accounts.sync.stored import DesiredSets
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.egress.outbound import Outbound
 from stdiobox.provider.descriptor import Provider
 from stdiobox.settings import Settings
@@ -34,12 +34,14 @@ class Accounts:
         settings: Settings,
         outbound: Outbound,
         supervisor: Supervisor | None = None,
-        tally: Tally | None = None,
+        counters: Counters | None = None,
         observers: Sequence[Callable[[AuditRow], None]] = (),
     ) -> None:
         self.provider = provider
-        self.context = Context(store, provider, settings, outbound, supervisor, tally or Tally(), observers)
-        self.links = Links(self.context)
+        self.context = AccountStore(
+            store, provider, settings, outbound, supervisor, counters or Counters(), observers
+        )
+        self.links = FormLinks(self.context)
         self.profiles = Profiles(self.context, self.links)
         self.listing = Listing(self.context)
         self.bindings = Bindings(self.context)

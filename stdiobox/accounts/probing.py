@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from stdiobox.accounts import checks
 from stdiobox.accounts.checks import Finding, Outcome, Verdict, run_checks
-from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.router import needs_reentry, open_account
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import ToolCheck
@@ -23,7 +23,7 @@ _NO_ROOM = ("instances_exhausted", "instance_busy")
 _READ_THE_TAIL = "stderr_tail has the server's last words. If a value is wrong, use creds_profile_rotate."
 
 
-async def check_profile(context: Context, actor: Actor, profile_id: str) -> dict[str, Any]:
+async def check_profile(context: AccountStore, actor: Actor, profile_id: str) -> dict[str, Any]:
     """Run the checks and start the instance. Their failure is an answer, not a refusal."""
     account = await context.read(
         lambda tx: open_account(tx, context.provider, context.profile(tx, profile_id))

@@ -7,9 +7,9 @@ from typing import Any
 
 from stdiobox.accounts import fields, names
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
-from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
-from stdiobox.accounts.form_links import Links, form_unavailable
+from stdiobox.accounts.form_links import FormLinks, form_unavailable
 from stdiobox.accounts.router import needs_reentry, open_account
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Variant
@@ -21,7 +21,7 @@ _INSTANCE_KEYS = ("state", "slot", "started_at", "last_call_at", "restarts")
 
 
 class Profiles:
-    def __init__(self, context: Context, links: Links) -> None:
+    def __init__(self, context: AccountStore, links: FormLinks) -> None:
         self._context = context
         self._provider = context.provider
         self._links = links
@@ -217,7 +217,7 @@ def _saved(profile: Profile, verdict: Verdict) -> dict[str, Any]:
 
 
 class Listing:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: AccountStore) -> None:
         self._context = context
 
     async def for_chat(self, provider: str | None = None) -> dict[str, Any]:

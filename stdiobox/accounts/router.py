@@ -35,7 +35,7 @@ class Resolution:
     route: Route | None = None
 
 
-class Directory:
+class Router:
     def __init__(self, store: Store, provider: Provider) -> None:
         self._store = store
         self.provider = provider
@@ -129,10 +129,10 @@ def not_covered(provider: Provider, profile_id: str, variant: Variant, tool: Too
     )
 
 
-async def explain(directory: Directory, caller: Caller, tool: Tool | None = None) -> dict[str, Any]:
+async def explain(router: Router, caller: Caller, tool: Tool | None = None) -> dict[str, Any]:
     """`would_refuse` is the code that a call would get, or None."""
-    provider = directory.provider
-    found = await directory.resolve(caller)
+    provider = router.provider
+    found = await router.resolve(caller)
     choice = found.choice
     variant = provider.variant(found.profile.variant) if found.profile else None
     refusal = None

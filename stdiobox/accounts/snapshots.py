@@ -4,7 +4,7 @@ from typing import Any
 
 import trio
 
-from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.masking import Mask
 from stdiobox.provider import snapshot
 from stdiobox.provider.account import Account
@@ -17,7 +17,7 @@ _INVALID_HINT = "Mend the provider's tools section, or report it to the makers o
 
 
 class Snapshots:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: AccountStore) -> None:
         self._context = context
 
     async def take(self, actor: Actor, account: Account) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Snapshots:
         with ungrouped():
             async with self._context.running_supervisor().one_off(account) as running:
                 with trio.move_on_after(seconds):
-                    return list(await running.link.list_tools())
+                    return list(await running.client.list_tools())
         raise Refusal("upstream_timeout", f"The server did not list its tools in {seconds} s.", "Try again.")
 
     def _document(

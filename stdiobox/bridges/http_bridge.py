@@ -10,7 +10,7 @@ from functools import partial
 
 from stdiobox.bridges import http_messages, http_settings
 from stdiobox.bridges.http_client import Client
-from stdiobox.bridges.http_connection import READ_BYTES, HttpFault, Line
+from stdiobox.bridges.http_connection import READ_BYTES, CancelHandle, HttpFault
 from stdiobox.bridges.http_messages import Message, NotAMessage
 from stdiobox.bridges.http_settings import Remote
 from stdiobox.wire.lines import LineFramer, Overlong
@@ -30,7 +30,7 @@ class Bridge:
         self._client = Client(remote, write)
         self._limit = remote.max_message_bytes
         self._lock = threading.Lock()
-        self._requests: dict[Line, Message] = {}
+        self._requests: dict[CancelHandle, Message] = {}
         self._others = threading.Semaphore(MAX_OTHER_MESSAGES)
         self._threads: list[threading.Thread] = []
         self._handshake_step: threading.Thread | None = None
@@ -55,12 +55,12 @@ class Bridge:
         """Wait for what is under way, then end the session."""
         for thread in self._threads:
             thread.join()
-        goodbye = threading.Thread(target=self._client.end_session, args=(Line(),), daemon=True)
+        goodbye = threading.Thread(target=self._client.end_session, args=(CancelHandle(),), daemon=True)
         goodbye.start()
         goodbye.join(GOODBYE_SECONDS)
 
     def _take_request(self, message: Message) -> None:
-        line = Line()
+        line = CancelHandle()
         with self._lock:
             if has_room := len(self._requests) < MAX_REQUESTS:
                 self._requests[line] = message
@@ -95,7 +95,7 @@ class Bridge:
         if message.method in _HANDSHAKE:
             self._handshake_step = thread
 
-    def _ask(self, request: Message, line: Line) -> None:
+    def _ask(self, request: Message, line: CancelHandle) -> None:
         answer = http_messages.error(request.id, http_messages.INTERNAL_ERROR, "The bridge failed.")
         try:
             if received := self._client.send(request, line):
@@ -111,7 +111,7 @@ class Bridge:
 
     def _tell(self, message: Message) -> None:
         try:
-            self._client.send(message, Line())
+            self._client.send(message, CancelHandle())
         except HttpFault as fault:
             print(f"mcp-http-bridge: a notification or response was not delivered: {fault}", file=sys.stderr)
         finally:

@@ -11,7 +11,7 @@ import h11
 
 from stdiobox import __version__
 from stdiobox.bridges import http_messages
-from stdiobox.bridges.http_connection import Connection, HttpFault, Line, Pool, origin_of
+from stdiobox.bridges.http_connection import CancelHandle, Connection, HttpFault, Pool, origin_of
 from stdiobox.bridges.http_messages import Message, Mirrored, NotAMessage
 from stdiobox.bridges.http_settings import Remote
 from stdiobox.wire import sse
@@ -68,7 +68,7 @@ class Client:
         self._renewing = threading.Lock()
         self._mirrored: dict[str, Mirrored] = {}
 
-    def send(self, message: Message, line: Line) -> Message | None:
+    def send(self, message: Message, line: CancelHandle) -> Message | None:
         """Deliver all that the server says on the way, and return a request's answer. Raises HttpFault."""
         if message.stateless_version is not None:
             answer = self._post(message, http_messages.stateless_headers(message, self._mirrored), line)[0]
@@ -88,18 +88,18 @@ class Client:
                 return None
             return self._post(message, self._renewed(session, line).headers(), line)[0]
 
-    def end_session(self, line: Line) -> None:
+    def end_session(self, line: CancelHandle) -> None:
         if self._session.id:
             with suppress(HttpFault), self._request("DELETE", self._session.headers(), b"", line):
                 pass
 
-    def _handshake(self, opening: Message, line: Line) -> tuple[Message | None, _Session | None]:
+    def _handshake(self, opening: Message, line: CancelHandle) -> tuple[Message | None, _Session | None]:
         answer, session_id = self._post(opening, {}, line)
         version = answer.at("result", "protocolVersion") if answer else None
         usable = isinstance(version, str) and re.fullmatch(r"[!-~]+", version)
         return answer, _Session(opening, version, session_id or None) if usable else None
 
-    def _renewed(self, gone: _Session, line: Line) -> _Session:
+    def _renewed(self, gone: _Session, line: CancelHandle) -> _Session:
         with self._renewing:
             if self._session is gone and gone.opening is not None:
                 session = self._handshake(gone.opening, line)[1]
@@ -109,7 +109,9 @@ class Client:
                 self._session = session
             return self._session
 
-    def _post(self, message: Message, headers: dict[str, str], line: Line) -> tuple[Message | None, str]:
+    def _post(
+        self, message: Message, headers: dict[str, str], line: CancelHandle
+    ) -> tuple[Message | None, str]:
         """The answer, and the session id that came with it."""
         with self._request("POST", headers, message.line, line) as reply:
             if reply.head.status_code == 404 and "Mcp-Session-Id" in headers:
@@ -124,7 +126,7 @@ class Client:
         return answer or self._resume(message, resuming, last_event, line), session_id
 
     def _resume(
-        self, message: Message, headers: dict[str, str], last_event: str | None, line: Line
+        self, message: Message, headers: dict[str, str], last_event: str | None, line: CancelHandle
     ) -> Message:
         """A server that numbers its events may end a stream early, and give the rest on a GET."""
         idle = 0
@@ -174,7 +176,9 @@ class Client:
         )
 
     @contextmanager
-    def _request(self, method: str, headers: dict[str, str], body: bytes, line: Line) -> Iterator[_Reply]:
+    def _request(
+        self, method: str, headers: dict[str, str], body: bytes, line: CancelHandle
+    ) -> Iterator[_Reply]:
         headers = {
             "Host": self._pool.authority,
             "User-Agent": f"stdio-box/{__version__}",

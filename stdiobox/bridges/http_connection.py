@@ -76,7 +76,7 @@ class Connection:
         return event
 
 
-class Line:
+class CancelHandle:
     """The connection that one message is using, for whoever wants to cancel it."""
 
     def __init__(self) -> None:
@@ -114,7 +114,7 @@ class Pool:
         self._lock = threading.Lock()
 
     @contextmanager
-    def connection(self, line: Line) -> Iterator[Connection]:
+    def connection(self, line: CancelHandle) -> Iterator[Connection]:
         """Faults inside the block become HttpFault. A reply that is left unfinished is hung up on."""
         connection = None
         try:

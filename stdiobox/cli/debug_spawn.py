@@ -17,7 +17,7 @@ import trio
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.daemon import spawning
 from stdiobox.egress.shield import open_shield
 from stdiobox.instances.starter import Starter
@@ -62,11 +62,11 @@ async def _try_child(args: argparse.Namespace, settings: Settings, provider: Pro
         report: dict[str, object] = {"isolation": spawner.isolation, "shield": shield.mode(provider).value}
         watched = cast(Spawner, _Watched(spawner, report))
         try:
-            async with Starter(provider, watched, Slots(), shield, settings, Tally()).start(
+            async with Starter(provider, watched, Slots(), shield, settings, Counters()).start(
                 NO_ACCOUNT
             ) as child:
                 await trio.sleep(STDERR_SECONDS)
-                report |= {"handshake": json.loads(child.link.greeting), "stderr": child.log.tail()}
+                report |= {"handshake": json.loads(child.client.greeting), "stderr": child.log.tail()}
         except Refusal as refusal:
             stderr = refusal.extra.get("stderr_tail", [])
             report |= {"handshake": None, "stderr": stderr, "error": refusal.message}

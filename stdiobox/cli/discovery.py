@@ -95,7 +95,7 @@ def _cache(settings: Settings) -> Iterator[Path]:
 async def _ask(settings: Settings, provider: Provider, account: Account) -> list[Definition]:
     async with open_starter(settings, provider) as starter, starter.start(account) as running:
         with trio.move_on_after(settings.call_timeout_seconds):
-            return await running.link.list_tools()
+            return await running.client.list_tools()
     raise Refusal(
         "upstream_timeout",
         f"The server did not list its tools within {settings.call_timeout_seconds} seconds.",

@@ -22,7 +22,7 @@ from stdiobox.daemon import spawning
 from stdiobox.jobs.runtime import Runtime
 from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID
 from stdiobox.provider.loading import ProviderError, find_provider, load_provider
-from stdiobox.provider.served import Lineup
+from stdiobox.provider.served import ProviderSelection
 from stdiobox.settings import ConfigError, Settings
 
 DEFAULT_IDLE_SECONDS = 30
@@ -63,14 +63,14 @@ def run(args: argparse.Namespace) -> int:
         os.environ["BOX_RUN_DIR"] = str(runtime.run_dir)
     settings = table.load(os.environ, ["BOX_STORE_KEY"])
     logs.setup(settings.log_level)
-    lineup = _line_up(args.providers, args.required)
+    selection = _select(args.providers, args.required)
     splits = os.geteuid() == 0 and not spawning.is_wrapper(args)
     uid = os.geteuid() if not splits else WRAPPER_UID if args.uid is None else args.uid
     if (lock := args.lock_fd) is None:
         lock = runtime.claim(uid)
         runtime.outwait_spawner()
     if splits:
-        _split(settings, lineup, lock, uid)
+        _split(settings, selection, lock, uid)
     os.set_inheritable(lock, False)
     _check_uid(args.uid)
     # Where the split could not change the uid, the directory must not stay with the one that was meant.
@@ -80,11 +80,11 @@ def run(args: argparse.Namespace) -> int:
     # Imported late: none of the daemon is loaded while this process is root.
     from stdiobox.daemon.hold import hold
 
-    hold(args, settings, lineup, lock)
+    hold(args, settings, selection, lock)
     return 0
 
 
-def _line_up(asked: list[str], required: list[str]) -> Lineup:
+def _select(asked: list[str], required: list[str]) -> ProviderSelection:
     providers, broken = [], {}
     for directory in map(find_provider, asked):
         try:
@@ -99,17 +99,17 @@ def _line_up(asked: list[str], required: list[str]) -> Lineup:
             problems += [f"{name}: {fault}" for fault in faults]
     if problems:
         raise ConfigError(problems)
-    return Lineup(providers, broken, set(required))
+    return ProviderSelection(providers, broken, set(required))
 
 
-def _split(settings: Settings, lineup: Lineup, lock: int, uid: int) -> NoReturn:
+def _split(settings: Settings, selection: ProviderSelection, lock: int, uid: int) -> NoReturn:
     os.set_inheritable(lock, True)
     spawning.split(
         settings,
-        [provider.directory for provider in lineup.providers],
+        [provider.directory for provider in selection.providers],
         ["hold", "--lock-fd", str(lock), *(word for word in sys.argv[2:] if word != "--")],
         uid,
-        optional={provider.name for provider in lineup.providers} - lineup.required,
+        optional={provider.name for provider in selection.providers} - selection.required,
         has_store=not settings.store_url,
     )
 

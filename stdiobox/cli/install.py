@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     provider = provider_option.load(args)
     settings = replace(settings, debug=False, cache_dir=(args.cache or settings.cache_dir).absolute())
     try:
-        server = stdio.provide(settings, provider, _installer_uid(settings, provider))
+        server = stdio.ensure_installed(settings, provider, _installer_uid(settings, provider))
     except Refusal:
         return launch.EXIT_INSTALL_FAILED
     facts = vars(server.install) if server.install else {}

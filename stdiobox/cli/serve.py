@@ -18,7 +18,7 @@ import trio
 
 from stdiobox import __version__, logs
 from stdiobox.daemon import spawning
-from stdiobox.daemon.core import Core, Host, open_core
+from stdiobox.daemon.core import Daemon, ServedProvider, open_daemon
 from stdiobox.front import site
 from stdiobox.front.creds_tools import BoxFacts, CredsTools
 from stdiobox.front.form.handler import Form
@@ -30,7 +30,7 @@ from stdiobox.provider.served import load_served_provider, load_settings
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings, unknown_names
 from stdiobox.store.store import open_store
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 from stdiobox.wire.server import Handler, Server, listen
 
 STORE_RETRY_SECONDS = 2
@@ -42,8 +42,8 @@ log = logs.get("serve")
 
 @dataclass(frozen=True)
 class Box:
-    core: Core
-    host: Host
+    daemon: Daemon
+    host: ServedProvider
     handler: Handler
 
 
@@ -63,21 +63,23 @@ def run(args: argparse.Namespace) -> int:
 @asynccontextmanager
 async def open_box(settings: Settings, provider: Provider, spawner: Spawner) -> AsyncIterator[Box]:
     """Everything behind the port, with no listener and no signal handler."""
-    async with open_core(settings, spawner) as core, core.host(provider) as host:
-        creds = CredsTools(host.accounts, host.directory, partial(_facts, core, provider))
-        door = Door(settings, host.catalog, core.tally, with_own_tools(host.calls, creds))
+    async with open_daemon(settings, spawner) as daemon, daemon.host(provider) as host:
+        creds = CredsTools(host.accounts, host.router, partial(_facts, daemon, provider))
+        door = Door(settings, host.catalog, daemon.counters, with_own_tools(host.calls, creds))
         form = Form(host.accounts)
-        paths = site.Site(door.handle, form.handle, partial(core.health, provider), core.admission.ready)
-        core.shield.own_ports.update(port for port in (settings.port, settings.ops_port) if port)
-        yield Box(core, host, paths.handle)
+        paths = site.Site(
+            door.handle, form.handle, partial(daemon.health, provider), daemon.replay_guard.ready
+        )
+        daemon.shield.own_ports.update(port for port in (settings.port, settings.ops_port) if port)
+        yield Box(daemon, host, paths.handle)
 
 
 async def drain(server: Server, box: Box) -> None:
     """Run beside `server.run`, which then returns: stop accepting, let calls finish, then cut them off."""
-    seconds = box.core.settings.drain_seconds
+    seconds = box.daemon.settings.drain_seconds
     log.info("draining", seconds=seconds)
     server.drain(seconds + LAST_ANSWERS_SECONDS)
-    box.core.spawner.hurry()
+    box.daemon.spawner.hurry()
     await trio.sleep(seconds)
     box.host.supervisor.stop_all()
 
@@ -94,7 +96,7 @@ async def _serve(args: argparse.Namespace, settings: Settings, provider: Provide
     stop = trio.Event()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
-            beside(partial(_on_signal, signals, stop.set)),
+            background(partial(_on_signal, signals, stop.set)),
             spawning.open_spawner(args, settings, [provider]) as spawner,
         ):
             with listener_on(settings.host, settings.port, "BOX_PORT") as listener:
@@ -111,7 +113,7 @@ async def _on_signal(signals: AsyncIterator[int], act: Callable[[], None]) -> No
 
 
 async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> None:
-    settings, server = box.core.settings, Server(listener, box.handler)
+    settings, server = box.daemon.settings, Server(listener, box.handler)
 
     async def drain_at_stop() -> None:
         await stop.wait()
@@ -133,10 +135,10 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
             provider=settings.provider,
             version=__version__,
         )
-        async with beside(drain_at_stop):
+        async with background(drain_at_stop):
             await server.run()
     with trio.move_on_after(LAST_ANSWERS_SECONDS), suppress(Refusal):
-        await box.core.journal.flush()
+        await box.daemon.audit_writer.flush()
 
 
 async def _wait_for_store(
@@ -148,7 +150,7 @@ async def _wait_for_store(
     if reason.code != "store_schema_newer" and not settings.store_url:
         raise reason
     log.error(reason.code, message=reason.message, hint=reason.hint)
-    async with beside(
+    async with background(
         Server(listener.dup(), site.without_store(settings, load_catalog(provider), reason).handle).run
     ):
         while not stop.is_set() and await _store_fault(settings):
@@ -164,11 +166,11 @@ async def _store_fault(settings: Settings) -> Refusal | None:
     return None
 
 
-def _facts(core: Core, provider: Provider) -> BoxFacts:
-    install = core.spawner.installed(provider.name)
+def _facts(daemon: Daemon, provider: Provider) -> BoxFacts:
+    install = daemon.spawner.installed(provider.name)
     return BoxFacts(
         install.key if install else "unknown",
-        core.isolation,
-        core.shield.mode(provider).value,
-        tuple(core.shield.unswapped(provider)),
+        daemon.isolation,
+        daemon.shield.mode(provider).value,
+        tuple(daemon.shield.unswapped(provider)),
     )

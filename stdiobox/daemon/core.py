@@ -11,9 +11,9 @@ import trio
 
 from stdiobox import logs
 from stdiobox.accounts.operations import Accounts
-from stdiobox.accounts.router import Directory
+from stdiobox.accounts.router import Router
 from stdiobox.calls import CallPath
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.daemon.spawning import open_spawner
 from stdiobox.egress.shield import Shield, open_shield
 from stdiobox.instances.starter import Starter
@@ -24,11 +24,11 @@ from stdiobox.provider.catalog import Catalog, load_catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
-from stdiobox.store.audit_writer import Journal, open_journal
-from stdiobox.store.replay_guard import Admission, open_admission
+from stdiobox.store.audit_writer import AuditWriter, open_audit_writer
+from stdiobox.store.replay_guard import ReplayGuard, open_replay_guard
 from stdiobox.store.status import clear_status, write_status
 from stdiobox.store.store import Store, open_store
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 REVISION_WATCH_SECONDS = 2
 STATUS_SECONDS = 10
@@ -40,59 +40,59 @@ log = logs.get("box")
 
 
 @dataclass(frozen=True)
-class Host:
+class ServedProvider:
     """One provider, being served."""
 
     provider: Provider
     catalog: Catalog
     supervisor: Supervisor
     accounts: Accounts
-    directory: Directory
+    router: Router
     calls: CallPath
 
 
 @dataclass(frozen=True)
-class Core:
+class Daemon:
     settings: Settings
     spawner: Spawner
     store: Store
-    journal: Journal
-    admission: Admission
+    audit_writer: AuditWriter
+    replay_guard: ReplayGuard
     shield: Shield
     slots: Slots = field(default_factory=Slots)
-    tally: Tally = field(default_factory=Tally)
-    hosts: list[Host] = field(default_factory=list)
+    counters: Counters = field(default_factory=Counters)
+    hosts: list[ServedProvider] = field(default_factory=list)
 
     @asynccontextmanager
-    async def host(self, provider: Provider) -> AsyncIterator[Host]:
+    async def host(self, provider: Provider) -> AsyncIterator[ServedProvider]:
         """Raises ConfigError. Leaving stops the provider's children."""
         self.shield.require(provider)
-        catalog, directory = load_catalog(provider), Directory(self.store, provider)
-        starter = Starter(provider, self.spawner, self.slots, self.shield, self.settings, self.tally)
-        async with open_supervisor(starter, catalog, self.journal.record, self.store) as supervisor:
+        catalog, router = load_catalog(provider), Router(self.store, provider)
+        starter = Starter(provider, self.spawner, self.slots, self.shield, self.settings, self.counters)
+        async with open_supervisor(starter, catalog, self.audit_writer.record, self.store) as supervisor:
             accounts = Accounts(
                 self.store,
                 provider,
                 self.settings,
                 self.shield.outbound,
                 supervisor,
-                self.tally,
-                self.journal.observers,
+                self.counters,
+                self.audit_writer.observers,
             )
             calls = CallPath(
                 provider,
                 catalog,
-                directory,
+                router,
                 supervisor,
-                self.admission,
-                self.journal,
-                self.tally,
+                self.replay_guard,
+                self.audit_writer,
+                self.counters,
                 lru_cache(HASHED_SUBJECTS)(self.store.keys.sub_hash),
             )
-            host = Host(provider, catalog, supervisor, accounts, directory, calls)
+            host = ServedProvider(provider, catalog, supervisor, accounts, router, calls)
             self.hosts.append(host)
             try:
-                async with beside(partial(self._watch_revision, host)):
+                async with background(partial(self._watch_revision, host)):
                     await self.write_status()
                     yield host
             finally:
@@ -101,11 +101,11 @@ class Core:
     @property
     def isolation(self) -> str:
         """Not claimed before a child has really started under it."""
-        return self.spawner.isolation.value if self.tally.instance_starts_total else "unknown"
+        return self.spawner.isolation.value if self.counters.instance_starts_total else "unknown"
 
     def health(self, provider: Provider) -> dict[str, object]:
         install = self.spawner.installed(provider.name)
-        store = "unavailable" if self.admission.away else self.store.key_state
+        store = "unavailable" if self.replay_guard.away else self.store.key_state
         return {
             "status": "ok" if store == "ok" else "degraded",
             "store": store,
@@ -124,10 +124,10 @@ class Core:
         by_state = Counter(view.state.value for view in views.values())
         return {
             **(self.health(self.hosts[0].provider) if self.hosts else {}),
-            **vars(self.tally),
-            "calls_total": dict(self.tally.calls_total),
-            "refusals_total": self.tally.refusals_total.total(),
-            "refusals_by_code": dict(self.tally.refusals_total),
+            **vars(self.counters),
+            "calls_total": dict(self.counters.calls_total),
+            "refusals_total": self.counters.refusals_total.total(),
+            "refusals_by_code": dict(self.counters.refusals_total),
             "instances": {
                 "running": by_state["running"],
                 "limit": self.settings.max_instances,
@@ -149,35 +149,35 @@ class Core:
             kernel.return_free_memory()
             await self.write_status()
 
-    async def _watch_revision(self, host: Host) -> None:
+    async def _watch_revision(self, host: ServedProvider) -> None:
         """Stop the children of profiles that were changed elsewhere, by `credsctl` or another replica."""
         seen = None
         while True:
             await trio.sleep(REVISION_WATCH_SECONDS)
             with suppress(Refusal):
                 # A child may start for an account that was read just before the last look.
-                state = (await self.admission.revision(), self.tally.instance_starts_total)
+                state = (await self.replay_guard.revision(), self.counters.instance_starts_total)
                 if state != seen and (profiles := host.supervisor.profiles()):
-                    host.supervisor.reconcile(profiles, *await host.directory.editions(profiles))
+                    host.supervisor.reconcile(profiles, *await host.router.editions(profiles))
                 seen = state
 
 
 @asynccontextmanager
-async def open_core(settings: Settings, spawner: Spawner) -> AsyncIterator[Core]:
+async def open_daemon(settings: Settings, spawner: Spawner) -> AsyncIterator[Daemon]:
     """Raises Refusal when the store cannot be opened."""
     _raise_open_files()
     with await trio.to_thread.run_sync(open_store, settings) as store:
         if store.key_state != "ok":
             log.warning("store_key_mismatch", hint="Run `credsctl store rekey`, or enter the secrets again.")
         async with (
-            open_journal(store, settings) as journal,
-            open_admission(store, journal, settings) as admission,
-            open_shield(settings, spawner, journal.record) as shield,
+            open_audit_writer(store, settings) as audit_writer,
+            open_replay_guard(store, audit_writer, settings) as replay_guard,
+            open_shield(settings, spawner, audit_writer.record) as shield,
         ):
-            core = Core(settings, spawner, store, journal, admission, shield)
+            daemon = Daemon(settings, spawner, store, audit_writer, replay_guard, shield)
             try:
-                async with beside(core.tend_forever):
-                    yield core
+                async with background(daemon.tend_forever):
+                    yield daemon
             finally:
                 with trio.move_on_after(CLEAR_STATUS_SECONDS, shield=True), suppress(Refusal):
                     await store.run(clear_status, store)
@@ -190,7 +190,7 @@ async def open_starter(settings: Settings, provider: Provider) -> AsyncIterator[
         open_spawner(None, settings, [provider]) as spawner,
         open_shield(settings, spawner, lambda _row: None) as shield,
     ):
-        yield Starter(provider, spawner, Slots(), shield, settings, Tally())
+        yield Starter(provider, spawner, Slots(), shield, settings, Counters())
 
 
 def _raise_open_files() -> None:

@@ -13,7 +13,7 @@ import trio
 
 from stdiobox import __version__, logs
 from stdiobox.daemon import spawning
-from stdiobox.daemon.core import Core, open_core
+from stdiobox.daemon.core import Daemon, open_daemon
 from stdiobox.jobs import runtime as sockets
 from stdiobox.jobs.attachments import Attachments
 from stdiobox.jobs.control import Control
@@ -21,10 +21,10 @@ from stdiobox.jobs.forwarding import PlaceholderSite
 from stdiobox.jobs.mcp_socket import Limits
 from stdiobox.jobs.runtime import Runtime
 from stdiobox.jobs.services import Service
-from stdiobox.provider.served import Lineup
+from stdiobox.provider.served import ProviderSelection
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 from stdiobox.wire.server import Server, listen
 
 # How long a provider that is not required may keep jobs from the others.
@@ -35,12 +35,12 @@ _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 log = logs.get("hold")
 
 
-def hold(args: argparse.Namespace, settings: Settings, lineup: Lineup, lock: int) -> None:
+def hold(args: argparse.Namespace, settings: Settings, selection: ProviderSelection, lock: int) -> None:
     runtime = Runtime(args.runtime)
     with ExitStack() as at_exit:
         try:
             runtime.reset()
-            trio.run(_run, args, settings, lineup, at_exit)
+            trio.run(_run, args, settings, selection, at_exit)
         finally:
             for remove in runtime.control_socket.unlink, runtime.jobs.rmdir, runtime.run_dir.rmdir:
                 with suppress(OSError):
@@ -49,26 +49,28 @@ def hold(args: argparse.Namespace, settings: Settings, lineup: Lineup, lock: int
     log.info("stopped")
 
 
-async def _run(args: argparse.Namespace, settings: Settings, lineup: Lineup, at_exit: ExitStack) -> None:
+async def _run(
+    args: argparse.Namespace, settings: Settings, selection: ProviderSelection, at_exit: ExitStack
+) -> None:
     # Cancelling it ends the start, or the serving, whichever is going on.
     wanted = trio.CancelScope()
     with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with (
-            beside(partial(_cancel_on_signal, signals, wanted)),
-            spawning.open_spawner(args, settings, lineup.providers) as spawner,
-            open_core(settings, spawner) as core,
-            _open_services(core, lineup) as (services, broken),
-            _open_site(args, core, services) as site,
-            beside() as nursery,
+            background(partial(_cancel_on_signal, signals, wanted)),
+            spawning.open_spawner(args, settings, selection.providers) as spawner,
+            open_daemon(settings, spawner) as daemon,
+            _open_services(daemon, selection) as (services, broken),
+            _open_site(args, daemon, services) as site,
+            background() as nursery,
         ):
             runtime = Runtime(args.runtime)
             limits = Limits(args.job_idle_timeout_secs, settings.max_message_bytes)
-            guarded = _guarded(core, runtime, lineup)
-            jobs = Attachments(nursery, runtime, services, site, core.journal, limits, guarded)
+            guarded = _guarded(daemon, runtime, selection)
+            jobs = Attachments(nursery, runtime, services, site, daemon.audit_writer, limits, guarded)
             control = Control(jobs, broken, spawner.isolation.value, wanted.cancel, at_exit)
             with wanted:
-                async with beside() as starts:
-                    await _start(starts, services, lineup.required)
+                async with background() as starts:
+                    await _start(starts, services, selection.required)
                     await _serve(control, runtime.control_socket)
             await jobs.drain(settings.drain_seconds)
 
@@ -86,18 +88,20 @@ async def _cancel_on_signal(signals: AsyncIterator[int], scope: trio.CancelScope
 
 @asynccontextmanager
 async def _open_services(
-    core: Core, lineup: Lineup
+    daemon: Daemon, selection: ProviderSelection
 ) -> AsyncIterator[tuple[dict[str, Service], dict[str, Refusal]]]:
-    services, problems = {}, dict(lineup.broken)
+    services, problems = {}, dict(selection.broken)
     async with AsyncExitStack() as hosts:
-        for provider in lineup.providers:
+        for provider in selection.providers:
             try:
-                host = await hosts.enter_async_context(core.host(provider))
-                services[provider.name] = Service(host.calls, core.store, core.spawner)
+                host = await hosts.enter_async_context(daemon.host(provider))
+                services[provider.name] = Service(host.calls, daemon.store, daemon.spawner)
             except ConfigError as error:
                 problems[provider.name] = error.problems
         # BOX_SHIELD=required is a promise about the whole daemon.
-        fatal = problems.keys() if not services or core.settings.shield == "required" else lineup.required
+        fatal = (
+            problems.keys() if not services or daemon.settings.shield == "required" else selection.required
+        )
         if lines := [f"{name}: {line}" for name in problems if name in fatal for line in problems[name]]:
             raise ConfigError(lines)
         broken = {name: _invalid(lines) for name, lines in problems.items()}
@@ -107,7 +111,7 @@ async def _open_services(
             yield services, broken
         finally:
             # All at once: one after the other, their children could outlast Docker's 10 s.
-            core.spawner.hurry()
+            daemon.spawner.hurry()
             for service in services.values():
                 service.calls.supervisor.stop_all()
 
@@ -143,11 +147,11 @@ async def _start(starts: trio.Nursery, services: dict[str, Service], required: s
 
 @asynccontextmanager
 async def _open_site(
-    args: argparse.Namespace, core: Core, services: dict[str, Service]
+    args: argparse.Namespace, daemon: Daemon, services: dict[str, Service]
 ) -> AsyncIterator[PlaceholderSite]:
     """A port is opened only when some provider is remote."""
     if not any(service.kind == "remote" for service in services.values()):
-        yield PlaceholderSite("", core.shield, core.settings)
+        yield PlaceholderSite("", daemon.shield, daemon.settings)
         return
     host, port = args.proxy_listen
     try:
@@ -155,19 +159,19 @@ async def _open_site(
     except OSError as error:
         raise ConfigError([f"--proxy-listen: cannot listen on {host}:{port}: {error.strerror}"]) from None
     host, port = _EVERY_ADDRESS.get(host, host), listener.getsockname()[1]
-    core.shield.own_ports.add(port)
+    daemon.shield.own_ports.add(port)
     own_url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    site = PlaceholderSite(args.proxy_url or own_url, core.shield, core.settings)
-    async with beside(Server(listener, site.handle).run):
+    site = PlaceholderSite(args.proxy_url or own_url, daemon.shield, daemon.settings)
+    async with background(Server(listener, site.handle).run):
         yield site
 
 
-def _guarded(core: Core, runtime: Runtime, lineup: Lineup) -> dict[Path, str]:
+def _guarded(daemon: Daemon, runtime: Runtime, selection: ProviderSelection) -> dict[Path, str]:
     # A job that could change a descriptor or an installed server would get to run beside the secrets.
     return {
-        core.settings.data_dir: "the store",
+        daemon.settings.data_dir: "the store",
         runtime.path: "the runtime directory",
-        core.spawner.run_dir.parent: "the held homes",
-        core.settings.cache_dir: "the installed servers",
-        **{provider.directory: f"the provider {provider.name}" for provider in lineup.providers},
+        daemon.spawner.run_dir.parent: "the held homes",
+        daemon.settings.cache_dir: "the installed servers",
+        **{provider.directory: f"the provider {provider.name}" for provider in selection.providers},
     }

@@ -18,7 +18,7 @@ import stdiobox
 from stdiobox import logs
 from stdiobox.kinds import stdio
 from stdiobox.processes import owners
-from stdiobox.processes.handover import Handover, Server, memory_file
+from stdiobox.processes.handover import Handover, InstalledServer, memory_file
 from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID, NoIsolation, Unreachable
 from stdiobox.processes.root import kernel, orphan_cleanup, process_table, run_dir, uids
 from stdiobox.processes.root.protocol import MAX_REQUEST_BYTES
@@ -59,7 +59,7 @@ def launch(
             claimed, why_shared = _separate_uids(settings, providers, homes, uid, has_store), ""
         except NoIsolation as reason:
             claimed, why_shared = None, _accept_shared_uid(reason, settings, providers)
-        ready, failures = _provide_all(settings, providers, INSTALLER_UID if claimed else None, optional)
+        ready, failures = _install_all(settings, providers, INSTALLER_UID if claimed else None, optional)
         on_failure.pop_all()
     if claimed is None:
         _become_shared_wrapper(settings, wrapper_argv, Handover(homes, ready, failures, None, why_shared))
@@ -156,13 +156,13 @@ def _accept_shared_uid(reason: NoIsolation, settings: Settings, providers: Seque
     return str(reason)
 
 
-def _provide_all(
+def _install_all(
     settings: Settings, providers: Sequence[Provider], installer_uid: int | None, optional: Collection[str]
-) -> tuple[dict[str, Server], dict[str, tuple[str, str, str]]]:
+) -> tuple[dict[str, InstalledServer], dict[str, tuple[str, str, str]]]:
     ready, failures = {}, {}
     for provider in providers:
         try:
-            ready[provider.name] = stdio.provide(settings, provider, installer_uid)
+            ready[provider.name] = stdio.ensure_installed(settings, provider, installer_uid)
         except Refusal as refusal:
             if provider.name not in optional:
                 sys.exit(EXIT_INSTALL_FAILED)
@@ -170,7 +170,7 @@ def _provide_all(
     return ready, failures
 
 
-def start_spawner(ready: dict[str, Server], claimed: UidRange, homes: RunDir) -> tuple[int, int]:
+def start_spawner(ready: dict[str, InstalledServer], claimed: UidRange, homes: RunDir) -> tuple[int, int]:
     """A fresh interpreter with an empty environment: nothing that `launch` has read is in its memory."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, MAX_REQUEST_BYTES)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 from stdiobox import logs
 from stdiobox.kinds import stdio
 from stdiobox.processes import owners
-from stdiobox.processes.handover import Handover, Server
+from stdiobox.processes.handover import Handover, InstalledServer
 from stdiobox.processes.root import kernel, run_dir
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
@@ -78,19 +78,19 @@ async def open_spawner(
     if handover is None:
         owners.check_dedicated("BOX_RUN_DIR", settings.run_dir)
         programs = {name: stdio.ready_program(settings, each) for name, each in by_name.items()}
-        ready = {name: Server(program) for name, program in programs.items() if program}
+        ready = {name: InstalledServer(program) for name, program in programs.items() if program}
         handover = Handover(run_dir.claim(str(settings.run_dir)), ready, why_shared=_NOT_LAUNCHED)
     failures = handover.failures
 
-    def provide(name: str) -> Server:
+    def ensure_installed(name: str) -> InstalledServer:
         if name in failures:
             raise Refusal(*failures[name])
-        return stdio.provide(settings, by_name[name])
+        return stdio.ensure_installed(settings, by_name[name])
 
     log.warning("child_isolation_unavailable", reason=handover.why_shared)
     os.set_inheritable(handover.run_dir.lock, False)
     try:
-        yield InlineSpawner(handover.run_dir, handover.servers, provide)
+        yield InlineSpawner(handover.run_dir, handover.servers, ensure_installed)
     finally:
         handover.run_dir.release()
 

@@ -25,7 +25,7 @@ from stdiobox.provider.descriptor import Egress, Provider, RemoteServer
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.store.records import AuditRow
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 if TYPE_CHECKING:
     from stdiobox.egress.authority import Authority
@@ -96,7 +96,7 @@ class Shield:
             env |= environment.shield_proxy(proxy.url(port))
             if isinstance(provider.server, RemoteServer):
                 env |= environment.remote(provider.server, values, self._settings)
-            async with beside(partial(proxy.serve, listener)):
+            async with background(partial(proxy.serve, listener)):
                 yield Guard(values, env, None if self._settings.shield == "off" else port)
 
     def relay(
@@ -159,7 +159,7 @@ async def open_shield(
     refusals = RefusalLog(record)
     with ExitStack() as files:
         shield = Shield(settings, spawner, Outbound(settings, resolver), refusals, files)
-        async with beside(refusals.run):
+        async with background(refusals.run):
             yield shield
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from stdiobox.calls import Call, CallPath, Trail
-from stdiobox.counters import Tally
+from stdiobox.calls import Call, CallPath, CallRecord
+from stdiobox.counters import Counters
 from stdiobox.front.auth import keystone
 from stdiobox.front.auth.gate import Gate
 from stdiobox.front.creds_tools import DEFINITIONS, NAMES, CredsTools
@@ -38,21 +38,21 @@ _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Door:
-    def __init__(self, settings: Settings, catalog: Catalog, tally: Tally, run: Run) -> None:
-        self._tally = tally
+    def __init__(self, settings: Settings, catalog: Catalog, counters: Counters, run: Run) -> None:
+        self._counters = counters
         self._run = run
         self._gate = Gate(settings)
         self._verifier = keystone.Verifier(settings)
         self._max_body_bytes = settings.max_message_bytes
         tools = catalog.tools.values()
-        self._answers = eras.Answers([*(tool.definition for tool in tools), *DEFINITIONS])
+        self._answers = eras.Listings([*(tool.definition for tool in tools), *DEFINITIONS])
         self._mirrors = {
             tool.name: tuple(mcp_headers.declared(tool.definition.get("inputSchema"))) for tool in tools
         }
 
     async def handle(self, exchange: Exchange) -> None:
         if denial := self._gate.denial(exchange.headers):
-            self._tally.refusals_total[denial.code] += 1
+            self._counters.refusals_total[denial.code] += 1
             await exchange.reply(denial.status, denial.body, denial.headers)
             return
         if exchange.method != "POST":
@@ -120,7 +120,7 @@ class Door:
         try:
             caller, assertion = self._verifier.verify(headers.get(keystone.HEADER), tool, time.time())
         except Refusal as refusal:
-            self._tally.count_call("refused", refusal.code)
+            self._counters.count_call("refused", refusal.code)
             return results.refusal(refusal)
         call = Call(caller, tool, arguments, request.meta, assertion, era=request.era)
         call.traceparent = _traceparent(request, headers)
@@ -136,7 +136,7 @@ class Door:
 def with_own_tools(calls: CallPath, creds: CredsTools) -> Run:
     """The call path as the door has it. Jobs never get the `creds_*` tools."""
 
-    async def run_own_tool(call: Call, trail: Trail) -> bytes:
+    async def run_own_tool(call: Call, record: CallRecord) -> bytes:
         try:
             arguments: dict[str, Any] = msgspec.json.decode(call.arguments or b"{}")
         except ValueError:
@@ -144,14 +144,14 @@ def with_own_tools(calls: CallPath, creds: CredsTools) -> Run:
         answer = await creds.run(
             call.tool, arguments, call.caller, call.assertion.jti if call.assertion else None
         )
-        trail.written = answer.audited
+        record.written = answer.audited
         return results.success(answer.result)
 
     return lambda call: calls.run(call, own_tool=run_own_tool if call.tool in NAMES else None)
 
 
 def _report_progress(exchange: Exchange, request: Request, params: Members) -> None:
-    exchange.offer(sse.encode(eras.progress_notification(request, params)), EVENT_STREAM)
+    exchange.send_or_drop(sse.encode(eras.progress_notification(request, params)), EVENT_STREAM)
 
 
 def _status(request: Request | None, error: RpcError) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from stdiobox.calls import Call, for_callers
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.front.form import handler
 from stdiobox.front.mcp_http import Door
 from stdiobox.provider.catalog import Catalog
@@ -56,7 +56,9 @@ def without_store(settings: Settings, catalog: Catalog, reason: Refusal) -> Site
     async def never() -> bool:
         return False
 
-    return Site(Door(settings, catalog, Tally(), refuse).handle, handler.without_store, lambda: health, never)
+    return Site(
+        Door(settings, catalog, Counters(), refuse).handle, handler.without_store, lambda: health, never
+    )
 
 
 async def _probe(exchange: Exchange, status: int, details: Mapping[str, object]) -> None:

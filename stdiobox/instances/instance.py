@@ -8,7 +8,7 @@ import trio
 from msgspec import Raw
 
 from stdiobox import logs, stamps
-from stdiobox.instances.mcp_client import Link, Progress, ToolCall
+from stdiobox.instances.mcp_client import McpClient, Progress, ToolCall
 from stdiobox.instances.rules import MAX_MISSED_PINGS, Silence
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.masking import Mask, hide_token_shapes
@@ -51,9 +51,9 @@ def lost(what_happened: str) -> Refusal:
 
 
 @dataclass
-class Running:
+class ReadyChild:
     profile: str
-    link: Link
+    client: McpClient
     slot: Slot
     pid: int
     mask: Mask
@@ -65,7 +65,7 @@ class Running:
         progress = None if call.progress is None else partial(self._masked_progress, call.progress)
         deadline = trio.current_time() + self.call_timeout_seconds
         try:
-            return self.mask.json(await self.link.call_tool(call, progress, deadline))
+            return self.mask.json(await self.client.call_tool(call, progress, deadline))
         except RpcError as error:
             raise ChildError(masked_error(error, self.mask)) from None
         except trio.TooSlowError:
@@ -77,20 +77,20 @@ class Running:
 
     async def keep_pinging(self) -> None:
         """Returns when the link has closed, and closes it when the child is frozen."""
-        silence, heard, due = Silence(), self.link.heard, trio.current_time()
+        silence, heard, due = Silence(), self.client.heard, trio.current_time()
         while silence.misses < MAX_MISSED_PINGS:
             due = max(due + PING_EVERY_SECONDS, trio.current_time())
             await trio.sleep_until(due)
-            if self.link.heard != heard:
-                silence, heard = Silence(), self.link.heard
+            if self.client.heard != heard:
+                silence, heard = Silence(), self.client.heard
             try:
                 with trio.move_on_after(PING_TIMEOUT_SECONDS):
-                    await self.link.ping()
+                    await self.client.ping()
             except Refusal:
                 return
-            if self.link.heard == heard and silence.missed(trio.current_time(), self.link.first_deadline):
+            if self.client.heard == heard and silence.missed(trio.current_time(), self.client.first_deadline):
                 log.warning(f"instance {self.profile} missed ping {silence.misses}/{MAX_MISSED_PINGS}")
-        self.link.close(lost(f"missed {MAX_MISSED_PINGS} pings in a row and is being restarted"))
+        self.client.close(lost(f"missed {MAX_MISSED_PINGS} pings in a row and is being restarted"))
 
     def _masked_progress(self, deliver: Progress, params: Members) -> None:
         deliver(jsonrpc.members(self.mask.json(jsonrpc.encode(params))) or {})
@@ -101,7 +101,7 @@ def masked_error(error: RpcError, mask: Mask) -> RpcError:
     return RpcError(error.code, hide_token_shapes(mask.text(error.message))[:MAX_ERROR_CHARS], data)
 
 
-class State(StrEnum):
+class InstanceState(StrEnum):
     STARTING = "starting"
     RUNNING = "running"
     STOPPING = "stopping"
@@ -111,7 +111,7 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class InstanceView:
-    state: State
+    state: InstanceState
     slot: int | None = None
     generation: int | None = None
     tools: int | None = None
@@ -125,8 +125,8 @@ class Instance:
     def __init__(self, account: Account, generation: int) -> None:
         self.account = account
         self.generation = generation
-        self.state = State.STARTING
-        self.running: Running | None = None
+        self.state = InstanceState.STARTING
+        self.running: ReadyChild | None = None
         self.tools: int | None = None
         self.drift: Drift | None = None
         self.started_at = stamps.now()
@@ -153,7 +153,7 @@ class Instance:
         if self.draining and not self.users:
             self.stop("replaced")
 
-    async def ready(self) -> Running:
+    async def ready(self) -> ReadyChild:
         if not self._settled.is_set():
             await self._settled.wait()
         if (failure := self._failure) is not None:
@@ -169,7 +169,7 @@ class Instance:
         except trio.WouldBlock:
             await self._wait_for_turn()
         try:
-            if running.link.closed.is_set():
+            if running.client.closed.is_set():
                 raise unavailable(f"The server for {self.account.profile} ended while this call waited.", 1)
             return await running.call(call)
         finally:
@@ -177,8 +177,8 @@ class Instance:
             self.last_call_at = stamps.now()
             self._turns.release()
 
-    def started(self, running: Running) -> None:
-        self.running, self.state = running, State.RUNNING
+    def started(self, running: ReadyChild) -> None:
+        self.running, self.state = running, InstanceState.RUNNING
         self._settled.set()
 
     def fail_waiters(self, reason: Refusal) -> None:
@@ -189,7 +189,7 @@ class Instance:
 
     def stop(self, reason: str) -> None:
         self.stop_reason = self.stop_reason or reason
-        self.state = State.STOPPING
+        self.state = InstanceState.STOPPING
         self.scope.cancel()
 
     def view(self, restarts: int) -> InstanceView:

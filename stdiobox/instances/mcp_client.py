@@ -43,7 +43,7 @@ class _Pending:
     done: trio.Event = field(default_factory=trio.Event)
 
 
-class Peer:
+class RpcPipe:
     def __init__(self, stdin: int, stdout: int, log: ChildLog, max_line_bytes: int) -> None:
         self.outbox = direct.Outbox(stdin)
         self.on_notification: dict[str, Callable[[bytes], None]] = {}
@@ -197,7 +197,7 @@ class ToolCall:
     progress: Progress | None = None
 
 
-class Link(Peer):
+class McpClient(RpcPipe):
     era = eras.Era.HANDSHAKE
     # The child's answer to the handshake, unmasked.
     greeting = b"{}"

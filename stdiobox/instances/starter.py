@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import trio
 
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.egress.shield import Guard, Shield
-from stdiobox.instances.instance import Running, lost, masked_error
-from stdiobox.instances.mcp_client import Link
+from stdiobox.instances.instance import ReadyChild, lost, masked_error
+from stdiobox.instances.mcp_client import McpClient
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.masking import Mask
 from stdiobox.processes.children import Child, ChildLaunch, Slots, Spawner
@@ -19,7 +19,7 @@ from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.store.store import Store
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 from stdiobox.wire import direct
 from stdiobox.wire.jsonrpc import RpcError
 
@@ -46,7 +46,7 @@ class Starter:
     slots: Slots
     shield: Shield
     settings: Settings
-    tally: Tally
+    counters: Counters
 
     @asynccontextmanager
     async def start(
@@ -55,7 +55,7 @@ class Starter:
         generation: int = 0,
         store: Store | None = None,
         on_failure: Callable[[StartFailed], None] = lambda _: None,
-    ) -> AsyncIterator[Running]:
+    ) -> AsyncIterator[ReadyChild]:
         """Raises Refusal. With a `store`, a held CLI resumes and saves its login there.
 
         `on_failure` hears of a failed handshake at once. It is raised only when the child is gone.
@@ -64,30 +64,34 @@ class Starter:
         with self.slots.claim() as slot:
             async with (
                 self.shield.guard(self.provider, account) as guard,
-                beside() as until_gone,
+                background() as until_gone,
                 self.spawner.child(slot, self._launch(account, guard)) as child,
-                beside() as tasks,
+                background() as tasks,
             ):
                 everything = Mask([*account.values().values(), *guard.values.values(), *self._own_secrets()])
                 log = ChildLog(
-                    everything, self.tally, profile=account.profile, generation=generation, slot=slot.number
+                    everything,
+                    self.counters,
+                    profile=account.profile,
+                    generation=generation,
+                    slot=slot.number,
                 )
                 stdin, stdout = direct.descriptor(child.stdin), direct.descriptor(child.stdout)
-                link = Link(stdin, stdout, log, self.settings.max_message_bytes)
+                client = McpClient(stdin, stdout, log, self.settings.max_message_bytes)
                 until_gone.start_soon(log.drain, child.stderr)
                 until_gone.start_soon(log.report_suppressed)
-                tasks.start_soon(_run_link, link, child, log)
-                tasks.start_soon(link.enforce_deadlines)
+                tasks.start_soon(_run_client, client, child, log)
+                tasks.start_soon(client.enforce_deadlines)
                 try:
-                    if failure := await self._handshake(link, log, everything):
+                    if failure := await self._handshake(client, log, everything):
                         on_failure(failure)
                         raise failure
                     secrets = Mask([*(s.reveal() for s in account.secrets.values()), *self._own_secrets()])
                     timeout = self.settings.call_timeout_seconds
-                    async with self._held_login(link, account, guard, store):
-                        yield Running(account.profile, link, slot, child.pid, secrets, log, timeout)
+                    async with self._held_login(client, account, guard, store):
+                        yield ReadyChild(account.profile, client, slot, child.pid, secrets, log, timeout)
                 finally:
-                    link.close(lost("was stopped during the call"))
+                    client.close(lost("was stopped during the call"))
 
     def _launch(self, account: Account, guard: Guard) -> ChildLaunch:
         server = self.provider.server
@@ -108,12 +112,12 @@ class Starter:
         credentials, at, _ = self.settings.https_proxy.reveal().rpartition("@")
         return [credentials.rpartition(":")[2]] if at else []
 
-    async def _handshake(self, link: Link, log: ChildLog, mask: Mask) -> StartFailed | None:
+    async def _handshake(self, client: McpClient, log: ChildLog, mask: Mask) -> StartFailed | None:
         seconds = self.settings.start_timeout_seconds
         cause = f"It did not answer initialize within {seconds} seconds (BOX_START_TIMEOUT_SECONDS)."
         try:
             with trio.move_on_after(seconds):
-                await link.handshake()
+                await client.handshake()
                 return None
         except RpcError as error:
             cause = f"It refused initialize: {masked_error(error, mask).message}"
@@ -122,16 +126,18 @@ class Starter:
         return StartFailed(cause, log.tail())
 
     def _held_login(
-        self, link: Link, account: Account, guard: Guard, store: Store | None
+        self, client: McpClient, account: Account, guard: Guard, store: Store | None
     ) -> AbstractAsyncContextManager[object]:
         if isinstance(self.provider.server, StdioServer | RemoteServer):
             return nullcontext()
-        from stdiobox.kinds.cli.session import attend
+        from stdiobox.kinds.cli.session import keep_login
 
-        return attend(link, self.provider, account, guard.values, store, self.settings.max_message_bytes)
+        return keep_login(
+            client, self.provider, account, guard.values, store, self.settings.max_message_bytes
+        )
 
 
-async def _run_link(link: Link, child: Child, log: ChildLog) -> None:
+async def _run_client(client: McpClient, child: Child, log: ChildLog) -> None:
     """Move the link's bytes until the child exits or closes a pipe, then close the link with the reason."""
     status: int | None = None
 
@@ -142,7 +148,7 @@ async def _run_link(link: Link, child: Child, log: ChildLog) -> None:
         )
 
     async def write() -> None:
-        await link.outbox.run()
+        await client.outbox.run()
         wind_down()
 
     async def wait() -> None:
@@ -157,10 +163,10 @@ async def _run_link(link: Link, child: Child, log: ChildLog) -> None:
     async with trio.open_nursery() as tasks:
         tasks.start_soon(write)
         tasks.start_soon(wait)
-        await link.read()
+        await client.read()
         output_ended.set()
         wind_down()
-    link.close(lost(_ending(status)))
+    client.close(lost(_ending(status)))
 
 
 def _ending(status: int | None) -> str:

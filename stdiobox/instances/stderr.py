@@ -6,7 +6,7 @@ from contextlib import suppress
 import trio
 
 from stdiobox import logs
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.instances.rules import TokenBucket
 from stdiobox.masking import Mask, hide_token_shapes
 from stdiobox.wire.lines import LineFramer, Overlong
@@ -23,9 +23,9 @@ stdout_log = logs.get("child.stdout")
 
 
 class ChildLog:
-    def __init__(self, mask: Mask, tally: Tally, **labels: object) -> None:
+    def __init__(self, mask: Mask, counters: Counters, **labels: object) -> None:
         self._mask = mask
-        self._tally = tally
+        self._counters = counters
         self._labels = labels
         self._bucket = TokenBucket(LINES_PER_SECOND, BURST_LINES, trio.current_time())
         self._framer = LineFramer(MAX_HELD_BYTES)
@@ -85,7 +85,7 @@ class ChildLog:
 
     def _suppress(self, count: int) -> None:
         self._suppressed += count
-        self._tally.stderr_suppressed_total += count
+        self._counters.stderr_suppressed_total += count
         self._suppressing.set()
 
     def _shown(self, line: bytes | Overlong) -> str:

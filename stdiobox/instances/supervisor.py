@@ -10,7 +10,7 @@ from itertools import count
 import trio
 
 from stdiobox import logs
-from stdiobox.instances.instance import Instance, InstanceView, Running, State, unavailable
+from stdiobox.instances.instance import Instance, InstanceState, InstanceView, ReadyChild, unavailable
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
 from stdiobox.instances.starter import Starter, StartFailed
@@ -20,7 +20,7 @@ from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
 from stdiobox.store.records import AuditRow
 from stdiobox.store.store import Store
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 IDLE_PASS_SECONDS = 30
 ONE_OFFS_AT_ONCE = 4
@@ -45,7 +45,7 @@ class Supervisor:
         self._catalog = catalog
         self._record = record
         self._store = store
-        self._tally = starter.tally
+        self._counters = starter.counters
         self.limit = starter.settings.max_instances
         self._serving: dict[str, Instance] = {}
         # Those too that drain or are being stopped.
@@ -76,7 +76,7 @@ class Supervisor:
             return self._view(instance)
 
     @asynccontextmanager
-    async def one_off(self, account: Account) -> AsyncIterator[Running]:
+    async def one_off(self, account: Account) -> AsyncIterator[ReadyChild]:
         """A child of its own for a check or a snapshot. It serves no caller."""
         with trio.move_on_after(ONE_OFF_WAIT_SECONDS) as waiting:
             await self._one_offs.acquire()
@@ -96,7 +96,9 @@ class Supervisor:
         if (backoff := self._backoffs.get(profile)) is not None and (
             backoff.gave_up or backoff.not_before > trio.current_time()
         ):
-            return InstanceView(State.FAILED if backoff.gave_up else State.BACKOFF, restarts=backoff.restarts)
+            return InstanceView(
+                InstanceState.FAILED if backoff.gave_up else InstanceState.BACKOFF, restarts=backoff.restarts
+            )
         return next((self._view(each) for each in self._alive if each.account.profile == profile), None)
 
     def profiles(self) -> set[str]:
@@ -168,7 +170,7 @@ class Supervisor:
                 f"All {self.limit} instances of this box have a call in flight.",
                 "Try again shortly, or ask the operator to raise BOX_MAX_INSTANCES.",
             )
-        self._tally.instance_evictions_total += 1
+        self._counters.instance_evictions_total += 1
         self._stop(min(idle, key=lambda instance: instance.last_used), "evicted")
 
     def _stop(self, instance: Instance, reason: str) -> None:
@@ -219,29 +221,29 @@ class Supervisor:
             instance.fail_waiters(unavailable("The server was stopped before it had started.", 1))
             log.info("instance_stopped", **_labels(instance), reason=instance.stop_reason or "shutdown")
 
-    async def _serve(self, instance: Instance, running: Running, backoff: Backoff) -> None:
+    async def _serve(self, instance: Instance, running: ReadyChild, backoff: Backoff) -> None:
         began = trio.current_time()
         backoff.started()
         instance.started(running)
-        self._tally.instance_starts_total += 1
+        self._counters.instance_starts_total += 1
         self._note(instance, "instance_started", slot=running.slot.number, pid=running.pid)
         async with trio.open_nursery() as tasks:
             tasks.start_soon(running.keep_pinging)
             tasks.start_soon(self._look_for_drift, instance, running)
-            await running.link.closed.wait()
+            await running.client.closed.wait()
             # The callers have their refusal, and the next one may come before the child is gone.
             backoff.crashed(trio.current_time(), trio.current_time() - began)
             self._withdraw(instance, failed=True)
-            instance.state, instance.stop_reason = State.STOPPING, "crashed"
-            self._tally.instance_crashes_total += 1
-            self._note(instance, "instance_crashed", running.link.reason)
+            instance.state, instance.stop_reason = InstanceState.STOPPING, "crashed"
+            self._counters.instance_crashes_total += 1
+            self._note(instance, "instance_crashed", running.client.reason)
             tasks.cancel_scope.cancel()
 
     def _start_failed(self, instance: Instance, backoff: Backoff, error: Exception) -> None:
         if not isinstance(error, Refusal):
             log.bug("instance_error", error, **_labels(instance))
             error = StartFailed("The box's log says where it went wrong.", [])
-        instance.state, instance.stop_reason = State.STOPPING, instance.stop_reason or "start_failed"
+        instance.state, instance.stop_reason = InstanceState.STOPPING, instance.stop_reason or "start_failed"
         if error.code == "instances_exhausted":
             instance.fail_waiters(error)
             return
@@ -252,18 +254,18 @@ class Supervisor:
         told.extra["stderr_tail"] = error.extra.get("stderr_tail", [])
         instance.fail_waiters(told)
 
-    async def _look_for_drift(self, instance: Instance, running: Running) -> None:
+    async def _look_for_drift(self, instance: Instance, running: ReadyChild) -> None:
         with trio.move_on_after(DRIFT_DELAY_SECONDS):
             await instance.used_once.wait()
         if instance.tools is None:
             with suppress(Refusal):
                 await self._compare_tools(instance, running)
 
-    async def _compare_tools(self, instance: Instance, running: Running) -> None:
+    async def _compare_tools(self, instance: Instance, running: ReadyChild) -> None:
         seconds = self._starter.settings.call_timeout_seconds
         try:
             with trio.move_on_after(seconds) as listing:
-                live = await running.link.list_tools()
+                live = await running.client.list_tools()
             if listing.cancelled_caught:
                 raise Refusal(
                     "upstream_timeout", f"The server did not list its tools within {seconds} seconds."
@@ -301,7 +303,7 @@ async def open_supervisor(
     starter: Starter, catalog: Catalog, record: Callable[[AuditRow], None], store: Store | None = None
 ) -> AsyncIterator[Supervisor]:
     """Leaving it stops every child."""
-    async with beside() as nursery:
+    async with background() as nursery:
         supervisor = Supervisor(nursery, starter, catalog, record, store)
         nursery.start_soon(supervisor.stop_idle_forever)
         yield supervisor

@@ -13,14 +13,14 @@ import trio
 from stdiobox import logs
 from stdiobox.jobs import runtime as sockets
 from stdiobox.jobs.forwarding import PlaceholderSite
-from stdiobox.jobs.job import Job, Order, check_apart
+from stdiobox.jobs.job import AttachRequest, Job, check_apart
 from stdiobox.jobs.mcp_socket import Endpoint, Limits
 from stdiobox.jobs.runtime import Runtime
 from stdiobox.jobs.services import Service
 from stdiobox.kinds.cli.calls import JobRoot
 from stdiobox.processes.root import trees
 from stdiobox.refusals import Refusal
-from stdiobox.store.audit_writer import Journal
+from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.records import AuditRow
 
 MAX_JOBS = 1000
@@ -42,13 +42,13 @@ class Attachments:
     runtime: Runtime
     services: Mapping[str, Service]
     site: PlaceholderSite
-    journal: Journal
+    audit_writer: AuditWriter
     limits: Limits
     # The directories that no job root may overlap, and what each is.
     guarded: Mapping[Path, str]
     _live: dict[str, _Attachment] = field(default_factory=dict)
 
-    async def attach(self, order: Order) -> dict[str, Any]:
+    async def attach(self, order: AttachRequest) -> dict[str, Any]:
         root = JobRoot(Path(order.job_root))
         # Nothing waits between the check of the id and taking it, so of two at once exactly one wins.
         try:
@@ -84,7 +84,7 @@ class Attachments:
             for _, each in sorted(self._live.items())
         ]
 
-    def _check(self, order: Order, root: Path) -> None:
+    def _check(self, order: AttachRequest, root: Path) -> None:
         if order.job_id in self._live:
             message = f"The job {order.job_id} is attached already."
             raise Refusal("job_exists", message, "Detach it first, or choose another id.")
@@ -168,7 +168,7 @@ class Attachments:
     def _note(self, event: Literal["job_attached", "job_detached", "job_expired"], job: Job) -> None:
         log.info(event, job=job.order.job_id)
         detail = {"action": event, "job": job.order.job_id, "as": job.caller.sub, "tools": job.order.tools}
-        self.journal.record(AuditRow("admin", "ok", sub=OPERATOR, detail=detail))
+        self.audit_writer.record(AuditRow("admin", "ok", sub=OPERATOR, detail=detail))
 
 
 def _facts(job: Job) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import trio
 
 from stdiobox import __version__, logs
 from stdiobox.jobs.attachments import OPERATOR, Attachments
-from stdiobox.jobs.job import Order
+from stdiobox.jobs.job import AttachRequest
 from stdiobox.jobs.line_socket import LineSocket, accept
 from stdiobox.jobs.services import Report, Service, verdict
 from stdiobox.kinds.cli.errors import REFUSED
@@ -86,7 +86,7 @@ class Control:
             "holder/status": (_Which, self._status),
             "holder/health": (_Which, self._health),
             "holder/tools": (_Which, self._tools),
-            "holder/attach": (Order, self.jobs.attach),
+            "holder/attach": (AttachRequest, self.jobs.attach),
             "holder/detach": (_JobId, self._detach),
             "holder/reenroll": (_Which, self._reenroll),
             "holder/shutdown": (_Which, self._shutdown),
@@ -121,7 +121,7 @@ class Control:
         report = await self._check(which, services, reenroll=True)
         detail = {"action": "reenroll", "providers": [service.name for service in services]}
         outcome = AuditRow("admin", "ok" if report["healthy"] else "error", OPERATOR, detail=detail)
-        self.jobs.journal.record(outcome)
+        self.jobs.audit_writer.record(outcome)
         return report
 
     async def _check(self, which: _Which, services: list[Service], *, reenroll: bool) -> Report:

@@ -57,7 +57,7 @@ class Forwarder:
             with self.job.calling():
                 await self._call(exchange, outgoing, outgoing.request)
             return
-        route = await self._calls.directory.route(self.job.caller, await self._calls.admission.revision())
+        route = await self._calls.router.route(self.job.caller, await self._calls.replay_guard.revision())
         with exchange.cancel_on_hangup():
             await self._forward(exchange, outgoing, route.account)
 

@@ -42,7 +42,7 @@ def caller_for(subject: str = DEFAULT_SUBJECT, roles: tuple[str, ...] = ()) -> C
 
 
 @dataclass(frozen=True)
-class Order:
+class AttachRequest:
     job_id: str
     job_root: str
     subject: str = DEFAULT_SUBJECT
@@ -112,7 +112,7 @@ def refused(reason: str, message: str, **more: object) -> RpcError:
 
 
 class Job:
-    def __init__(self, order: Order, root: JobRoot) -> None:
+    def __init__(self, order: AttachRequest, root: JobRoot) -> None:
         self.order = order
         self.root = root
         self.caller = order.caller

@@ -101,7 +101,7 @@ class LineSocket:
                     self._shut(socket.SHUT_RDWR)
                 self._write(b"")
 
-    def offer(self, message: bytes) -> None:
+    def send_or_drop(self, message: bytes) -> None:
         """Send a line that the peer can do without. Never waits."""
         if len(self._unsent) <= MAX_OFFERED_BYTES:
             self._write(as_line(message))

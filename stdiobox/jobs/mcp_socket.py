@@ -162,7 +162,7 @@ class Conversation:
 
     async def _reply_to(self, request: Request) -> bytes:
         def progress(params: Members) -> None:
-            self._peer.offer(eras.progress_notification(request, params))
+            self._peer.send_or_drop(eras.progress_notification(request, params))
 
         try:
             result = await self._endpoint.call(request, progress if "progressToken" in request.meta else None)
@@ -185,7 +185,7 @@ class Conversation:
     def _say_detached(self) -> None:
         error = refused("detached", "This job was detached. A call that was running may have had its effect.")
         for request_id in [*(pending.request.id for pending in self._pending), NULL]:
-            self._peer.offer(jsonrpc.error_response(request_id, error))
+            self._peer.send_or_drop(jsonrpc.error_response(request_id, error))
 
 
 def _id_of(line: bytes) -> Raw:

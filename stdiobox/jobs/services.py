@@ -11,7 +11,7 @@ from stdiobox import stamps
 from stdiobox.accounts.router import needs_reentry, open_account
 from stdiobox.calls import CallPath
 from stdiobox.instances.mcp_client import ToolCall
-from stdiobox.jobs.job import Order, caller_for
+from stdiobox.jobs.job import AttachRequest, caller_for
 from stdiobox.kinds.cli.errors import refusal_in
 from stdiobox.kinds.cli.session import locate
 from stdiobox.processes.children import Spawner
@@ -21,7 +21,7 @@ from stdiobox.provider.descriptor import RemoteServer, StdioServer
 from stdiobox.provider.held import CliServer
 from stdiobox.refusals import Refusal
 from stdiobox.store.store import Store
-from stdiobox.wire.eras import Answers
+from stdiobox.wire.eras import Listings
 
 CHECKS_AT_ONCE = 4
 
@@ -60,21 +60,21 @@ class Service:
         schemas = {each.name: held.input_schema(each, paths=True) for each in server.operations}
         return [{**tool.definition, "inputSchema": schemas[tool.child_name]} for tool in tools]
 
-    def answers(self, order: Order) -> Answers:
+    def answers(self, order: AttachRequest) -> Listings:
         if not order.tools:
             return self._all_answers
-        return Answers(tool for tool in self.tools if order.gives(tool["name"]))
+        return Listings(tool for tool in self.tools if order.gives(tool["name"]))
 
     @cached_property
-    def _all_answers(self) -> Answers:
-        return Answers(self.tools)
+    def _all_answers(self) -> Listings:
+        return Listings(self.tools)
 
     async def start(self) -> Refusal | None:
         """Install the server, and try the account that a job gets by default. Having none is no fault."""
         fault = None
         try:
             await self._prepare()
-            route = await self.calls.directory.route(caller_for(), await self.calls.admission.revision())
+            route = await self.calls.router.route(caller_for(), await self.calls.replay_guard.revision())
             await self._try(route.account, held.HEALTH_TOOL)
         except Refusal as refusal:
             fault = refusal

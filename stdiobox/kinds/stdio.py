@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from stdiobox import logs
-from stdiobox.processes.handover import Install, Server
+from stdiobox.processes.handover import Install, InstalledServer
 from stdiobox.processes.root.forking import Program
 from stdiobox.provider.command import Command, parse_command
 from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
@@ -19,10 +19,12 @@ from stdiobox.settings import ConfigError, Settings
 log = logs.get("install")
 
 
-def provide(settings: Settings, provider: Provider, installer_uid: int | None = None) -> Server:
+def ensure_installed(
+    settings: Settings, provider: Provider, installer_uid: int | None = None
+) -> InstalledServer:
     """Install the server if it has to be. Blocks; raises Refusal, after logging it."""
     if program := ready_program(settings, provider):
-        return Server(program)
+        return InstalledServer(program)
     # Imported late: the wrapper of a launched box never installs, and need not carry this.
     from stdiobox.processes import owners
     from stdiobox.processes.install import installer
@@ -38,7 +40,7 @@ def provide(settings: Settings, provider: Provider, installer_uid: int | None = 
             return installer.install(recipe, settings.cache_dir, env, settings.install_timeout_seconds)
 
         done = work() if installer_uid is None else Install(**owners.run(installer_uid, lambda: vars(work())))
-    return Server(recipe.program(installer.tree_of(recipe, settings.cache_dir)), done)
+    return InstalledServer(recipe.program(installer.tree_of(recipe, settings.cache_dir)), done)
 
 
 def ready_program(settings: Settings, provider: Provider) -> Program | None:

@@ -13,7 +13,7 @@ from stdiobox import logs
 from stdiobox.processes.confinement_relay import relay_sockets
 from stdiobox.processes.handover import Install, Isolation
 from stdiobox.refusals import Refusal
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 SLOT_COUNT = 1024
 
@@ -130,7 +130,7 @@ class Spawner(Protocol):
         """The box is shutting down: shorten every stop, also those under way."""
 
 
-class Ladder:
+class StopSequence:
     """Stops children: end of input, then SIGTERM, then SIGKILL."""
 
     def __init__(self) -> None:
@@ -148,7 +148,7 @@ class Ladder:
         listeners = process.fds[3:]
         try:
             if listeners and (port := launch.proxy_port):
-                async with beside(lambda: relay_sockets(listeners[0], port)):
+                async with background(lambda: relay_sockets(listeners[0], port)):
                     yield child
             else:
                 yield child

@@ -24,7 +24,7 @@ class Install:
 
 
 @dataclass(frozen=True)
-class Server:
+class InstalledServer:
     """A provider that is ready to be started. Only a stdio server has an `install`."""
 
     program: Program
@@ -36,7 +36,7 @@ class Handover:
     """`failures` holds a refusal's code, message and hint for each provider that is not in `servers`."""
 
     run_dir: RunDir
-    servers: dict[str, Server] = field(default_factory=dict)
+    servers: dict[str, InstalledServer] = field(default_factory=dict)
     failures: dict[str, tuple[str, str, str]] = field(default_factory=dict)
     spawner_pid: int | None = None
     why_shared: str = ""
@@ -49,7 +49,7 @@ class Handover:
         with open(fd, "rb") as file:
             raw = json.load(file)
         servers = {
-            name: Server(Program(*each["program"]), each["install"] and Install(**each["install"]))
+            name: InstalledServer(Program(*each["program"]), each["install"] and Install(**each["install"]))
             for name, each in raw["servers"].items()
         }
         return cls(RunDir(*raw["run_dir"]), servers, raw["failures"], raw["spawner_pid"], raw["why_shared"])

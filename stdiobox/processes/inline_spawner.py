@@ -10,10 +10,10 @@ from pathlib import Path
 
 import trio
 
-from stdiobox.processes.children import Child, ChildLaunch, Ladder, Slot, cannot_start
-from stdiobox.processes.handover import Install, Isolation, Server
+from stdiobox.processes.children import Child, ChildLaunch, Slot, StopSequence, cannot_start
+from stdiobox.processes.handover import Install, InstalledServer, Isolation
 from stdiobox.processes.root import confinement, kernel
-from stdiobox.processes.root.forking import Seat, Started, StartError, start_child
+from stdiobox.processes.root.forking import RunAs, Started, StartError, start_child
 from stdiobox.processes.root.process_table import KILL_TIMEOUT_SECONDS
 from stdiobox.processes.root.run_dir import RunDir
 
@@ -24,14 +24,17 @@ class InlineSpawner:
     isolation = Isolation.SHARED_UID
 
     def __init__(
-        self, run_dir: RunDir, servers: Mapping[str, Server], provide: Callable[[str], Server]
+        self,
+        run_dir: RunDir,
+        servers: Mapping[str, InstalledServer],
+        ensure_installed: Callable[[str], InstalledServer],
     ) -> None:
         self.run_dir = Path(run_dir.wrapper_dir)
         self._homes = run_dir
         self._servers = dict(servers)
-        self._provide = provide
+        self._ensure_installed = ensure_installed
         self._installing: dict[str, trio.Lock] = {}
-        self._ladder = Ladder()
+        self._ladder = StopSequence()
         self._user = _user_name()
 
     @cached_property
@@ -49,13 +52,13 @@ class InlineSpawner:
             if provider_name not in self._servers:
                 # An abandoned install goes on, and the next caller finds it in the cache.
                 self._servers[provider_name] = await trio.to_thread.run_sync(
-                    self._provide, provider_name, abandon_on_cancel=True
+                    self._ensure_installed, provider_name, abandon_on_cancel=True
                 )
 
     @asynccontextmanager
     async def child(self, slot: Slot, launch: ChildLaunch) -> AsyncIterator[Child]:
         await self.prepare(launch.provider)
-        seat = Seat(self._homes.home(slot.number), self._user, uid=None)
+        seat = RunAs(self._homes.home(slot.number), self._user, uid=None)
         if os.path.lexists(seat.home) and not await trio.to_thread.run_sync(self._homes.vacate, slot.number):
             slot.quarantine()
             raise cannot_start(f"slot {slot.number} could not be emptied")

@@ -13,12 +13,12 @@ from typing import Any
 import trio
 
 from stdiobox import logs
-from stdiobox.processes.children import Child, ChildLaunch, Ladder, Slot, cannot_start
+from stdiobox.processes.children import Child, ChildLaunch, Slot, StopSequence, cannot_start
 from stdiobox.processes.handover import Handover, Install, Isolation
 from stdiobox.processes.root import confinement, protocol
 from stdiobox.processes.root.protocol import Request
 from stdiobox.refusals import Refusal
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 # Reaping takes 5 s at worst for processes; the rest is for deleting files.
 ANSWER_TIMEOUT_SECONDS = 30
@@ -39,7 +39,7 @@ async def connect(fd: int, handover: Handover) -> AsyncIterator["SpawnerClient"]
             raise Refusal("spawner_died", "The root spawner has ended, so the box stops.", "Start it again.")
 
         try:
-            async with beside(watch):
+            async with background(watch):
                 yield SpawnerClient(control, handover)
         finally:
             # So that nothing of the box is left when the wrapper has ended.
@@ -63,7 +63,7 @@ class SpawnerClient:
         self._control = control
         self._sending = trio.Lock()
         self._handover = handover
-        self._ladder = Ladder()
+        self._ladder = StopSequence()
 
     @cached_property
     def can_confine(self) -> bool:

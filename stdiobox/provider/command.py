@@ -22,36 +22,36 @@ _NPM_VERSION = re.compile(rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(-[0-9A-Za-z-]+(\.[0
 _GRAMMAR = "Write uvx <distribution>==<version> [arguments] or npx [-y] <package>@<X.Y.Z> [arguments]."
 
 
-class Kind(StrEnum):
+class Installer(StrEnum):
     UVX = "uvx"
     NPX = "npx"
 
     @property
     def lock(self) -> str:
-        return "requirements.txt" if self is Kind.UVX else "package-lock.json"
+        return "requirements.txt" if self is Installer.UVX else "package-lock.json"
 
 
 @dataclass(frozen=True)
 class Command:
     """`package` is normalised for Python, and as written for npm."""
 
-    kind: Kind
+    kind: Installer
     package: str
     version: str
     arguments: tuple[str, ...] = ()
 
     @property
     def release(self) -> str:
-        return f"{self.package}{'==' if self.kind is Kind.UVX else '@'}{self.version}"
+        return f"{self.package}{'==' if self.kind is Installer.UVX else '@'}{self.version}"
 
 
 def parse_command(text: str) -> Command:
     """Raises Refusal `box_command_invalid`."""
     runner, *words = _split(text) or [""]
-    if runner not in tuple(Kind):
+    if runner not in tuple(Installer):
         raise _invalid("it must start with uvx or npx")
-    kind = Kind(runner)
-    if kind is Kind.NPX and words[:1] in (["-y"], ["--yes"]):
+    kind = Installer(runner)
+    if kind is Installer.NPX and words[:1] in (["-y"], ["--yes"]):
         words = words[1:]
     if not words:
         raise _invalid("it names no package")
@@ -60,7 +60,7 @@ def parse_command(text: str) -> Command:
         raise _invalid(
             f"the flag {release.partition('=')[0]!r} before the package would bypass the lock file"
         )
-    package, version = _python_release(release) if kind is Kind.UVX else _npm_release(release)
+    package, version = _python_release(release) if kind is Installer.UVX else _npm_release(release)
     return Command(kind, package, version, tuple(arguments))
 
 

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from stdiobox.provider import textfile
-from stdiobox.provider.command import Command, Kind
+from stdiobox.provider.command import Command, Installer
 from stdiobox.provider.descriptor import Provider, StdioServer
 from stdiobox.provider.problems import Node
 from stdiobox.refusals import Refusal
@@ -37,7 +37,7 @@ def check_lock(provider: Provider, command: Command) -> None:
     try:
         if server.lock != command.kind.lock:
             raise _NotLocked(f"the provider's lock is {server.lock}, which {command.kind} does not use")
-        if command.kind is Kind.UVX:
+        if command.kind is Installer.UVX:
             _check_requirements(_read(provider.directory / server.lock), command)
         else:
             _check_npm(provider.directory, command)

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from stdiobox.provider import naming
-from stdiobox.provider.command import Kind, parse_command
+from stdiobox.provider.command import Installer, parse_command
 from stdiobox.provider.descriptor import REFERENCE
 from stdiobox.provider.problems import Node, Problem, suggestion
 from stdiobox.refusals import Refusal
@@ -117,7 +117,7 @@ def problems(descriptor: Node, directory: Path) -> Iterator[Problem]:
 
 def _stdio_server(server: Node, directory: Path) -> Iterator[Problem]:
     command, lock = server["command"], server["lock"]
-    kind = next((kind for kind in Kind if command.text.startswith(f"{kind} ")), None)
+    kind = next((kind for kind in Installer if command.text.startswith(f"{kind} ")), None)
     if server["bin"].text in (".", ".."):
         yield server["bin"].problem("must be the name of an executable")
     if kind is None:
@@ -127,11 +127,11 @@ def _stdio_server(server: Node, directory: Path) -> Iterator[Problem]:
     except Refusal as refusal:
         yield command.problem(f"{refusal.message} {refusal.hint}")
     if lock.text == kind.lock:
-        needed = [kind.lock, "package.json"] if kind is Kind.NPX else [kind.lock]
+        needed = [kind.lock, "package.json"] if kind is Installer.NPX else [kind.lock]
         yield from (
             lock.problem(f"{name} does not exist in {directory}") for name in _absent(directory, needed)
         )
-    elif lock.text in (other.lock for other in Kind):
+    elif lock.text in (other.lock for other in Installer):
         yield lock.problem(f"must be {kind.lock}, because the command starts with {kind}")
 
 

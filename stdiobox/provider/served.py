@@ -47,7 +47,7 @@ def load_served_provider(settings: Settings, check: Callable[[Provider], object]
 
 
 @dataclass(frozen=True)
-class Lineup:
+class ProviderSelection:
     """The providers that were asked for. `broken` has the problems of those that cannot be loaded."""
 
     providers: list[Provider]

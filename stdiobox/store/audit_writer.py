@@ -16,7 +16,7 @@ from stdiobox.store.records import AuditRow
 from stdiobox.store.replay import SpentId
 from stdiobox.store.sql import unavailable
 from stdiobox.store.store import Store
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 GATHER_SECONDS = 0.08
 BATCH_ROWS = 2000
@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     last_row: StoredRow
 
 
-class Journal:
+class AuditWriter:
     def __init__(self, store: Store) -> None:
         self.observers: list[Callable[[AuditRow], None]] = []
         self._store = store
@@ -143,14 +143,14 @@ class Journal:
 
 
 @contextlib.asynccontextmanager
-async def open_journal(store: Store, settings: Settings) -> AsyncIterator[Journal]:
-    journal = Journal(store)
-    async with beside(
-        journal.run,
+async def open_audit_writer(store: Store, settings: Settings) -> AsyncIterator[AuditWriter]:
+    audit_writer = AuditWriter(store)
+    async with background(
+        audit_writer.run,
         partial(retention.expire_audit, store, settings.audit_retention_days),
         partial(retention.expire_spent_ids, store),
     ):
         try:
-            yield journal
+            yield audit_writer
         finally:
-            journal.close()
+            audit_writer.close()

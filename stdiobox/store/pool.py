@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from stdiobox.store.sql import Access, Connection, Database, Sql
+from stdiobox.store.sql import Access, Database, Sql, SqlConnection
 
 
 class Pool:
@@ -12,7 +12,7 @@ class Pool:
 
     def __init__(self, database: Database) -> None:
         self.database = database
-        self._idle: list[Connection] = []
+        self._idle: list[SqlConnection] = []
         self._lock = threading.Lock()
         self._closed = False
 
@@ -53,7 +53,7 @@ class Pool:
         except self.database.faults as fault:
             raise self.database.explain(fault) from None
 
-    def _take(self) -> Connection:
+    def _take(self) -> SqlConnection:
         with self._lock:
             while self._idle:
                 connection = self._idle.pop()
@@ -62,7 +62,7 @@ class Pool:
                 connection.close()
         return self.database.connect()
 
-    def _roll_back(self, connection: Connection) -> None:
+    def _roll_back(self, connection: SqlConnection) -> None:
         try:
             connection.execute("ROLLBACK", ())
         except self.database.faults:
@@ -70,7 +70,7 @@ class Pool:
         else:
             self._give_back(connection)
 
-    def _give_back(self, connection: Connection) -> None:
+    def _give_back(self, connection: SqlConnection) -> None:
         with self._lock:
             if not self._closed:
                 self._idle.append(connection)

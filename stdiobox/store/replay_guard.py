@@ -10,12 +10,12 @@ import trio
 
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
-from stdiobox.store.audit_writer import Journal
+from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.replay import ReplayMemory, SpentId, digest_of, last_second
-from stdiobox.store.sql import Connection
+from stdiobox.store.sql import SqlConnection
 from stdiobox.store.sqlite import Sqlite
 from stdiobox.store.store import Store
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 TEND_EVERY_SECONDS = 1
 EXPIRED_AT_ONCE = 200
@@ -23,7 +23,7 @@ EXPIRED_AT_ONCE = 200
 USUAL_MEMORY_SECONDS = 270
 
 
-class Admission(Protocol):
+class ReplayGuard(Protocol):
     @property
     def remembered(self) -> int: ...
 
@@ -51,28 +51,30 @@ class Admission(Protocol):
 
 
 @contextlib.asynccontextmanager
-async def open_admission(store: Store, journal: Journal, settings: Settings) -> AsyncIterator[Admission]:
-    admission: Admission
+async def open_replay_guard(
+    store: Store, audit_writer: AuditWriter, settings: Settings
+) -> AsyncIterator[ReplayGuard]:
+    replay_guard: ReplayGuard
     if isinstance(store.database, Sqlite):
-        admission = LocalAdmission(store, journal, settings.replay_max_entries)
+        replay_guard = MemoryReplayGuard(store, audit_writer, settings.replay_max_entries)
     else:
-        from stdiobox.store.replay_postgres import SharedAdmission
+        from stdiobox.store.replay_postgres import PostgresReplayGuard
 
-        admission = SharedAdmission(store, journal, settings.replay_max_entries)
-    await store.run(admission.recall)
-    async with beside(admission.run):
-        yield admission
+        replay_guard = PostgresReplayGuard(store, audit_writer, settings.replay_max_entries)
+    await store.run(replay_guard.recall)
+    async with background(replay_guard.run):
+        yield replay_guard
 
 
-class LocalAdmission:
+class MemoryReplayGuard:
     away = False
 
-    def __init__(self, store: Store, journal: Journal, limit: int) -> None:
+    def __init__(self, store: Store, audit_writer: AuditWriter, limit: int) -> None:
         self._store = store
-        self._journal = journal
+        self._audit_writer = audit_writer
         self._limit = limit
         self._memory = ReplayMemory()
-        self._reader: Connection | None = None
+        self._reader: SqlConnection | None = None
 
     @property
     def remembered(self) -> int:
@@ -86,11 +88,11 @@ class LocalAdmission:
             self._memory.expire(time.time(), EXPIRED_AT_ONCE)
             if len(self._memory) >= self._limit:
                 raise memory_full(self._limit)
-        self._journal.check_room()
+        self._audit_writer.check_room()
         revision = self._read_revision()
         until = last_second(expires_at)
         self._memory.add(digest, until)
-        self._journal.record_spent(SpentId(digest.hex(), until))
+        self._audit_writer.record_spent(SpentId(digest.hex(), until))
         return revision
 
     async def revision(self) -> int:
@@ -100,7 +102,7 @@ class LocalAdmission:
         """Also refreshes the store's key state."""
         try:
             with self._store.read():
-                return self._journal.has_room
+                return self._audit_writer.has_room
         except Refusal:
             return False
 

@@ -17,12 +17,12 @@ from psycopg.pq.abc import PGconn, PGresult
 from stdiobox import logs
 from stdiobox.refusals import Refusal
 from stdiobox.store import replay_guard
-from stdiobox.store.audit_writer import Journal
+from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.postgres import PATIENCE_SECONDS, Postgres, PostgresConnection, no_answer
 from stdiobox.store.replay import digest_of, last_second
 from stdiobox.store.sql import unavailable
 from stdiobox.store.store import Store
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 _NAME = b"claim"
 # The conflict names no index: two replicas that insert one row at the same instant can meet in either.
@@ -54,9 +54,9 @@ class Claims:
         """The revision, and those digests that nobody had spent before. They are on disk by then."""
         try:
             with trio.move_on_after(PATIENCE_SECONDS):
-                link = await self._link()
-                link.send_query_prepared(_NAME, _parameters(expiries))
-                answer = await _answer(link)
+                libpq = await self._libpq()
+                libpq.send_query_prepared(_NAME, _parameters(expiries))
+                answer = await _answer(libpq)
                 revision, claimed = answer.get_value(0, 0), answer.get_value(0, 1)
                 return int(revision or 0), set((claimed or b"").decode().split())
             raise no_answer()
@@ -69,15 +69,15 @@ class Claims:
             self._connection.close()
             self._connection = None
 
-    async def _link(self) -> PGconn:
+    async def _libpq(self) -> PGconn:
         if self._connection and not self._database.is_stale(self._connection):
             return self._connection.libpq
         self.close()
         self._connection = await self._store.run(self._database.connect, lane=self._lane)
-        link = self._connection.libpq
-        link.send_prepare(_NAME, _STATEMENT)
-        await _answer(link)
-        return link
+        libpq = self._connection.libpq
+        libpq.send_prepare(_NAME, _STATEMENT)
+        await _answer(libpq)
+        return libpq
 
 
 def _parameters(expiries: Mapping[str, int]) -> list[bytes]:
@@ -86,16 +86,16 @@ def _parameters(expiries: Mapping[str, int]) -> list[bytes]:
     return [" ".join(digests).encode(), " ".join(str(expiries[each]) for each in digests).encode()]
 
 
-async def _answer(link: PGconn) -> PGresult:
-    while link.flush():
-        await trio.lowlevel.wait_writable(link.socket)
+async def _answer(libpq: PGconn) -> PGresult:
+    while libpq.flush():
+        await trio.lowlevel.wait_writable(libpq.socket)
     # Read to the end: a commit that fails is reported after the rows.
     results = []
     while True:
-        while link.is_busy():
-            await trio.lowlevel.wait_readable(link.socket)
-            link.consume_input()
-        if (result := link.get_result()) is None:
+        while libpq.is_busy():
+            await trio.lowlevel.wait_readable(libpq.socket)
+            libpq.consume_input()
+        if (result := libpq.get_result()) is None:
             break
         results.append(result)
     for result in results:
@@ -105,7 +105,7 @@ async def _answer(link: PGconn) -> PGresult:
 
 
 @dataclass
-class Trip:
+class ClaimBatch:
     """One statement. It leaves after its last caller joined, so its revision is fresh for them all."""
 
     wanted: dict[str, int] = field(default_factory=dict)
@@ -115,31 +115,31 @@ class Trip:
     claimed: set[str] = field(default_factory=set)
 
 
-class SharedAdmission:
-    def __init__(self, store: Store, journal: Journal, limit: int) -> None:
+class PostgresReplayGuard:
+    def __init__(self, store: Store, audit_writer: AuditWriter, limit: int) -> None:
         self._store = store
-        self._journal = journal
+        self._audit_writer = audit_writer
         self._limit = limit
-        self._next = Trip()
+        self._next = ClaimBatch()
         self._claims = Claims(store)
         self.away = False
         # Every replica's ids at the last count, and ours since.
         self.remembered = 0
 
     async def spend(self, jti: str, expires_at: float) -> int:
-        self._journal.check_room()
+        self._audit_writer.check_room()
         if self.remembered >= self._limit:
             raise replay_guard.memory_full(self._limit)
-        trip, digest = self._next, digest_of(jti).hex()
-        if digest in trip.wanted:
+        batch, digest = self._next, digest_of(jti).hex()
+        if digest in batch.wanted:
             raise replay_guard.replayed()
-        trip.wanted[digest] = last_second(expires_at)
+        batch.wanted[digest] = last_second(expires_at)
         try:
-            revision = await self._travel(trip)
+            revision = await self._travel(batch)
         finally:
             # A caller who gives up before the trip leaves has spent nothing, and takes no memory.
-            del trip.wanted[digest]
-        if digest not in trip.claimed:
+            del batch.wanted[digest]
+        if digest not in batch.claimed:
             raise replay_guard.replayed()
         return revision
 
@@ -152,7 +152,7 @@ class SharedAdmission:
                 await self.revision()
             except Refusal:
                 return False
-            return self._journal.has_room
+            return self._audit_writer.has_room
         return False
 
     def recall(self) -> None:
@@ -161,28 +161,28 @@ class SharedAdmission:
 
     async def run(self) -> None:
         with closing(self._claims):
-            async with beside(self._tend):
+            async with background(self._tend):
                 while True:
                     await self._next.boarded.wait()
-                    trip, self._next = self._next, Trip()
-                    await self._make(trip)
-                    trip.returned.set()
+                    batch, self._next = self._next, ClaimBatch()
+                    await self._make(batch)
+                    batch.returned.set()
 
-    async def _travel(self, trip: Trip) -> int:
-        trip.boarded.set()
+    async def _travel(self, batch: ClaimBatch) -> int:
+        batch.boarded.set()
         with trio.move_on_after(WAIT_SECONDS):
-            await trip.returned.wait()
-        if trip.revision is None:
+            await batch.returned.wait()
+        if batch.revision is None:
             # The cause names the database's host and user, so it goes to the log and not to callers.
             raise unavailable(
                 "the database cannot be reached, so the call was not run",
                 "Try again shortly; the box reconnects by itself.",
             )
-        return trip.revision
+        return batch.revision
 
-    async def _make(self, trip: Trip) -> None:
+    async def _make(self, batch: ClaimBatch) -> None:
         try:
-            trip.revision, trip.claimed = await self._claims.claim(trip.wanted)
+            batch.revision, batch.claimed = await self._claims.claim(batch.wanted)
         except Refusal as fault:
             if not self.away:
                 log.error("database_away", message=fault.message, hint=fault.hint)
@@ -191,7 +191,7 @@ class SharedAdmission:
             if self.away:
                 log.info("database_back")
             self.away = False
-            self.remembered += len(trip.claimed)
+            self.remembered += len(batch.claimed)
 
     async def _tend(self) -> None:
         """Keep the store's key state and the count of remembered ids fresh."""

@@ -45,7 +45,7 @@ class Cursor(Protocol):
     def fetchall(self) -> list[Any]: ...
 
 
-class Connection(Protocol):
+class SqlConnection(Protocol):
     """In autocommit mode; statements mark their parameters with `?`."""
 
     def execute(self, statement: str, parameters: Sequence[Any], /) -> Cursor: ...
@@ -59,7 +59,7 @@ class Database(Protocol):
     # How long async callers wait for an operation; None where the database cannot go silent.
     patience_seconds: float | None
 
-    def connect(self) -> Connection: ...
+    def connect(self) -> SqlConnection: ...
 
     def is_stale(self, connection: Any) -> bool: ...
 
@@ -71,7 +71,7 @@ class Database(Protocol):
 class Sql:
     """Statements on one connection."""
 
-    def __init__(self, connection: Connection, dialect: Dialect) -> None:
+    def __init__(self, connection: SqlConnection, dialect: Dialect) -> None:
         self._connection = connection
         self.dialect = dialect
 

@@ -102,7 +102,7 @@ def tool_result(era: Era, result: bytes) -> bytes:
     return result
 
 
-class Answers:
+class Listings:
     """The result of every request but `tools/call`, for one list of tools, encoded once."""
 
     def __init__(self, tools: Iterable[Mapping[str, Any]]) -> None:

@@ -74,7 +74,7 @@ class Exchange:
         last = self._connection.h11.send(h11.Data(chunk)) if chunk else b""
         await self._write(last + self._connection.stream_end())
 
-    def offer(self, chunk: bytes, headers: Headers) -> None:
+    def send_or_drop(self, chunk: bytes, headers: Headers) -> None:
         """Send a chunk that the peer can do without, beginning a 200 if need be. Never waits or fails."""
         connection = self._connection
         if len(connection.unsent) > MAX_OFFERED_BYTES:

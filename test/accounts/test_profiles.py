@@ -5,7 +5,7 @@ import trio
 
 from stdiobox.accounts import form_links
 from stdiobox.accounts.checks import Outcome
-from stdiobox.accounts.form_links import Fate
+from stdiobox.accounts.form_links import SubmitResult
 from stdiobox.refusals import Refusal
 from support.desk import (
     DESCRIPTOR,
@@ -33,7 +33,7 @@ async def test_a_link_saves_checked_secrets_once(desk, vendor):
 
     saved = await desk.submit(link, " good-one\r\n")
 
-    assert (saved.fate, saved.verdict.identity, desk.token("a")) == (Fate.SAVED, "ann", "good-one")
+    assert (saved.fate, saved.verdict.identity, desk.token("a")) == (SubmitResult.SAVED, "ann", "good-one")
     assert [(login_of(seen), seen.target, seen.headers["X-Org"]) for seen in vendor.seen] == [
         ("ann:good-one", "/me", "7")
     ]
@@ -44,7 +44,7 @@ async def test_a_link_saves_checked_secrets_once(desk, vendor):
         True,
         None,
     )
-    assert (await desk.submit(link, "good-two")).fate is Fate.NOT_LIVE
+    assert (await desk.submit(link, "good-two")).fate is SubmitResult.NOT_LIVE
     assert [(row["event"], row["outcome"], row["jti"]) for row in desk.audit()] == [
         ("admin", "ok", "jti-1"),
         ("form", "saved", None),
@@ -57,7 +57,10 @@ async def test_the_fifth_rejection_uses_the_link_up_and_a_malformed_value_costs_
         with pytest.raises(Refusal):
             await desk.submit(link, malformed)
     tries = [await desk.submit(link, "wrong") for _ in range(6)]
-    assert [each.fate for each in tries] == [Fate.REJECTED] * 4 + [Fate.EXHAUSTED, Fate.NOT_LIVE]
+    assert [each.fate for each in tries] == [SubmitResult.REJECTED] * 4 + [
+        SubmitResult.EXHAUSTED,
+        SubmitResult.NOT_LIVE,
+    ]
     assert tries[0].verdict.rejection("Fake") == "Fake did not accept these values (HTTP 401)."
     assert (len(vendor.seen), desk.token("a")) == (5, None)
 
@@ -77,7 +80,7 @@ async def test_of_twenty_simultaneous_saves_exactly_one_saves(tmp_path, desk, ve
     for each in desks:
         each.store.close()
 
-    assert [token for token, fate in fates.items() if fate is not Fate.NOT_LIVE] == [desk.token("a")]
+    assert [token for token, fate in fates.items() if fate is not SubmitResult.NOT_LIVE] == [desk.token("a")]
     assert desk.profile("a").version == 1
     assert [row["outcome"] for row in desk.audit() if row["event"] == "form"] == ["saved"]
 
@@ -92,13 +95,13 @@ async def test_a_link_dies_when_replaced_expired_or_its_profile_is_deleted(desk,
     assert await desk.accounts.links.find(link_token(of_deleted)) is None
     later = time.time() + 901
     monkeypatch.setattr(form_links.time, "time", lambda: later)
-    assert (await desk.submit(expiring, "good")).fate is Fate.NOT_LIVE
+    assert (await desk.submit(expiring, "good")).fate is SubmitResult.NOT_LIVE
 
 
 async def test_a_vendor_that_cannot_be_reached_does_not_stop_the_save(desk, vendor):
     link = await create(desk, vendor, FAKE_URL=f"http://127.0.0.1:{free_port()}")
     saved = await desk.submit(link, "any")
-    assert (saved.fate, saved.verdict.outcome) == (Fate.SAVED, Outcome.UNREACHABLE)
+    assert (saved.fate, saved.verdict.outcome) == (SubmitResult.SAVED, Outcome.UNREACHABLE)
     assert (desk.profile("a").state, desk.profile("a").last_check.ok) == ("ready", None)
 
 
@@ -161,7 +164,7 @@ async def test_a_slow_rotation_does_not_put_back_secrets_that_were_replaced_duri
 async def test_an_import_closes_an_open_form_that_showed_another_address(desk, vendor):
     link = await create(desk, vendor)
     await trio.to_thread.run_sync(desk.put, "a")
-    assert (await desk.submit(link, "good")).fate is Fate.NOT_LIVE
+    assert (await desk.submit(link, "good")).fate is SubmitResult.NOT_LIVE
 
 
 async def test_without_a_public_address_the_profile_is_kept_and_no_link_is_made(tmp_path):
@@ -207,7 +210,7 @@ async def test_the_first_rejection_ends_the_checks_and_a_redirect_is_one(tmp_pat
     )
     with Desk(tmp_path, variants=variants) as desk:
         tried = await desk.submit(await create(desk, vendor, FAKE_ORG="x y?"), "good")
-    assert (tried.fate, tried.verdict.worst.http_status) == (Fate.REJECTED, 302)
+    assert (tried.fate, tried.verdict.worst.http_status) == (SubmitResult.REJECTED, 302)
     assert [seen.target for seen in vendor.seen] == ["/a/x%20y%3F", "/b/x%20y%3F"]
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stdiobox.accounts.context import Actor
-from stdiobox.accounts.form_links import Fate
+from stdiobox.accounts.form_links import SubmitResult
 from stdiobox.accounts.sync.parse import Desired
 from support.desk import Desk, env_text, login_of, open_vendor, web_fields, write_private
 
@@ -181,7 +181,7 @@ async def test_a_set_from_chat_asks_for_secrets_by_link_and_again_for_a_new_addr
             vendor.url,
         )
         await from_chat(desk, wanting(FAKE_USER="bob"))
-        assert (await desk.submit(moved, "good-new")).fate is Fate.NOT_LIVE
+        assert (await desk.submit(moved, "good-new")).fate is SubmitResult.NOT_LIVE
         assert other.seen == []
 
 

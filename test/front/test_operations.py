@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.egress.refusal_log import RefusalLog
 from stdiobox.front.operations.events import MAX_QUEUED_EVENTS, Events
 from stdiobox.front.operations.metrics import Metrics
@@ -47,7 +47,7 @@ def test_metrics_count_calls_by_tool_and_outcome_and_name_nobody(box):
 def test_metrics_count_each_request_that_the_shield_refuses():
     supervisor = SimpleNamespace(view=None, profiles=list, limit=1)
     parts = {"catalog": SimpleNamespace(tools={}), "admission": SimpleNamespace(remembered=0)}
-    metrics = Metrics(SimpleNamespace(**parts, supervisor=supervisor, tally=Tally()), (), 1)
+    metrics = Metrics(SimpleNamespace(**parts, supervisor=supervisor, counters=Counters()), (), 1)
     refusals = RefusalLog(metrics.observe)
     for _ in range(3):
         refusals.add("fake/ann", "elsewhere.test", SimpleNamespace(code="egress_refused", reason="unlisted"))

@@ -54,8 +54,8 @@ def test_a_first_start_installs_and_the_next_needs_no_network(podman, image, hom
         assert owners == ["10001 700", "10002 755", "0 711"]
         podman("healthcheck", "run", box.id)
         assert box.events("install_progress")
-        beside = podman("exec", "--env", "BOX_DEBUG=1", box.id, "stdio-box", "debug-spawn")
-        assert json.loads(beside.stdout)["uid"] == 21024
+        background = podman("exec", "--env", "BOX_DEBUG=1", box.id, "stdio-box", "debug-spawn")
+        assert json.loads(background.stdout)["uid"] == 21024
         assert box.stop() == 0
         # The cache is carried to another volume, as for a host that never has a network.
         archive = ("-v", f"{home}:/carry", "-w", "/cache", image, "python", "-m", "tarfile")

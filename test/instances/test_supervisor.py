@@ -23,7 +23,7 @@ async def test_a_new_profile_evicts_the_idle_instance_with_the_oldest_call_and_w
             await world.call(each)
             await trio.sleep(1)
         assert [child.token for child in world.alive] == ["ann:1:x", "eve:1:x"]
-        assert (world.most_alive, world.tally.instance_evictions_total) == (2, 1)
+        assert (world.most_alive, world.counters.instance_evictions_total) == (2, 1)
 
 
 async def test_when_every_instance_is_busy_a_new_profile_is_refused(nursery, autojump_clock):
@@ -129,7 +129,7 @@ async def test_backoff_doubles_to_a_minute_and_starts_over_after_a_stable_minute
         assert [await crash_and_wait() for _ in range(8)] == [1, 2, 4, 8, 16, 32, 60, 60]
         await world.call(ANN, 61)
         assert await crash_and_wait() == 1
-        assert world.tally.instance_crashes_total == 9
+        assert world.counters.instance_crashes_total == 9
 
 
 @pytest.mark.parametrize("cure", ["check", "rotation"])
@@ -234,4 +234,4 @@ async def test_stderr_beyond_the_burst_is_counted_and_reported_once_a_second(cap
         logged = capsys.readouterr().err
         assert logged.count('"line":"line"') == 200
         assert "suppressed 800 stderr line(s)" in logged
-        assert world.tally.stderr_suppressed_total == 800
+        assert world.counters.stderr_suppressed_total == 800

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
-from stdiobox.instances.instance import State
+from stdiobox.instances.instance import InstanceState
 from stdiobox.processes.children import SLOT_COUNT
 from stdiobox.refusals import Refusal
 from support.simulated import account, simulate
@@ -48,7 +48,9 @@ class Machine:
 
     def check(self):
         instances = self.world.supervisor._alive
-        serving = [each for each in instances if each.state is not State.STOPPING and not each.draining]
+        serving = [
+            each for each in instances if each.state is not InstanceState.STOPPING and not each.draining
+        ]
         assert max(Counter(each.account.profile for each in serving).values(), default=0) <= 1
         assert len(self.world.alive) <= LIMIT + sum(each.draining for each in instances)
         assert SLOT_COUNT - self.world.slots.free == len(self.world.alive)

@@ -80,7 +80,7 @@ async def test_hurry_shortens_a_stop_that_is_under_way(autojump_clock, hurry_at,
             await trio.sleep(hurry_at)
             ladder.hurry()
 
-    ladder = children.Ladder()
+    ladder = children.StopSequence()
     async with trio.open_nursery() as nursery, ladder.attend(Immortal(), Slot(0), launch("")):
         nursery.start_soon(hurry)
     assert trio.current_time() == seconds

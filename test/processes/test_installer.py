@@ -30,11 +30,11 @@ def index(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def provide(tmp_path, index):
+def ensure_installed(tmp_path, index):
     def run(directory=None, timeout=240, **env):
         chosen = settings.load(index.settings | {"BOX_CACHE_DIR": str(tmp_path / "cache")} | env)
         provider = load_provider(directory or tmp_path / "fake")
-        return stdio.provide(replace(chosen, install_timeout_seconds=timeout), provider)
+        return stdio.ensure_installed(replace(chosen, install_timeout_seconds=timeout), provider)
 
     write_python_provider(tmp_path)
     return run
@@ -44,8 +44,10 @@ def runs(server):
     return subprocess.run(server.program.argv, input=b"", capture_output=True).stderr == b"probe is up\n"
 
 
-def test_the_tree_is_read_only_compiled_and_reused_without_the_index(provide, index, tmp_path, capfd):
-    first = provide()
+def test_the_tree_is_read_only_compiled_and_reused_without_the_index(
+    ensure_installed, index, tmp_path, capfd
+):
+    first = ensure_installed()
     tree = tmp_path / "cache/fake" / first.install.key
     assert runs(first) and not first.install.from_cache
     assert (tree / ".complete").read_text() == first.install.key and list(tree.rglob("fake_server.*.pyc"))
@@ -57,46 +59,50 @@ def test_the_tree_is_read_only_compiled_and_reused_without_the_index(provide, in
 
     index.downloads.clear()
     shutil.move(tmp_path / "cache", tmp_path / "moved")
-    again = provide(BOX_CACHE_DIR=str(tmp_path / "moved"), BOX_COMMAND="uvx fake-server==1.0.0 --flag")
+    again = ensure_installed(
+        BOX_CACHE_DIR=str(tmp_path / "moved"), BOX_COMMAND="uvx fake-server==1.0.0 --flag"
+    )
     assert (again.install.key, again.install.from_cache, index.downloads) == (first.install.key, True, [])
     assert runs(again) and again.program.argv[-1] == "--flag"
 
 
-def test_a_download_that_is_not_the_locked_file_is_refused(provide, tmp_path):
-    good = provide().install.key
+def test_a_download_that_is_not_the_locked_file_is_refused(ensure_installed, tmp_path):
+    good = ensure_installed().install.key
     with pytest.raises(Refusal, match="Hash mismatch") as caught:
-        provide(write_python_provider(tmp_path / "changed", wheel=b"another file"))
+        ensure_installed(write_python_provider(tmp_path / "changed", wheel=b"another file"))
     assert caught.value.code == "provider_install_failed" and "lock" in caught.value.hint
     assert sorted(os.listdir(tmp_path / "cache/fake")) == [".lock", good]
 
 
-def test_a_mirror_behind_an_unknown_ca_is_refused_without_showing_its_password(provide, index, capfd):
+def test_a_mirror_behind_an_unknown_ca_is_refused_without_showing_its_password(
+    ensure_installed, index, capfd
+):
     mirror = index.settings["BOX_PIP_INDEX_URL"].replace("://", "://ann:hunter2hunter2@")
     with pytest.raises(Refusal, match=r"(?i)certificate") as caught:
-        provide(BOX_CA_FILE="", BOX_PIP_INDEX_URL=mirror)
+        ensure_installed(BOX_CA_FILE="", BOX_PIP_INDEX_URL=mirror)
     assert "BOX_CA_FILE" in caught.value.hint
     assert "hunter2" not in caught.value.message + capfd.readouterr().err
 
 
-def test_the_company_proxy_carries_the_download(provide, index):
+def test_the_company_proxy_carries_the_download(ensure_installed, index):
     with CompanyProxy(int(index.url.rpartition(":")[2])) as proxy:
-        assert runs(provide(BOX_HTTPS_PROXY=f"http://ann:password@127.0.0.1:{proxy.port}"))
+        assert runs(ensure_installed(BOX_HTTPS_PROXY=f"http://ann:password@127.0.0.1:{proxy.port}"))
     assert set(proxy.asked) == {(index.url.removeprefix("https://"), "Basic YW5uOnBhc3N3b3Jk")}
 
 
-def test_a_lock_saved_by_a_windows_shell_installs_under_the_same_key(provide, tmp_path):
-    key, lock = provide().install.key, tmp_path / "fake/requirements.txt"
+def test_a_lock_saved_by_a_windows_shell_installs_under_the_same_key(ensure_installed, tmp_path):
+    key, lock = ensure_installed().install.key, tmp_path / "fake/requirements.txt"
     lock.write_text(lock.read_text(), encoding="utf-16", newline="\r\n")
-    assert provide().install.key == key
+    assert ensure_installed().install.key == key
 
 
-def test_installs_at_the_same_time_do_the_work_once(provide):
+def test_installs_at_the_same_time_do_the_work_once(ensure_installed):
     with ThreadPoolExecutor() as pool:
-        done = list(pool.map(lambda _: provide(), range(3)))
+        done = list(pool.map(lambda _: ensure_installed(), range(3)))
     assert sorted(each.install.from_cache for each in done) == [False, True, True] and runs(done[0])
 
 
-def test_an_install_that_was_killed_never_looks_complete(provide, index, tmp_path):
+def test_an_install_that_was_killed_never_looks_complete(ensure_installed, index, tmp_path):
     index.gate.clear()
     argv = [BIN / "stdio-box", "install", "--provider-dir", tmp_path / "fake", "--cache", tmp_path / "cache"]
     with subprocess.Popen(argv, env=os.environ | index.settings) as process:
@@ -104,28 +110,28 @@ def test_an_install_that_was_killed_never_looks_complete(provide, index, tmp_pat
         process.kill()
     assert list(tmp_path.glob("cache/fake/*/bin")) and not list(tmp_path.glob("cache/fake/*/.complete"))
     index.gate.set()
-    server = provide()
+    server = ensure_installed()
     assert runs(server) and not server.install.from_cache
 
 
-def test_an_index_that_never_answers_ends_at_the_deadline(provide, index, tmp_path):
+def test_an_index_that_never_answers_ends_at_the_deadline(ensure_installed, index, tmp_path):
     index.gate.clear()
     with pytest.raises(Refusal, match="still installing after") as caught:
-        provide(timeout=0.3)
+        ensure_installed(timeout=0.3)
     assert "BOX_INSTALL_TIMEOUT_SECONDS" in caught.value.hint
     assert os.listdir(tmp_path / "cache/fake") == [".lock"]
 
 
-def test_a_wrong_executable_name_is_explained(provide, tmp_path):
+def test_a_wrong_executable_name_is_explained(ensure_installed, tmp_path):
     server = descriptor()["server"] | {"bin": "other"}
     with pytest.raises(Refusal, match="no executable named other"):
-        provide(write_python_provider(tmp_path, server=server))
+        ensure_installed(write_python_provider(tmp_path, server=server))
 
 
-def test_a_cache_that_cannot_be_written_is_explained(provide, tmp_path):
+def test_a_cache_that_cannot_be_written_is_explained(ensure_installed, tmp_path):
     (tmp_path / "cache").write_text("a file")
     with pytest.raises(Refusal, match="Not a directory") as caught:
-        provide()
+        ensure_installed()
     assert "BOX_CACHE_DIR" in caught.value.hint
 
 

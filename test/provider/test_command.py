@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stdiobox.provider.command import Command, Kind, parse_command
+from stdiobox.provider.command import Command, Installer, parse_command
 from stdiobox.refusals import Refusal
 
 names = st.text("abcxyz019", min_size=1, max_size=8)
@@ -23,10 +23,10 @@ def refusal_of(text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("uvx My_Server.x==1.0rc1", Command(Kind.UVX, "my-server-x", "1.0rc1")),
-        ("  uvx a==2026.10.19 --flag 'b c'", Command(Kind.UVX, "a", "2026.10.19", ("--flag", "b c"))),
-        ("npx -y @scope/name@1.2.3-beta.1", Command(Kind.NPX, "@scope/name", "1.2.3-beta.1")),
-        ("npx a@1.0.0 ${X} $(id) #x -y", Command(Kind.NPX, "a", "1.0.0", ("${X}", "$(id)", "#x", "-y"))),
+        ("uvx My_Server.x==1.0rc1", Command(Installer.UVX, "my-server-x", "1.0rc1")),
+        ("  uvx a==2026.10.19 --flag 'b c'", Command(Installer.UVX, "a", "2026.10.19", ("--flag", "b c"))),
+        ("npx -y @scope/name@1.2.3-beta.1", Command(Installer.NPX, "@scope/name", "1.2.3-beta.1")),
+        ("npx a@1.0.0 ${X} $(id) #x -y", Command(Installer.NPX, "a", "1.0.0", ("${X}", "$(id)", "#x", "-y"))),
     ],
 )
 def test_a_command_names_a_release_and_keeps_its_arguments_literally(text, expected):
@@ -56,7 +56,7 @@ def test_anything_else_is_refused_with_the_grammar(text):
 @given(runners, names, versions, arguments)
 def test_what_is_written_is_what_is_read(runner, name, version, extra):
     command = parse_command(f"{runner[0]} {name}{runner[1]}{version} {shlex.join(extra)}")
-    assert command == Command(Kind(runner[0][:3]), name, version, tuple(extra))
+    assert command == Command(Installer(runner[0][:3]), name, version, tuple(extra))
     assert parse_command(shlex.join([command.kind, command.release, *extra])) == command
 
 

@@ -16,12 +16,12 @@ from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.store import audit, status
 from stdiobox.store.audit import AuditFilter
-from stdiobox.store.audit_writer import Journal, open_journal
+from stdiobox.store.audit_writer import AuditWriter, open_audit_writer
 from stdiobox.store.copying import back_up, copy_store, tables
 from stdiobox.store.links import hash_token
 from stdiobox.store.records import AuditRow, FormLink, LastCheck, ProfileState
 from stdiobox.store.replay import SpentId
-from stdiobox.store.replay_guard import open_admission
+from stdiobox.store.replay_guard import open_replay_guard
 from stdiobox.store.sealed import Rekeyed
 from stdiobox.store.sql import Sql
 from stdiobox.store.store import open_sqlite, open_store
@@ -321,9 +321,11 @@ def test_audit_pages_are_filtered_and_oldest_first(store, monkeypatch):
 
 async def test_no_text_in_a_row_can_jam_the_journal(store, settings):
     texts = ["a\0b", "\ud800", "\\u0000", "'?%s", "123", "null", "😀" * 100_000]
-    async with open_journal(store, settings) as journal:
+    async with open_audit_writer(store, settings) as audit_writer:
         for text in texts:
-            journal.record(AuditRow("refusal", "refused", tool=text, profile_id=text, detail={"x": text[:9]}))
+            audit_writer.record(
+                AuditRow("refusal", "refused", tool=text, profile_id=text, detail={"x": text[:9]})
+            )
     stored = [row["tool"] for row in audit_rows(store)]
     assert stored == ["a\ufffdb", "\ufffd", *texts[2:6], "😀" * audit.MAX_TEXT_CHARACTERS]
 
@@ -339,32 +341,32 @@ async def test_a_commit_that_is_never_answered_leaves_each_row_once(store, setti
             raise store.database.faults("the connection is lost")
         return changed
 
-    journal = Journal(store)
+    audit_writer = AuditWriter(store)
     for jti in ("first", "second"):
-        journal.record(AuditRow("call", "ok", jti=jti))
+        audit_writer.record(AuditRow("call", "ok", jti=jti))
         with monkeypatch.context() as patch, pytest.raises(Refusal):
             patch.setattr(Sql, "run", cut_off)
-            await journal.flush()
+            await audit_writer.flush()
     with store.append() as tx:
         tx.audit.add(*[AuditRow("call", "ok", jti="other")] * 3)
-    journal.record(AuditRow("call", "ok", jti="third"))
-    await journal.flush()
+    audit_writer.record(AuditRow("call", "ok", jti="third"))
+    await audit_writer.flush()
     assert sorted(row["jti"] for row in audit_rows(store)) == ["first", *["other"] * 3, "second", "third"]
 
 
 async def test_the_journal_writes_by_itself_and_again_when_it_is_cancelled(store, settings):
     seen = []
     with trio.CancelScope() as scope:
-        async with open_journal(store, settings) as journal:
-            journal.observers.append(seen.append)
-            journal.record(AuditRow("call", "ok", jti="early"))
+        async with open_audit_writer(store, settings) as audit_writer:
+            audit_writer.observers.append(seen.append)
+            audit_writer.record(AuditRow("call", "ok", jti="early"))
             await eventually(lambda: audit_rows(store))
             try:
                 scope.cancel()
                 await trio.sleep_forever()
             finally:
                 for number in range(5000):
-                    journal.record(AuditRow("call", "error", jti=str(number)))
+                    audit_writer.record(AuditRow("call", "error", jti=str(number)))
     assert [row["jti"] for row in audit_rows(store)] == [row.jti for row in seen]
     assert len(seen) == 5001
 
@@ -382,13 +384,13 @@ async def test_retention_deletes_only_what_is_too_old(store, settings, monkeypat
             spent = [each.digest for each in tx.spent.page(SpentId("", 0))]
         return [row["jti"] for row in audit_rows(store)], spent
 
-    async with open_journal(store, settings):
+    async with open_audit_writer(store, settings):
         await eventually(lambda: left() == (["29"], ["bb", "cc"]))
 
 
-async def spend(admission, jti):
+async def spend(replay_guard, jti):
     try:
-        return await admission.spend(jti, time.time() + 270)
+        return await replay_guard.spend(jti, time.time() + 270)
     except Refusal as refusal:
         assert refusal.code == "identity_rejected"
         return refusal.message
@@ -397,28 +399,28 @@ async def spend(admission, jti):
 async def test_an_id_is_spent_once_also_across_a_restart(store, settings):
     outcomes = []
 
-    async def try_one(admission, jti):
-        outcomes.append((jti, await spend(admission, jti)))
+    async def try_one(replay_guard, jti):
+        outcomes.append((jti, await spend(replay_guard, jti)))
 
     for _run in range(2):
         async with (
-            open_journal(store, settings) as journal,
-            open_admission(store, journal, settings) as admission,
+            open_audit_writer(store, settings) as audit_writer,
+            open_replay_guard(store, audit_writer, settings) as replay_guard,
         ):
             async with trio.open_nursery() as callers:
                 for jti in ["a", "b", "\0\ud800"] * 4:
-                    callers.start_soon(try_one, admission, jti)
-            assert admission.remembered == 3
+                    callers.start_soon(try_one, replay_guard, jti)
+            assert replay_guard.remembered == 3
     assert sorted(jti for jti, outcome in outcomes if outcome == 0) == ["\0\ud800", "a", "b"]
     assert sum("already used" in str(outcome) for _, outcome in outcomes) == 21
 
 
 async def test_an_assertion_that_never_expires_is_stored_like_any_other(store, settings):
     async with (
-        open_journal(store, settings) as journal,
-        open_admission(store, journal, settings) as admission,
+        open_audit_writer(store, settings) as audit_writer,
+        open_replay_guard(store, audit_writer, settings) as replay_guard,
     ):
-        assert await admission.spend("for ever", 1e300) == 0
+        assert await replay_guard.spend("for ever", 1e300) == 0
     with store.read() as tx:
         assert tx.spent.count(int(time.time())) == 1
 
@@ -426,25 +428,25 @@ async def test_an_assertion_that_never_expires_is_stored_like_any_other(store, s
 async def test_a_full_memory_refuses_and_drops_nothing(store, settings):
     settings = replace(settings, replay_max_entries=3)
     async with (
-        open_journal(store, settings) as journal,
-        open_admission(store, journal, settings) as admission,
+        open_audit_writer(store, settings) as audit_writer,
+        open_replay_guard(store, audit_writer, settings) as replay_guard,
     ):
-        assert [await spend(admission, jti) for jti in "abc"] == [0, 0, 0]
-        assert "replay memory is full" in await spend(admission, "d")
-        assert await spend(admission, "a") != 0
+        assert [await spend(replay_guard, jti) for jti in "abc"] == [0, 0, 0]
+        assert "replay memory is full" in await spend(replay_guard, "d")
+        assert await spend(replay_guard, "a") != 0
 
 
 async def test_the_very_next_call_sees_what_another_process_changed(store, settings):
     async with (
-        open_journal(store, settings) as journal,
-        open_admission(store, journal, settings) as admission,
+        open_audit_writer(store, settings) as audit_writer,
+        open_replay_guard(store, audit_writer, settings) as replay_guard,
     ):
         with open_store(replace(settings, store_key=OTHER_KEY)) as other:
             for number in range(1, 6):
                 with other.write() as tx:
                     add_profile(tx, f"p{number}", "one")
-                assert await spend(admission, str(number)) == await admission.revision() == number
-        assert await admission.ready()
+                assert await spend(replay_guard, str(number)) == await replay_guard.revision() == number
+        assert await replay_guard.ready()
         await eventually(lambda: store.key_state == "key_mismatch")
 
 

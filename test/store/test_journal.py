@@ -8,9 +8,9 @@ import trio
 
 from stdiobox.refusals import Refusal
 from stdiobox.store import audit_writer as journal_module
-from stdiobox.store.audit_writer import open_journal
+from stdiobox.store.audit_writer import open_audit_writer
 from stdiobox.store.records import AuditRow
-from stdiobox.store.replay_guard import open_admission
+from stdiobox.store.replay_guard import open_replay_guard
 from stdiobox.store.store import open_store
 from support.stores import audit_rows
 
@@ -34,32 +34,32 @@ def logged(capsys):
 
 async def test_rows_wait_then_calls_are_refused_then_all_recovers(store, settings, capsys):
     async with (
-        open_journal(store, settings) as journal,
-        open_admission(store, journal, settings) as admission,
+        open_audit_writer(store, settings) as audit_writer,
+        open_replay_guard(store, audit_writer, settings) as replay_guard,
     ):
         for number in range(6):
-            assert journal.has_room == (number < 3)
-            journal.record(AuditRow("call", "ok", sub="ann@example.com", tool=str(number)))
+            assert audit_writer.has_room == (number < 3)
+            audit_writer.record(AuditRow("call", "ok", sub="ann@example.com", tool=str(number)))
         with pytest.raises(Refusal, match="no room"):
-            await journal.flush()
+            await audit_writer.flush()
         with pytest.raises(Refusal, match="audit rows are waiting") as refused:
-            await admission.spend("refused", time.time() + 270)
-        assert refused.value.extra["retryable"] and not await admission.ready()
+            await replay_guard.spend("refused", time.time() + 270)
+        assert refused.value.extra["retryable"] and not await replay_guard.ready()
 
         with store.write() as tx:
             tx.sql.run("DROP TRIGGER full")
         with trio.fail_after(60):
-            while not await admission.ready():
+            while not await replay_guard.ready():
                 await trio.sleep(0.01)
-        assert await admission.spend("refused", time.time() + 270) == 0
+        assert await replay_guard.spend("refused", time.time() + 270) == 0
     assert [row["tool"] for row in audit_rows(store)] == list("01234")
     [overflow] = [line for line in logged(capsys) if line["event"] == "audit_row_unwritten"]
     assert (overflow["tool"], overflow["sub_hash"]) == ("5", store.keys.sub_hash("ann@example.com"))
 
 
 async def test_rows_that_cannot_be_written_by_the_end_go_to_the_log(store, settings, capsys):
-    async with open_journal(store, settings) as journal:
-        journal.record(AuditRow("call", "ok", sub="ann@example.com", tool="last"))
+    async with open_audit_writer(store, settings) as audit_writer:
+        audit_writer.record(AuditRow("call", "ok", sub="ann@example.com", tool="last"))
     assert [(line["event"], line.get("tool")) for line in logged(capsys)] == [
         ("audit_write_failed", None),
         ("audit_row_unwritten", "last"),

@@ -6,9 +6,9 @@ import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stdiobox.store.audit_writer import open_journal
+from stdiobox.store.audit_writer import open_audit_writer
 from stdiobox.store.replay import ReplayMemory, digest_of
-from stdiobox.store.replay_guard import open_admission
+from stdiobox.store.replay_guard import open_replay_guard
 from stdiobox.store.store import open_store
 
 STEPS = st.lists(st.tuples(st.integers(0, 12), st.integers(0, 6), st.integers(0, 2)), max_size=80)
@@ -48,10 +48,10 @@ async def test_a_full_memory_takes_calls_again_as_soon_as_an_id_expires(settings
     settings = replace(settings, replay_max_entries=1)
     with open_store(settings) as store:
         async with (
-            open_journal(store, settings) as journal,
-            open_admission(store, journal, settings) as admission,
+            open_audit_writer(store, settings) as audit_writer,
+            open_replay_guard(store, audit_writer, settings) as replay_guard,
         ):
-            await admission.spend("old", time.time() - 2)
+            await replay_guard.spend("old", time.time() - 2)
             with trio.testing.assert_no_checkpoints():
-                assert await admission.spend("new", time.time() + 270) == 0
-            assert admission.remembered == 1
+                assert await replay_guard.spend("new", time.time() + 270) == 0
+            assert replay_guard.remembered == 1

@@ -10,7 +10,7 @@ import pytest
 
 from stdiobox import settings
 from stdiobox.accounts.operations import Accounts
-from stdiobox.accounts.router import Directory
+from stdiobox.accounts.router import Router
 from stdiobox.accounts.routing import Caller
 from stdiobox.cli.credsctl import main
 from stdiobox.egress.outbound import Outbound
@@ -123,7 +123,7 @@ class Desk:
         loaded, provider = settings.load(self.env), load_provider(directory)
         self.store = open_store(loaded)
         self.accounts = Accounts(self.store, provider, loaded, Outbound(loaded, resolver))
-        self.directory = Directory(self.store, provider)
+        self.directory = Router(self.store, provider)
         self.tools = CredsTools(
             self.accounts, self.directory, lambda: BoxFacts("key", "shared_uid", "off", ())
         )

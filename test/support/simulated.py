@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import trio
 from trio.lowlevel import FdStream
 
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.starter import Starter
 from stdiobox.instances.supervisor import open_supervisor
@@ -21,7 +21,7 @@ from stdiobox.provider.descriptor import Field, Provider, StdioServer, Variant
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 TOKEN = Field("TOKEN", secret=True)
 VARIANT = Variant("token", "Token", (TOKEN,))
@@ -98,7 +98,7 @@ class World:
     alive: list = field(default_factory=list)
     most_alive: int = 0
     slots: Slots = field(default_factory=Slots)
-    tally: Tally = field(default_factory=Tally)
+    counters: Counters = field(default_factory=Counters)
     pids: count = field(default_factory=lambda: count(1))
     supervisor: object = None
 
@@ -116,7 +116,7 @@ class World:
         self.alive.append(child)
         self.most_alive = max(self.most_alive, len(self.alive))
         try:
-            async with beside(child.run):
+            async with background(child.run):
                 yield child
         finally:
             with trio.CancelScope(shield=True):
@@ -146,6 +146,6 @@ class World:
 @asynccontextmanager
 async def simulate(**settings):
     world = World()
-    starter = Starter(PROVIDER, world, world.slots, world, replace(Settings(), **settings), world.tally)
+    starter = Starter(PROVIDER, world, world.slots, world, replace(Settings(), **settings), world.counters)
     async with open_supervisor(starter, Catalog({}, ()), lambda _row: None) as world.supervisor:
         yield world

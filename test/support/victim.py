@@ -10,7 +10,7 @@ import signal
 import sys
 import time
 
-from stdiobox.accounts.form_links import Fate
+from stdiobox.accounts.form_links import SubmitResult
 from stdiobox.cli.credsctl import main
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.secret import Secret
@@ -22,7 +22,7 @@ def change(order):
         return main.run(order["argv"], order["env"]) == 0
     typed = {"FAKE_TOKEN": Secret(order["token"])}
     saved = Session(order["env"], False).with_accounts(lambda each: each.links.submit(order["link"], typed))
-    return saved.fate is Fate.SAVED
+    return saved.fate is SubmitResult.SAVED
 
 
 def work(order, pipe):

@@ -47,7 +47,7 @@ def test_a_callers_message_gets_an_answer_that_is_json(data, version):
             eras.check_version(request)
         if request.method == "tools/call":
             eras.read_tool_call(request)
-        answer = jsonrpc.response(request.id or jsonrpc.NULL, eras.Answers([]).result(request))
+        answer = jsonrpc.response(request.id or jsonrpc.NULL, eras.Listings([]).result(request))
     except jsonrpc.RpcError as error:
         answer = jsonrpc.error_response(jsonrpc.NULL, error)
     assert json.loads(answer)["jsonrpc"] == "2.0"

@@ -4,7 +4,7 @@ import pytest
 import trio
 import trio.testing
 
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 from stdiobox.wire import connection, server
 
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
@@ -40,7 +40,7 @@ async def serving():
         return stream
 
     opened = []
-    async with beside(running.run):
+    async with background(running.run):
         yield connect, running
     for sock in opened:
         sock.close()

@@ -9,10 +9,18 @@ from typing import Any
 import trio
 
 from stdiobox.accounts.checks import SKIPPED, Verdict
-from stdiobox.accounts.context import Actor, Change, Context
-from stdiobox.accounts.form_links import Links
+from stdiobox.accounts.context import AccountStore, Actor, Change
+from stdiobox.accounts.form_links import FormLinks
 from stdiobox.accounts.sync.parse import Desired
-from stdiobox.accounts.sync.plan import MANAGER, Action, Plan, ProfileStep, State, make_plan, role_positions
+from stdiobox.accounts.sync.plan import (
+    MANAGER,
+    Action,
+    Plan,
+    ProfileStep,
+    StoredState,
+    make_plan,
+    role_positions,
+)
 from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.store.store import Transaction
 
@@ -42,7 +50,7 @@ class _Run:
 
 
 class Sync:
-    def __init__(self, context: Context, links: Links) -> None:
+    def __init__(self, context: AccountStore, links: FormLinks) -> None:
         self._context = context
         self._provider = context.provider.name
         self._links = links
@@ -85,7 +93,7 @@ class Sync:
                 secrets[known.id] = unsealed
             if link := tx.links.live_for(known.id):
                 forms[known.id] = {**known.public_fields, **(link.pending_public_fields or {})}
-        state = State(profiles, secrets, forms, tx.bindings.all(self._provider), self._links.available)
+        state = StoredState(profiles, secrets, forms, tx.bindings.all(self._provider), self._links.available)
         code = _code(self._context.store.keys.sync_confirm, run, state)
         if confirm is not None and not hmac.compare_digest(confirm.encode(errors="replace"), code.encode()):
             raise Refusal(
@@ -151,7 +159,7 @@ class Sync:
                 table.put(self._provider, subject, profile, change.actor.sub, positions.get(subject))
 
 
-def _code(key: bytes, run: _Run, state: State) -> str:
+def _code(key: bytes, run: _Run, state: StoredState) -> str:
     """Covers all that a plan follows from. A check's result is not among that."""
     facts = [
         run.prune,

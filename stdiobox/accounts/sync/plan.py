@@ -39,7 +39,7 @@ class Action(StrEnum):
 
 
 @dataclass(frozen=True)
-class State:
+class StoredState:
     """`secrets` and `forms` cover the set's profiles; a form is the fields that its live link would save."""
 
     profiles: Mapping[str, Profile]
@@ -98,7 +98,7 @@ class Plan:
 
 
 def make_plan(
-    provider: Provider, desired: Desired, state: State, prune: bool, refused: Mapping[str, Refusal]
+    provider: Provider, desired: Desired, state: StoredState, prune: bool, refused: Mapping[str, Refusal]
 ) -> Plan:
     """`refused` holds the profiles whose values failed their check: they stay as they are."""
     profiles = [
@@ -119,7 +119,7 @@ def role_positions(bindings: Mapping[str, str]) -> dict[str, int]:
     return {subject: position for position, subject in enumerate(roles, start=1)}
 
 
-def _profile_step(provider: Provider, wanted: Wanted, state: State, from_chat: bool) -> ProfileStep:
+def _profile_step(provider: Provider, wanted: Wanted, state: StoredState, from_chat: bool) -> ProfileStep:
     known, stored = state.profiles.get(wanted.id), state.secrets.get(wanted.id)
     if wanted.secrets is None:
         if known and known.variant != wanted.variant.name:
@@ -141,7 +141,7 @@ def _profile_step(provider: Provider, wanted: Wanted, state: State, from_chat: b
     return ProfileStep(wanted, action, revoke_link=stale_form, relabel=_mislabelled(wanted, known))
 
 
-def _by_form(wanted: Wanted, known: Profile | None, state: State) -> ProfileStep:
+def _by_form(wanted: Wanted, known: Profile | None, state: StoredState) -> ProfileStep:
     if known and state.forms.get(wanted.id) == wanted.public:
         return ProfileStep(wanted, Action.AWAITING_FORM, relabel=_mislabelled(wanted, known))
     if state.can_issue_links:
@@ -197,7 +197,9 @@ def _binding_steps(
             yield BindingStep(subject, was.profile_id, action, positions.get(subject))
 
 
-def _leftovers(desired: Desired, state: State, after: Mapping[str, str], prune: bool) -> Iterator[Leftover]:
+def _leftovers(
+    desired: Desired, state: StoredState, after: Mapping[str, str], prune: bool
+) -> Iterator[Leftover]:
     listed = {wanted.id for wanted in desired.profiles}
     bound: dict[str, list[str]] = {}
     for subject, profile_id in after.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 import trio
 
-from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import url_refused
 from stdiobox.accounts.sync.apply import Report, Sync
 from stdiobox.accounts.sync.parse import Desired, parse_desired
@@ -19,7 +19,7 @@ MAX_TEXT_BYTES = 256 * 1024
 
 
 class DesiredSets:
-    def __init__(self, context: Context, sync: Sync) -> None:
+    def __init__(self, context: AccountStore, sync: Sync) -> None:
         self._context = context
         self._provider = context.provider.name
         self._sync = sync

@@ -10,7 +10,7 @@ from nacl.public import PrivateKey, PublicKey, SealedBox
 
 from stdiobox.accounts import fields, names
 from stdiobox.accounts.checks import SKIPPED
-from stdiobox.accounts.context import Actor, Change, Context
+from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
 from stdiobox.accounts.sync.parse import Wanted
 from stdiobox.accounts.sync.plan import MANAGER
@@ -55,7 +55,7 @@ def public_key(keys: Keys) -> str:
     return _as_text(_private_key(keys).public_key)
 
 
-async def export_accounts(context: Context, actor: Actor, to: str) -> dict[str, Any]:
+async def export_accounts(context: AccountStore, actor: Actor, to: str) -> dict[str, Any]:
     recipient, provider = _recipient(to), context.provider.name
 
     def read(tx: Transaction) -> _Contents:
@@ -81,7 +81,7 @@ async def export_accounts(context: Context, actor: Actor, to: str) -> dict[str, 
 
 
 async def import_accounts(
-    context: Context, actor: Actor, data: bytes, *, dry_run: bool, overwrite: bool
+    context: AccountStore, actor: Actor, data: bytes, *, dry_run: bool, overwrite: bool
 ) -> dict[str, Any]:
     """All or nothing. What is here already and differs stops the import, unless `overwrite` is set."""
     provider = context.provider

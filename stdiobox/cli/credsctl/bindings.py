@@ -4,7 +4,7 @@ import re
 from argparse import Namespace
 
 from stdiobox.accounts import fields, names
-from stdiobox.accounts.router import Directory, explain
+from stdiobox.accounts.router import Router, explain
 from stdiobox.accounts.routing import Caller
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, facts, table
 from stdiobox.cli.credsctl.session import Session
@@ -89,7 +89,7 @@ def explain_caller(args: Namespace, session: Session) -> Output:
     caller = Caller(sub, "service" if sub.startswith("svc:") else "human", roles, "enforce")
     tool = None if args.tool is None else _published(session.provider, args.tool)
     result = session.with_accounts(
-        lambda accounts: explain(Directory(accounts.context.store, accounts.provider), caller, tool)
+        lambda accounts: explain(Router(accounts.context.store, accounts.provider), caller, tool)
     )
     shown = {
         "caller": sub,

@@ -15,7 +15,7 @@ ACTOR = "cli:dev"
 
 
 @dataclass(frozen=True)
-class Wish:
+class WantedAccount:
     """A variant and those of its non-secret fields that were given."""
 
     variant: Variant
@@ -27,7 +27,7 @@ class Wish:
         return f"dev-{self.variant.name.replace('_', '-')}"
 
 
-def wish_from(provider: Provider, variant_name: str | None, given: Mapping[str, str]) -> Wish | None:
+def wish_from(provider: Provider, variant_name: str | None, given: Mapping[str, str]) -> WantedAccount | None:
     """What --variant and --field ask for. Without --variant, the simplest one that has those fields."""
     if secret := [each.name for each in provider.fields if each.secret and each.name in given]:
         raise invalid(
@@ -45,16 +45,16 @@ def wish_from(provider: Provider, variant_name: str | None, given: Mapping[str, 
         if variant_name is None
         else fields.named_variant(provider, variant_name)
     )
-    return Wish(variant, fields.public_values(provider, variant, given))
+    return WantedAccount(variant, fields.public_values(provider, variant, given))
 
 
-async def plan(accounts: Accounts, wish: Wish | None) -> tuple[Wish, Profile | None] | None:
+async def plan(accounts: Accounts, wish: WantedAccount | None) -> tuple[WantedAccount, Profile | None] | None:
     """The account to make or change, and what it is now. An empty store gets one that needs no answers."""
     provider = accounts.provider
     known = await accounts.context.read(lambda tx: tx.profiles.all(provider.name))
     if wish is None:
         variant = _simplest(provider, set())
-        return None if known or variant.public_fields else (Wish(variant, {}), None)
+        return None if known or variant.public_fields else (WantedAccount(variant, {}), None)
     profile = next((each for each in known if each.name == wish.profile_name), None)
     missing = [each for each in wish.variant.public_fields if each.name not in wish.public]
     if profile is None and missing:
@@ -65,7 +65,7 @@ async def plan(accounts: Accounts, wish: Wish | None) -> tuple[Wish, Profile | N
     return wish, profile
 
 
-async def set_up(accounts: Accounts, wish: Wish, profile: Profile | None) -> str | None:
+async def set_up(accounts: Accounts, wish: WantedAccount, profile: Profile | None) -> str | None:
     """Carry out a plan and make that account the default. Returns the link, if a form has to be filled in."""
     actor, profile_id = Actor(ACTOR), f"{accounts.provider.name}/{wish.profile_name}"
     answer = {}

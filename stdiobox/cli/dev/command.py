@@ -33,14 +33,14 @@ from stdiobox.cli.dev import account, call
 from stdiobox.cli.dev.plain_log import PlainLog
 from stdiobox.cli.dev.state import DevState, open_state
 from stdiobox.cli.serve import open_box
-from stdiobox.daemon.core import Host
+from stdiobox.daemon.core import ServedProvider
 from stdiobox.daemon.spawning import open_spawner
 from stdiobox.front.auth.fixed import DevDoor
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 from stdiobox.wire.server import Server, listen
 
 LOOPBACK = "127.0.0.1"
@@ -51,14 +51,14 @@ EXIT_INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
-class Session:
+class DevRun:
     """One run of the command. `request` is the call that it is to make, if any."""
 
     args: argparse.Namespace
     state: DevState
     settings: Settings
     caller: Caller
-    wish: account.Wish | None
+    wish: account.WantedAccount | None
     request: bytes | None
 
     def command(self, program: str = "stdio-box dev") -> str:
@@ -97,22 +97,22 @@ def run(args: argparse.Namespace) -> int:
         settings = _settings(state, listener.getsockname()[1])
         logs.setup(settings.log_level)
         with nullcontext() if args.verbose else redirect_stderr(PlainLog(sys.stderr)):
-            return trio.run(_until_signal, Session(args, state, settings, caller, wish, request), listener)
+            return trio.run(_until_signal, DevRun(args, state, settings, caller, wish, request), listener)
 
 
-async def _until_signal(session: Session, listener: socket.socket) -> int:
+async def _until_signal(session: DevRun, listener: socket.socket) -> int:
     async def cancel_at(signals: AsyncIterator[int]) -> None:
         await anext(signals)
         tasks.cancel_scope.cancel()
 
     with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with beside() as tasks:
+        async with background() as tasks:
             tasks.start_soon(cancel_at, signals)
             return await _run_box(session, listener)
     return EXIT_INTERRUPTED if session.request else 0
 
 
-async def _run_box(session: Session, listener: socket.socket) -> int:
+async def _run_box(session: DevRun, listener: socket.socket) -> int:
     settings, provider = session.settings, session.state.provider
     async with (
         open_spawner(None, settings, [provider]) as spawner,
@@ -127,12 +127,12 @@ async def _run_box(session: Session, listener: socket.socket) -> int:
             print(await _welcome(session, box.host, link), flush=True)
             await server.run()
             return 0
-        async with beside(server.run):
+        async with background(server.run):
             return await _call(session, session.request, box.host, needs_form=link is not None)
 
 
-async def _call(session: Session, request: bytes, host: Host, *, needs_form: bool) -> int:
-    tool, found = session.args.call, await host.directory.resolve(session.caller)
+async def _call(session: DevRun, request: bytes, host: ServedProvider, *, needs_form: bool) -> int:
+    tool, found = session.args.call, await host.router.resolve(session.caller)
     # The box's own refusals send a caller to an administrator, who here is the caller.
     if tool in host.catalog.tools and (needs_form or not session.args.json):
         if found.choice is None:
@@ -149,8 +149,8 @@ async def _call(session: Session, request: bytes, host: Host, *, needs_form: boo
     return call.show(result, as_json=session.args.json)
 
 
-async def _welcome(session: Session, host: Host, link: str | None) -> str:
-    settings, provider, found = session.settings, host.provider, await host.directory.resolve(session.caller)
+async def _welcome(session: DevRun, host: ServedProvider, link: str | None) -> str:
+    settings, provider, found = session.settings, host.provider, await host.router.resolve(session.caller)
     if link is None and found.choice and found.route is None:
         link = await account.repair(host.accounts, found.choice.profile)
     url, tools = f"http://{settings.host}:{settings.port}/mcp", list(host.catalog.tools)
@@ -176,7 +176,7 @@ async def _welcome(session: Session, host: Host, link: str | None) -> str:
     return "\n\n".join([*parts, "Ctrl-C stops the box."])
 
 
-def _no_account(session: Session) -> str:
+def _no_account(session: DevRun) -> str:
     ways = account.ways_to_begin(session.state.provider, session.command())
     return f"{session.caller.sub} has no account yet. Start with one of these:\n\n{ways}"
 

@@ -7,7 +7,7 @@ from typing import Any
 from stdiobox.accounts import fields
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.operations import Accounts
-from stdiobox.accounts.router import Directory, explain, refusal_for, tool_patterns
+from stdiobox.accounts.router import Router, explain, refusal_for, tool_patterns
 from stdiobox.accounts.routing import Caller
 from stdiobox.front.creds_tools.definitions import DEFINITIONS
 from stdiobox.provider.descriptor import Provider, StdioServer, Variant
@@ -44,9 +44,9 @@ class Answer:
 
 
 class CredsTools:
-    def __init__(self, accounts: Accounts, directory: Directory, describe: Callable[[], BoxFacts]) -> None:
+    def __init__(self, accounts: Accounts, router: Router, describe: Callable[[], BoxFacts]) -> None:
         self._accounts = accounts
-        self._directory = directory
+        self._router = router
         self._describe = describe
 
     async def run(self, name: str, arguments: Mapping[str, Any], caller: Caller, jti: str | None) -> Answer:
@@ -73,7 +73,7 @@ class CredsTools:
                 actor, subject, profile, replace, position
             ),
             "creds_unbind": lambda subject: accounts.bindings.unbind(actor, subject),
-            "creds_whoami": lambda: explain(self._directory, caller),
+            "creds_whoami": lambda: explain(self._router, caller),
             "creds_check": lambda profile: accounts.check(actor, profile),
             "creds_snapshot_tools": lambda: self._snapshot(actor, caller),
             "creds_desired_get": accounts.desired.get,
@@ -97,7 +97,7 @@ class CredsTools:
         return {"providers": [described]}
 
     async def _snapshot(self, actor: Actor, caller: Caller) -> Json:
-        found = await self._directory.resolve(caller)
+        found = await self._router.resolve(caller)
         if found.route is None:
             raise refusal_for(self._accounts.provider, found.choice)
         return await self._accounts.snapshots.take(actor, found.route.account)

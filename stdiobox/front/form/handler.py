@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from stdiobox import logs, stamps
 from stdiobox.accounts.checks import Outcome, Verdict
-from stdiobox.accounts.form_links import Fate, LiveLink, Submission
+from stdiobox.accounts.form_links import LiveLink, Submission, SubmitResult
 from stdiobox.accounts.operations import Accounts
 from stdiobox.front.form import page
 from stdiobox.front.form.page import Entry, Problem, Tone
@@ -37,7 +37,7 @@ log = logs.get("form")
 
 
 @dataclass(frozen=True)
-class Reply:
+class Page:
     status: int
     page: bytes
     headers: tuple[tuple[str, str], ...] = ()
@@ -71,7 +71,7 @@ class Form:
             reply = _out_of_order(500)
         await reply.send(exchange)
 
-    async def _answer(self, exchange: Exchange) -> Reply:
+    async def _answer(self, exchange: Exchange) -> Page:
         if not self._rules.is_directed_here(exchange.headers):
             return _trouble(421, "Wrong address", "This form is not served at this address.")
         if exchange.method not in ("GET", "POST"):
@@ -85,10 +85,10 @@ class Form:
         csrf = self._rules.csrf(token, nonce)
         entry = Entry(self._provider, live.variant, live.profile.id, live.public, seconds_left, csrf)
         if exchange.method == "GET":
-            return Reply(200, page.form(entry), (("Set-Cookie", self._rules.cookie(nonce)),))
+            return Page(200, page.form(entry), (("Set-Cookie", self._rules.cookie(nonce)),))
         return await self._post(exchange, token, live, entry)
 
-    async def _post(self, exchange: Exchange, token: str, live: LiveLink, entry: Entry) -> Reply:
+    async def _post(self, exchange: Exchange, token: str, live: LiveLink, entry: Entry) -> Page:
         try:
             body = await exchange.body(MAX_BODY_BYTES)
         except HttpError as error:
@@ -112,21 +112,21 @@ async def without_store(exchange: Exchange) -> None:
     await _out_of_order(503).send(exchange)
 
 
-def _after(submission: Submission, entry: Entry) -> Reply:
+def _after(submission: Submission, entry: Entry) -> Page:
     title, verdict = entry.provider.title, submission.verdict
     match submission.fate:
-        case Fate.SAVED:
-            return Reply(200, _saved(title, verdict))
-        case Fate.REJECTED:
+        case SubmitResult.SAVED:
+            return Page(200, _saved(title, verdict))
+        case SubmitResult.REJECTED:
             left = submission.attempts_left
             advice = "Nothing was saved. " + (
                 f"{left} attempts are left." if left > 1 else "One attempt is left."
             )
-            return Reply(422, page.form(entry, Problem(verdict.rejection(title), advice)))
-        case Fate.EXHAUSTED:
+            return Page(422, page.form(entry, Problem(verdict.rejection(title), advice)))
+        case SubmitResult.EXHAUSTED:
             advice = f"That was the last attempt, so this link is used up. {ASK_AGAIN}"
             return _trouble(410, "Not saved", verdict.rejection(title), advice)
-        case Fate.NOT_LIVE:
+        case SubmitResult.NOT_LIVE:
             return _not_valid()
 
 
@@ -139,18 +139,18 @@ def _saved(title: str, verdict: Verdict) -> bytes:
     return page.notice(Tone.GOOD, "Account connected", f"Saved.{who} You can close this page.")
 
 
-def _not_valid() -> Reply:
+def _not_valid() -> Page:
     # After a double click the browser shows the second answer, which is this one.
     advice = "A link works once. If you pressed the button twice, the first press may have saved."
     return _trouble(404, "Link not valid", f"This link is not valid. {ASK_AGAIN}", advice)
 
 
-def _out_of_order(status: int) -> Reply:
+def _out_of_order(status: int) -> Page:
     advice = "Try the same link in a few minutes. If that fails too, tell the administrator."
     return _trouble(status, "Not available", "The form is out of order just now.", advice)
 
 
 def _trouble(
     status: int, heading: str, message: str, advice: str = "", header: tuple[str, str] | None = None
-) -> Reply:
-    return Reply(status, page.notice(Tone.BAD, heading, message, advice), (header,) if header else ())
+) -> Page:
+    return Page(status, page.notice(Tone.BAD, heading, message, advice), (header,) if header else ())

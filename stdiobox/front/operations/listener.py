@@ -18,7 +18,7 @@ from stdiobox.front.auth.gate import UNAUTHORIZED, Bearer
 from stdiobox.front.operations.events import Events, Watcher
 from stdiobox.front.operations.metrics import Metrics
 from stdiobox.settings import Settings
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 from stdiobox.wire.http import JSON, Headers
 
 RESTART_SECONDS = 1
@@ -56,7 +56,7 @@ class Operations:
         else:
             with self._events.watch() as watcher:
                 await send({"type": "websocket.accept"})
-                async with beside(partial(_relay, watcher, send)):
+                async with background(partial(_relay, watcher, send)):
                     while (await receive())["type"] != "websocket.disconnect":
                         pass
 
@@ -67,8 +67,8 @@ async def open_operations(
 ) -> AsyncIterator[None]:
     metrics = Metrics(calls, creds_tools.NAMES, settings.replay_max_entries)
     events = Events(calls.sub_hash)
-    calls.journal.observers += (metrics.observe, events.observe)
-    async with beside(partial(_serve, listener, Operations(Bearer(settings.ops_token), metrics, events))):
+    calls.audit_writer.observers += (metrics.observe, events.observe)
+    async with background(partial(_serve, listener, Operations(Bearer(settings.ops_token), metrics, events))):
         yield
 
 

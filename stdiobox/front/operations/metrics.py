@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from stdiobox.calls import CallPath
-from stdiobox.instances.instance import State
+from stdiobox.instances.instance import InstanceState
 from stdiobox.store.records import AuditRow
 
 LATENCY_BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
@@ -54,20 +54,20 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        tally, supervisor = self._calls.tally, self._calls.supervisor
+        counters, supervisor = self._calls.counters, self._calls.supervisor
         for name, meaning in _TOTALS.items():
-            yield CounterMetricFamily(f"stdiobox_{name}", meaning, getattr(tally, name))
+            yield CounterMetricFamily(f"stdiobox_{name}", meaning, getattr(counters, name))
         refusals = CounterMetricFamily("stdiobox_refusals", "Refusals, identified or not.", labels=["code"])
-        for code, count in tally.refusals_total.items():
+        for code, count in counters.refusals_total.items():
             refusals.add_metric([code], count)
         yield refusals
         states = Count(view.state for view in map(supervisor.view, supervisor.profiles()) if view)
         instances = GaugeMetricFamily("stdiobox_instances", "Instances by state.", labels=["state"])
-        for state in State:
+        for state in InstanceState:
             instances.add_metric([state.value], states[state])
         yield instances
         yield GaugeMetricFamily("stdiobox_instances_limit", "BOX_MAX_INSTANCES.", supervisor.limit)
-        remembered = self._calls.admission.remembered
+        remembered = self._calls.replay_guard.remembered
         yield GaugeMetricFamily("stdiobox_replay_entries", "Spent assertions remembered.", remembered)
         yield GaugeMetricFamily(
             "stdiobox_replay_entries_limit", "BOX_REPLAY_MAX_ENTRIES.", self._replay_limit

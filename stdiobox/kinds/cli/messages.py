@@ -16,7 +16,7 @@ SESSION_NOTIFICATION = "holder/session"
 
 
 @dataclass(frozen=True)
-class Session:
+class SavedLogin:
     """The content of each session file that exists."""
 
     files: dict[str, bytes] = field(default_factory=dict, repr=False)
@@ -29,7 +29,7 @@ class Opening:
     server: CliServer
     values: dict[str, str] = field(repr=False)
     secret_fields: tuple[str, ...]
-    session: Session
+    session: SavedLogin
     max_message_bytes: int
 
 

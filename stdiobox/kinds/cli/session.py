@@ -12,13 +12,13 @@ import trio
 
 from stdiobox import logs
 from stdiobox.kinds.cli import messages
-from stdiobox.kinds.cli.messages import Opening, Session
+from stdiobox.kinds.cli.messages import Opening, SavedLogin
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.held import CliServer
 from stdiobox.refusals import Refusal
 from stdiobox.store.store import Store
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 SAVE_RETRY_SECONDS = 5
 
@@ -35,7 +35,7 @@ class Link(Protocol):
 
 
 @asynccontextmanager
-async def attend(
+async def keep_login(
     link: Link,
     provider: Provider,
     account: Account,
@@ -50,7 +50,7 @@ async def attend(
     assert isinstance(provider.server, CliServer)
     server = replace(provider.server, program=locate(provider.server))
     keeper = _Keeper(store, account) if store else None
-    saved = await keeper.load() if keeper else Session()
+    saved = await keeper.load() if keeper else SavedLogin()
     secret_fields = tuple(field.name for field in account.variant.secret_fields if field.name in values)
     opening = Opening(server, dict(values), secret_fields, saved, max_message_bytes)
     await link.request(messages.OPEN_METHOD, msgspec.json.encode(opening))
@@ -58,7 +58,7 @@ async def attend(
         yield
         return
     link.on_notification[messages.SESSION_NOTIFICATION] = keeper.note
-    async with beside(keeper.run):
+    async with background(keeper.run):
         yield
 
 
@@ -83,9 +83,9 @@ class _Keeper:
         self._unsaved: bytes | None = None
         self._changed = trio.Event()
 
-    async def load(self) -> Session:
+    async def load(self) -> SavedLogin:
         saved = await self._store.run(self._read)
-        return msgspec.json.decode(saved, type=Session) if saved else Session()
+        return msgspec.json.decode(saved, type=SavedLogin) if saved else SavedLogin()
 
     def note(self, params: bytes) -> None:
         self._unsaved = bytes(params)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from stdiobox.processes.root.forking import Program
 from stdiobox.provider import textfile
-from stdiobox.provider.command import Command, Kind
+from stdiobox.provider.command import Command, Installer
 from stdiobox.provider.descriptor import Provider, StdioServer
 from stdiobox.provider.locks import MAX_LOCK_BYTES
 from stdiobox.refusals import Refusal
@@ -44,7 +44,7 @@ class Recipe:
 
     def steps(self, tree: Path) -> Steps:
         """The commands that fill `tree`, where `files` already lie. No package runs code of its own."""
-        if self.command.kind is Kind.NPX:
+        if self.command.kind is Installer.NPX:
             quiet = ["--no-audit", "--no-fund", "--no-update-notifier"]
             return [[self.installer, "ci", "--ignore-scripts", "--omit=dev", f"--prefix={tree}", *quiet]]
         uv = [self.installer, "--no-config", "--no-progress", "--color=never"]
@@ -57,25 +57,25 @@ class Recipe:
         ]
 
     def executable(self, tree: Path) -> Path:
-        return tree / ("bin" if self.command.kind is Kind.UVX else "node_modules/.bin") / self.server.bin
+        return tree / ("bin" if self.command.kind is Installer.UVX else "node_modules/.bin") / self.server.bin
 
     def program(self, tree: Path) -> Program:
         executable = self.executable(tree)
         argv = [str(executable), *self.command.arguments]
-        if self.command.kind is Kind.UVX and _is_python_script(executable):
+        if self.command.kind is Installer.UVX and _is_python_script(executable):
             # Its first line names the place where it was installed, and a cache may have been moved.
             argv.insert(0, str(executable.with_name("python")))
         return Program(argv, [str(executable.parent), os.path.dirname(self.runtime)], self.server.static_env)
 
 
 def recipe_for(provider: Provider, server: StdioServer, command: Command) -> Recipe:
-    names = [server.lock] if command.kind is Kind.UVX else [server.lock, "package.json"]
+    names = [server.lock] if command.kind is Installer.UVX else [server.lock, "package.json"]
     # Decoded, because the installers do not read every encoding that the lock check does.
     files = {
         name: textfile.decode(textfile.read(provider.directory / name, MAX_LOCK_BYTES)).encode()
         for name in names
     }
-    installer, runtime, versions = _python_tools() if command.kind is Kind.UVX else _node_tools()
+    installer, runtime, versions = _python_tools() if command.kind is Installer.UVX else _node_tools()
     return Recipe(provider.name, command, server, files, installer, runtime, versions)
 
 

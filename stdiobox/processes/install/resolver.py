@@ -11,7 +11,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from stdiobox.processes.install.environment import InstallEnv
-from stdiobox.provider.command import Command, Kind
+from stdiobox.provider.command import Command, Installer
 from stdiobox.provider.problems import Node
 from stdiobox.refusals import Refusal
 
@@ -43,7 +43,7 @@ def resolve_lock(command: Command, directory: Path, env: InstallEnv, timeout_sec
                 said = " ".join(env.mask(done.stderr.decode(errors="replace")).split())
                 raise _failed(command, said[-QUOTED_CHARACTERS:])
 
-        if command.kind is Kind.UVX:
+        if command.kind is Installer.UVX:
             return _python_lock(command, directory, Path(scratch), run)
         return _node_lock(command, directory, run)
 

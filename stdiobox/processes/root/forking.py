@@ -33,7 +33,7 @@ class Program(NamedTuple):
     static_env: Mapping[str, str]
 
 
-class Seat(NamedTuple):
+class RunAs(NamedTuple):
     """Where a child runs. Without a `uid` it keeps its parent's."""
 
     home: str
@@ -52,7 +52,7 @@ class StartError(Exception):
     """Its text quotes no value, so it can be shown."""
 
 
-def child_environment(program: Program, seat: Seat, asked: Mapping[str, str]) -> dict[str, str]:
+def child_environment(program: Program, seat: RunAs, asked: Mapping[str, str]) -> dict[str, str]:
     for name, value in asked.items():
         steers = name in _STEERING_NAMES or name.startswith(_STEERING_PREFIXES)
         if steers and program.static_env.get(name) != value:
@@ -70,7 +70,7 @@ def child_environment(program: Program, seat: Seat, asked: Mapping[str, str]) ->
 
 
 def start_child(
-    program: Program, seat: Seat, arguments: Sequence[str], env: Mapping[str, str], confined: bool
+    program: Program, seat: RunAs, arguments: Sequence[str], env: Mapping[str, str], confined: bool
 ) -> Started:
     """The child lives no longer than the thread that calls this."""
     try:
@@ -88,7 +88,7 @@ def start_child(
 
 def _start(
     program: Program,
-    seat: Seat,
+    seat: RunAs,
     arguments: Sequence[str],
     env: Mapping[str, str],
     confined: bool,
@@ -123,7 +123,7 @@ def _start(
         return Started(process, ours)
 
 
-def _settle(seat: Seat, parent: int, listener_to: socket.socket | None) -> None:
+def _settle(seat: RunAs, parent: int, listener_to: socket.socket | None) -> None:
     """Runs between fork and exec, so it imports nothing and takes no lock."""
     # The count is of all the uid's threads, and a person's desktop alone has more than the limit.
     if os.getuid() == 0:

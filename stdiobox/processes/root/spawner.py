@@ -15,14 +15,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from stdiobox.processes.root import kernel, process_table, protocol
-from stdiobox.processes.root.forking import Program, Seat, StartError, fork_to, start_child
+from stdiobox.processes.root.forking import Program, RunAs, StartError, fork_to, start_child
 from stdiobox.processes.root.protocol import Request
 from stdiobox.processes.root.reaping import is_vacant, reap
 from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import RANGE_SIZE, UidRange
 
 
-class Tenancy:
+class SlotState:
     """A slot in use. It is reaped unless it is vacant, holds its child, and is reaped."""
 
     def __init__(self, request: Request, channel: socket.socket) -> None:
@@ -48,7 +48,7 @@ class RootSpawner:
         self._programs = programs
         self._uids = uids
         self._run_dir = run_dir
-        self._tenancies: dict[int, Tenancy] = {}
+        self._tenancies: dict[int, SlotState] = {}
         self._quarantined: set[int] = set()
 
     def serve(self, control: socket.socket, signals: socket.socket) -> None:
@@ -84,7 +84,7 @@ class RootSpawner:
             with channel:
                 _tell(channel, error=objection, clean=request.slot not in self._quarantined)
             return True
-        self._tenancies[request.slot] = tenancy = Tenancy(request, channel)
+        self._tenancies[request.slot] = tenancy = SlotState(request, channel)
         if is_vacant(self._uids, self._run_dir, request.slot):
             self._reaped(tenancy, clean=True)
         else:
@@ -100,7 +100,7 @@ class RootSpawner:
             return f"slot {request.slot} is not free"
         return None
 
-    def _obey(self, tenancy: Tenancy) -> None:
+    def _obey(self, tenancy: SlotState) -> None:
         order = b""
         with suppress(OSError):
             order = tenancy.channel.recv(len(protocol.TERMINATE), socket.MSG_DONTWAIT)
@@ -109,7 +109,7 @@ class RootSpawner:
         else:
             self._reap(tenancy)
 
-    def _reap(self, tenancy: Tenancy) -> None:
+    def _reap(self, tenancy: SlotState) -> None:
         """In a process of its own, since one stubborn slot must not hold up the others."""
         if tenancy.reaper is None:
             try:
@@ -132,7 +132,7 @@ class RootSpawner:
                         tenancy.child.returncode = status
                         _tell(tenancy.channel, exit=status)
 
-    def _reaped(self, tenancy: Tenancy, clean: bool) -> None:
+    def _reaped(self, tenancy: SlotState, clean: bool) -> None:
         request, tenancy.waiting, tenancy.reaper = tenancy.waiting, None, None
         error = f"slot {tenancy.slot} could not be emptied"
         if clean and request:
@@ -146,11 +146,11 @@ class RootSpawner:
             _tell(channel, clean=clean, error=error if request else None)
         return None
 
-    def _start(self, tenancy: Tenancy, request: Request) -> None:
+    def _start(self, tenancy: SlotState, request: Request) -> None:
         uid, home = self._uids.uid(request.slot), self._run_dir.home(request.slot)
         os.mkdir(home, 0o700)
         os.chown(home, uid, uid)
-        seat = Seat(home, self._uids.user(request.slot), uid)
+        seat = RunAs(home, self._uids.user(request.slot), uid)
         program = self._programs[request.provider]
         tenancy.child, fds = start_child(program, seat, request.arguments, request.env, request.confined)
         _tell(tenancy.channel, fds, pid=tenancy.child.pid, uid=uid)

@@ -1,7 +1,7 @@
 import pytest
 
 from stdiobox.kinds.cli.errors import HeldRefusal
-from stdiobox.kinds.cli.messages import Session
+from stdiobox.kinds.cli.messages import SavedLogin
 from stdiobox.kinds.cli.runner.home import MAX_SESSION_FILE_BYTES, Home
 
 TOKEN = "tok_4f9a8b7c6d5e4f3a"
@@ -42,12 +42,12 @@ def test_secret_fields_are_masked_plain_and_json_escaped(home):
 
 
 def test_only_a_change_is_reported_and_a_replaced_token_stays_masked(home, reported):
-    home.restore(Session({"token": TOKEN.encode(), "../no-longer-declared": b"x"}))
+    home.restore(SavedLogin({"token": TOKEN.encode(), "../no-longer-declared": b"x"}))
     home.refresh()
     assert reported == [] and [path.name for path in home.path.parent.rglob("*")] == ["home", "token"]
     (home.path / "token").write_text("its-successor")
     home.refresh()
-    assert reported == [Session({"token": b"its-successor"})]
+    assert reported == [SavedLogin({"token": b"its-successor"})]
     assert home.hide(f"{TOKEN} its-successor".encode()) == b"*** ***"
 
 

@@ -10,7 +10,7 @@ import tempfile
 import pytest
 
 from stdiobox.daemon.launch import start_spawner
-from stdiobox.processes.handover import Server
+from stdiobox.processes.handover import InstalledServer
 from stdiobox.processes.root import run_dir, uids
 from stdiobox.processes.root.forking import Program
 from stdiobox.processes.root.protocol import CLEAR, Request
@@ -20,7 +20,7 @@ from support.waiting import alive
 class Wrapper:
     def __init__(self, home):
         homes, self.uids = run_dir.claim(str(home / "run")), uids.claim()
-        servers = {"shell": Server(Program(["/bin/sh", "-c"], [], {}))}
+        servers = {"shell": InstalledServer(Program(["/bin/sh", "-c"], [], {}))}
         fd, self.spawner_pid = start_spawner(servers, self.uids, homes)
         self.control = socket.socket(fileno=fd)
         os.close(homes.lock)

@@ -15,9 +15,9 @@ from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
 from stdiobox.store import postgres, replay_postgres
-from stdiobox.store.audit_writer import open_journal
+from stdiobox.store.audit_writer import open_audit_writer
 from stdiobox.store.records import AuditRow
-from stdiobox.store.replay_guard import open_admission
+from stdiobox.store.replay_guard import open_replay_guard
 from stdiobox.store.replay_postgres import Claims
 from stdiobox.store.store import open_store
 from support.stores import KEY, add_profile, audit_rows, token_of
@@ -27,10 +27,10 @@ from support.stores import KEY, add_profile, audit_rows, token_of
 async def admitting(settings):
     with open_store(settings) as store:
         async with (
-            open_journal(store, settings) as journal,
-            open_admission(store, journal, settings) as admission,
+            open_audit_writer(store, settings) as journal,
+            open_replay_guard(store, journal, settings) as replay_guard,
         ):
-            yield store, journal, admission
+            yield store, journal, replay_guard
 
 
 @contextmanager
@@ -59,34 +59,34 @@ def frozen(cluster):
 @pytest.mark.parametrize("away", [crashed, frozen])
 async def test_calls_are_refused_as_retryable_and_everything_recovers(settings, cluster, away, monkeypatch):
     until = time.time() + 270
-    async with admitting(settings) as (store, journal, admission):
+    async with admitting(settings) as (store, journal, replay_guard):
         with store.write() as tx:
             add_profile(tx, "a", "acknowledged")
-        await admission.spend("before", until)
+        await replay_guard.spend("before", until)
         with away(cluster), monkeypatch.context() as patch:
             patch.setattr(replay_postgres, "WAIT_SECONDS", 0.3)
             journal.record(AuditRow("call", "ok", jti="during"))
-            assert not await admission.ready()
+            assert not await replay_guard.ready()
             with pytest.raises(Refusal) as refused:
-                await admission.spend("during", until)
+                await replay_guard.spend("during", until)
         assert (refused.value.code, refused.value.extra) == ("store_unavailable", {"retryable": True})
         with trio.fail_after(60):
-            while not await admission.ready():
+            while not await replay_guard.ready():
                 await trio.sleep(0.05)
         with pytest.raises(Refusal, match="already used"):
-            await admission.spend("before", until)
-        assert await admission.spend("during", until) == 1
+            await replay_guard.spend("before", until)
+        assert await replay_guard.spend("during", until) == 1
         await journal.flush()
         assert token_of(store, "echo/a") == "acknowledged"
         assert [row["jti"] for row in audit_rows(store)] == ["during"]
 
 
 async def test_a_restart_between_two_calls_costs_neither(settings, cluster):
-    async with admitting(settings) as (store, _, admission):
-        await admission.spend("first", time.time() + 270)
+    async with admitting(settings) as (store, _, replay_guard):
+        await replay_guard.spend("first", time.time() + 270)
         with crashed(cluster):
             pass
-        assert await admission.spend("second", time.time() + 270) == 0
+        assert await replay_guard.spend("second", time.time() + 270) == 0
         assert audit_rows(store) == []
 
 
@@ -129,10 +129,10 @@ def test_a_database_that_cannot_hold_every_name_is_refused(settings, cluster):
 
 
 async def test_callers_that_arrive_together_share_one_round_trip(settings):
-    async with admitting(settings) as (store, _, admission):
+    async with admitting(settings) as (store, _, replay_guard):
         async with trio.open_nursery() as callers:
             for number in range(200):
-                callers.start_soon(admission.spend, str(number), time.time() + 270)
+                callers.start_soon(replay_guard.spend, str(number), time.time() + 270)
         with store.read() as tx:
             spent, commits = tx.sql.row("SELECT COUNT(*), COUNT(DISTINCT xmin::text) FROM spent_ids")
     assert spent == 200 and commits <= 3
@@ -166,14 +166,14 @@ async def test_replicas_that_claim_the_same_ids_at_the_same_instant_share_them_o
 
 
 async def test_a_claim_whose_commit_fails_pays_for_nothing(settings):
-    async with admitting(settings) as (store, _, admission):
+    async with admitting(settings) as (store, _, replay_guard):
         with store.write() as tx:
             tx.sql.run(
                 "ALTER TABLE spent_ids ADD FOREIGN KEY (digest) REFERENCES profiles INITIALLY DEFERRED"
             )
         with pytest.raises(Refusal, match="was not run"):
-            await admission.spend("one", time.time() + 270)
-        assert await admission.ready()
+            await replay_guard.spend("one", time.time() + 270)
+        assert await replay_guard.ready()
 
 
 async def test_a_batch_larger_than_the_sockets_buffer_is_claimed_whole(settings):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stdiobox.counters import Tally
+from stdiobox.counters import Counters
 from stdiobox.daemon.spawning import open_spawner
 from stdiobox.egress.shield import open_shield
 from stdiobox.instances.mcp_client import ToolCall
@@ -155,7 +155,7 @@ async def call_through_company_proxy(home, name, host, values, tool, arguments):
             open_shield(settings, spawner, audit.append, resolver()) as shield,
         ):
             assert spawner.can_confine
-            async with Starter(provider, spawner, Slots(), shield, settings, Tally()).start(
+            async with Starter(provider, spawner, Slots(), shield, settings, Counters()).start(
                 account
             ) as running:
                 result = await running.call(ToolCall(tool, json.dumps(arguments).encode()))

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from stdiobox.kinds.cli import safe_paths
 from stdiobox.kinds.cli.errors import HeldRefusal, Reason
-from stdiobox.kinds.cli.messages import Session
+from stdiobox.kinds.cli.messages import SavedLogin
 from stdiobox.masking import Mask
 
 MAX_SESSION_FILE_BYTES = 256 * 1024
@@ -22,29 +22,33 @@ _TOKEN_LIKE = re.compile(r"[A-Za-z0-9._~+/-]{16,}")
 
 class Home:
     def __init__(
-        self, path: Path, names: Iterable[str], secrets: Iterable[str], on_change: Callable[[Session], None]
+        self,
+        path: Path,
+        names: Iterable[str],
+        secrets: Iterable[str],
+        on_change: Callable[[SavedLogin], None],
     ) -> None:
         path.mkdir(mode=0o700)
         self.path = path
-        self.session = Session()
+        self.session = SavedLogin()
         self._names = tuple(names)
         self._secrets = tuple(secrets)
         self._on_change = on_change
         self._seen: deque[set[str]] = deque(maxlen=MASKED_SESSIONS)
         self.mask = Mask(self._secrets)
 
-    def restore(self, saved: Session) -> None:
+    def restore(self, saved: SavedLogin) -> None:
         files = {name: saved.files[name] for name in self._names if name in saved.files}
         for name, content in files.items():
             (self.path / name).parent.mkdir(parents=True, exist_ok=True)
             (self.path / name).write_bytes(content)
-        self._adopt(Session(files))
+        self._adopt(SavedLogin(files))
 
     def refresh(self) -> None:
         """Read the session files again. Any run may renew a token, and then print it."""
         with safe_paths.directory(self.path) as home:
             found = {name: _read(home, name) for name in self._names}
-        session = Session({name: content for name, content in found.items() if content is not None})
+        session = SavedLogin({name: content for name, content in found.items() if content is not None})
         if session != self.session:
             self._adopt(session)
             self._on_change(session)
@@ -53,7 +57,7 @@ class Home:
         """Mask any bytes; those that hold no secret stay exactly as they are."""
         return self.mask.text(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
 
-    def _adopt(self, session: Session) -> None:
+    def _adopt(self, session: SavedLogin) -> None:
         self.session = session
         self._seen.append({text for content in session.files.values() for text in secrets_in(content)})
         self.mask = Mask(set(self._secrets).union(*self._seen))

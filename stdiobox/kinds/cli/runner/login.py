@@ -16,7 +16,7 @@ MAX_BACKOFF_SECONDS = 300
 Attempt = Callable[[], Awaitable[str | None]]
 
 
-class State(Enum):
+class LoginState(Enum):
     NONE = auto()  # no login, or the last one was rejected
     UNPROVEN = auto()  # there are session files, which prove nothing
     HEALTHY = auto()
@@ -30,7 +30,7 @@ class Login:
         self._tasks = tasks
         self._log_in = log_in
         self._check_health = check_health
-        self._state = State.UNPROVEN if saved else State.NONE
+        self._state = LoginState.UNPROVEN if saved else LoginState.NONE
         self._ever_had_session = saved
         self._turn = trio.Lock()
         self._pause = FIRST_BACKOFF_SECONDS
@@ -48,8 +48,8 @@ class Login:
 
     def suspect(self) -> None:
         """After a run that timed out, whose caller has waited long enough: the next call runs `health`."""
-        if self._state is State.HEALTHY:
-            self._state = State.UNPROVEN
+        if self._state is LoginState.HEALTHY:
+            self._state = LoginState.UNPROVEN
 
     async def health(self) -> None:
         """For an operator. A lost login is reported, not replaced."""
@@ -76,7 +76,7 @@ class Login:
             raise refusal
 
     async def _establish(self) -> None:
-        if self._state is not State.HEALTHY and trio.current_time() >= self._not_before:
+        if self._state is not LoginState.HEALTHY and trio.current_time() >= self._not_before:
             await self._resume_or_enroll()
 
     async def _resume_or_enroll(self) -> None:
@@ -87,16 +87,16 @@ class Login:
             await self._enroll()
 
     async def _doubt(self) -> None:
-        if self._state in (State.HEALTHY, State.UNPROVEN):
+        if self._state in (LoginState.HEALTHY, LoginState.UNPROVEN):
             await self._observe()
 
     async def _observe(self) -> None:
-        if self._state in (State.NONE, State.UNPROVEN):
+        if self._state in (LoginState.NONE, LoginState.UNPROVEN):
             await self._establish()
         elif await self._passes(self._check_health):
             self._trust()
         else:
-            self._state = State.LOST
+            self._state = LoginState.LOST
 
     async def _enroll(self) -> None:
         if await self._passes(self._log_in):
@@ -104,7 +104,7 @@ class Login:
             if await self._passes(self._check_health):
                 self._trust()
                 return
-        self._state = State.NONE
+        self._state = LoginState.NONE
         self._not_before = trio.current_time() + self._pause
         self._pause = min(self._pause * 2, MAX_BACKOFF_SECONDS)
 
@@ -114,12 +114,12 @@ class Login:
         return complaint is None
 
     def _trust(self) -> None:
-        self._state, self._pause, self._not_before = State.HEALTHY, FIRST_BACKOFF_SECONDS, -math.inf
+        self._state, self._pause, self._not_before = LoginState.HEALTHY, FIRST_BACKOFF_SECONDS, -math.inf
 
     def _refusal(self) -> HeldRefusal | None:
-        if self._state is State.HEALTHY:
+        if self._state is LoginState.HEALTHY:
             return None
-        if self._state is State.LOST:
+        if self._state is LoginState.LOST:
             message = "The login no longer passes its health check."
             return HeldRefusal(Reason.LOGIN_LOST, message, "The next call logs in again.")
         return HeldRefusal(

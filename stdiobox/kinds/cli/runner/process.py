@@ -12,7 +12,7 @@ from subprocess import PIPE
 import trio
 
 from stdiobox.kinds.cli.errors import HeldRefusal, Reason
-from stdiobox.tasks import beside
+from stdiobox.tasks import background
 
 KEPT_STDERR_BYTES = 64 * 1024
 REAP_SECONDS = 2
@@ -40,7 +40,7 @@ async def run(
     async with _in_own_group(argv, env, cwd) as process:
         assert process.stdin and process.stdout and process.stderr
         with trio.move_on_after(seconds) as deadline:
-            async with beside(partial(_feed, process.stdin, stdin)), trio.open_nursery() as waiting:
+            async with background(partial(_feed, process.stdin, stdin)), trio.open_nursery() as waiting:
                 waiting.start_soon(process.wait)
                 waiting.start_soon(_keep_start, process.stderr, stderr)
                 while len(stdout) <= max_bytes and (chunk := await process.stdout.receive_some()):

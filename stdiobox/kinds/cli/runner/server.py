@@ -70,7 +70,7 @@ class Holder:
             self._send(id=request, result=msgspec.Raw(result))
         del self._calls[request]
 
-    def _report(self, session: messages.Session) -> None:
+    def _report(self, session: messages.SavedLogin) -> None:
         self._send(method=messages.SESSION_NOTIFICATION, params=session)
 
     def _send(self, **members: object) -> None:

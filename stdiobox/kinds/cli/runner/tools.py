@@ -11,7 +11,7 @@ import trio
 
 from stdiobox.kinds.cli import grammar, messages
 from stdiobox.kinds.cli.errors import HeldRefusal, Reason
-from stdiobox.kinds.cli.messages import Opening, Session
+from stdiobox.kinds.cli.messages import Opening, SavedLogin
 from stdiobox.kinds.cli.runner.home import Home
 from stdiobox.kinds.cli.runner.login import Login
 from stdiobox.kinds.cli.runner.program import Outcome, Program
@@ -23,7 +23,9 @@ ENVELOPE_BYTES = 256
 
 
 class Tools:
-    def __init__(self, opening: Opening, tasks: trio.Nursery, on_session: Callable[[Session], None]) -> None:
+    def __init__(
+        self, opening: Opening, tasks: trio.Nursery, on_session: Callable[[SavedLogin], None]
+    ) -> None:
         self.server = opening.server
         self._max_result_bytes = opening.max_message_bytes - ENVELOPE_BYTES
         # Inside the slot's own home, which is emptied when the instance stops.
