@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 
 from stdiobox import stamps
+from stdiobox.refusals import unwrap
 
 LEVELS = {"DEBUG": 10, "INFO": 20, "WARNING": 30, "ERROR": 40, "CRITICAL": 50}
 
@@ -35,8 +36,7 @@ class Logger:
 
     def bug(self, event: str, error: BaseException, /, **fields: object) -> None:
         """Log where an unexpected exception arose. Its text could quote a secret, so that is left out."""
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = unwrap(error)
         where, frame = [], error.__traceback__
         while frame is not None:
             where.append(f"{frame.tb_frame.f_globals.get('__name__')}:{frame.tb_lineno}")

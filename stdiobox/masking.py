@@ -38,6 +38,10 @@ class Mask:
     """Replaces each value of six characters or more, written plainly or with any JSON escapes."""
 
     def __init__(self, values: Iterable[str]) -> None:
+        self.reset(values)
+
+    def reset(self, values: Iterable[str]) -> None:
+        vars(self).clear()  # The cached patterns go too.
         long_enough = {value for value in values if len(value) >= MIN_MASKED_CHARS}
         self._values = sorted(long_enough, key=len, reverse=True)
         self._anchors = [max(_PLAIN_RUN.findall(v), key=len, default="").encode() for v in self._values]

@@ -2,10 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Self
 
 
 class Refusal(Exception):
     """`message` names the cause and `hint` the cure. `extra` joins them in the JSON form."""
+
+    # Whether the call had reached its server. The audit then says `error`, not `refused`.
+    failed = False
+    # A server's masked last words: for the log and for administrators, never for callers.
+    stderr_tail: list[str] | None = None
 
     def __init__(self, code: str, message: str, hint: str = "", /, **extra: object) -> None:
         super().__init__(message)
@@ -15,25 +21,36 @@ class Refusal(Exception):
         self.extra = extra
 
     def as_json(self) -> dict[str, object]:
-        return {"code": self.code, "message": self.message, "hint": self.hint, **self.extra}
+        tail = {} if self.stderr_tail is None else {"stderr_tail": self.stderr_tail}
+        return {"code": self.code, "message": self.message, "hint": self.hint, **self.extra, **tail}
+
+    def copy(self) -> Self:
+        """Without the traceback, which keeps alive every frame that it has passed through."""
+        twin = Exception.__new__(type(self), self.message)
+        vars(twin).update(vars(self))
+        return twin
+
+
+class Failure(Refusal):
+    failed = True
 
 
 def invalid(message: str, hint: str) -> Refusal:
     return Refusal("invalid_argument", message, hint)
 
 
-def sole_cause(error: BaseException) -> BaseException:
-    """Look through the groups that nurseries wrap around a single exception."""
-    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
-        error = error.exceptions[0]
-    return error
+def unwrap(error: BaseException) -> BaseException:
+    """The first fault inside the groups that nurseries make; a cancellation only if there is no other."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    return unwrap((error.subgroup((Exception, KeyboardInterrupt, SystemExit)) or error).exceptions[0])
 
 
 @contextmanager
 def ungrouped() -> Iterator[None]:
-    """Around a nursery, so that `except Refusal` works for whoever is outside it."""
+    """Around a nursery, so that `except Refusal` works outside it. Trio raises a cancellation again."""
     try:
         yield
-    except ExceptionGroup as group:
-        cause = sole_cause(group)
-        raise cause from cause.__cause__
+    except BaseExceptionGroup as group:
+        fault = unwrap(group)
+        raise fault from fault.__cause__

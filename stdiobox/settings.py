@@ -70,7 +70,7 @@ def _one_of(*words: str, fold: Callable[[str], str]) -> ValueType[str]:
     return _kind("one of " + ", ".join(words), lambda text: fold(text) in words, fold)
 
 
-def _is_url(text: str, *schemes: str) -> bool:
+def is_url(text: str, *schemes: str) -> bool:
     url = urlsplit(text)
     return url.scheme in schemes and bool(url.hostname) and url.port != 0 and not re.search(r"\s", text)
 
@@ -94,11 +94,11 @@ PROVIDER = _kind(
 )
 BASE_URL = _kind(
     "an https:// URL without a user or a query",
-    lambda text: _is_url(text, "https") and not re.search("[@?#]", text),
+    lambda text: is_url(text, "https") and not re.search("[@?#]", text),
     lambda text: text.rstrip("/"),
 )
-MIRROR = _kind("an https:// URL", lambda text: _is_url(text, "https"), Secret)
-PROXY = _kind("an http:// or https:// URL", lambda text: _is_url(text, "http", "https"), Secret)
+MIRROR = _kind("an https:// URL", lambda text: is_url(text, "https"), Secret)
+PROXY = _kind("an http:// or https:// URL", lambda text: is_url(text, "http", "https"), Secret)
 DATABASE = _kind("a postgresql:// URL", re.compile("postgres(ql)?://").match, Secret)
 UNSET = Secret("")
 

@@ -19,7 +19,7 @@ def test_the_settings_page_is_the_settings_table():
 
 def test_every_error_code_is_on_the_errors_page():
     source = "".join(path.read_text() for path in (ROOT / "stdiobox").rglob("*.py"))
-    codes = set(re.findall(r'Refusal\(\s*"([a-z_]+)"', source))
+    codes = set(re.findall(r'(?:Refusal|Failure|Outage)\(\s*"([a-z_]+)"', source))
     assert len(codes) > 30
     assert codes - set(re.findall(r"`([a-z_]+)`", (ROOT / "docs/errors.md").read_text())) == set()
 

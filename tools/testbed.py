@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,8 @@ CHECKOUT = Path(__file__).resolve().parent.parent
 ROOT = Path(os.environ.get("STDIOBOX_TESTBED") or f"/var/tmp/stdio-box-testbed-{os.getuid()}")
 SYSTEM_PYTHON = "/usr/bin/python3"
 INSTALL_TIMEOUT_SECONDS = 900
+# The commit of 0.4.0.
+RELEASE = "a8e80cf"
 
 
 def apt(*packages: str) -> None:
@@ -79,6 +82,21 @@ def system_box() -> Path:
             _uv("pip", "install", *again, "--python", str(home / "bin/python"), str(CHECKOUT))
             marker.write_text(state)
     return home / "bin"
+
+
+def released_box() -> Path:
+    """The `bin` of the last release, installed from this repository's history."""
+
+    def build(home: Path) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            source = f"{scratch}/stdio-box.tar.gz"
+            _run("git", "archive", "--prefix=stdio-box/", "-o", source, RELEASE, cwd=CHECKOUT)
+            _uv("venv", "--python", SYSTEM_PYTHON, str(home))
+            python = ("--compile-bytecode", "--python", str(home / "bin/python"))
+            _uv("pip", "install", *python, f"stdio-box[postgres] @ file://{source}")
+
+    apt("python3")
+    return _once("released-box", (RELEASE,), build) / "bin"
 
 
 def _once(name: str, recipe: tuple[str, ...], build: Callable[[Path], None]) -> Path:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from stdiobox import stamps
-from stdiobox.egress.fetch import Unreachable, UrlRefused, auth_header, fetch
-from stdiobox.egress.outbound import Outbound
-from stdiobox.masking import Mask, hide_token_shapes
+from stdiobox.egress.client import fetch
+from stdiobox.egress.credentials import auth_header
+from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
+from stdiobox.masking import hide_token_shapes
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import HttpCheck, ToolCheck, fill
-from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.refusals import Failure, Refusal, ungrouped
 from stdiobox.store.records import LastCheck
 
 MAX_IDENTITY_CHARACTERS = 120
@@ -103,7 +104,7 @@ async def run_checks(outbound: Outbound, account: Account, call_tool: CallTool |
 
 
 async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> Finding:
-    values = account.values()
+    values = account.revealed()
     if missing := [field.name for field in account.variant.fields if field.name not in values]:
         return Finding(Outcome.REJECTED, reason=f"the account has no {', '.join(missing)}")
     headers = {name: fill(text, account.public, quote=True) for name, text in check.headers.items()}
@@ -160,14 +161,13 @@ def _reason(account: Account, text: str) -> str:
 
 def _harmless(account: Account, text: str, max_characters: int) -> str:
     """A vendor may echo what it was sent. Masking comes before cutting, which could leave half a secret."""
-    values = account.values()
+    values = account.revealed()
     sent = [
         auth_header(check.auth, values)[1].rpartition(" ")[2]
         for check in account.variant.checks
         if isinstance(check, HttpCheck) and check.auth and len(values) == len(account.variant.fields)
     ]
-    mask = Mask([*(secret.reveal() for secret in account.secrets.values()), *sent])
-    cut = hide_token_shapes(mask.text(text))[:max_characters]
+    cut = hide_token_shapes(account.keyring.mask(*sent).text(text))[:max_characters]
     return "".join(letter if letter.isprintable() else " " for letter in cut).strip()
 
 
@@ -186,4 +186,4 @@ async def _within_time(call: Callable[[ToolCall], Awaitable[bytes]], check: Tool
 
     with trio.move_on_after(check.timeout_seconds):
         return await call(ToolCall(check.name, json.dumps(dict(check.arguments)).encode()))
-    raise Refusal("upstream_timeout", f"the tool {check.name} did not answer in {check.timeout_seconds} s")
+    raise Failure("upstream_timeout", f"the tool {check.name} did not answer in {check.timeout_seconds} s")

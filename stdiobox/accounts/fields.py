@@ -9,13 +9,9 @@ from stdiobox.masking import hide_token_shapes
 from stdiobox.provider.descriptor import (
     Field,
     FieldType,
-    HttpCheck,
     Provider,
-    RemoteServer,
     Variant,
-    references,
 )
-from stdiobox.provider.held import CliServer
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.secret import Secret
 
@@ -143,25 +139,7 @@ def moved_addresses(
     provider: Provider, variant: Variant, before: Mapping[str, str], after: Mapping[str, str]
 ) -> list[str]:
     """The changed fields that have a say in where the secrets go. Stored secrets never follow those."""
-    templates = [
-        template
-        for check in variant.checks
-        if isinstance(check, HttpCheck)
-        for template in (check.url, *check.headers.values())
-    ]
-    if egress := provider.egress:
-        templates += [*egress.hosts, *egress.env.values(), *(rule.to for rule in egress.swap)]
-    if isinstance(provider.server, RemoteServer):
-        templates.append(provider.server.url)
-    steering = {name for template in templates for name in references(template)}
-    # A held CLI logs in with its fields, and nothing tells which of them names the server.
-    all_steer = isinstance(provider.server, CliServer)
-    return [
-        field.name
-        for field in variant.public_fields
-        if before.get(field.name) != after.get(field.name)
-        and (all_steer or field.type is FieldType.URL or field.name in steering)
-    ]
+    return [name for name in provider.steering_fields(variant) if before.get(name) != after.get(name)]
 
 
 def shown(names: Collection[str]) -> str:

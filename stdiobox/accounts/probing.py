@@ -45,7 +45,7 @@ async def check_profile(context: AccountStore, actor: Actor, profile_id: str) ->
     }
     if probe.failure:
         # A caller's hint sends them to creds_check, which is where this answer comes from.
-        cure = {"hint": _READ_THE_TAIL} if probe.failure.extra.get("stderr_tail") else {}
+        cure = {"hint": _READ_THE_TAIL} if probe.failure.stderr_tail else {}
         answer["error"] = probe.failure.as_json() | cure
     return answer
 

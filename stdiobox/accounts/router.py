@@ -1,7 +1,8 @@
 """From a caller to an opened account, and why it is that one."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import trio
@@ -45,12 +46,15 @@ class Router:
         self._revision = -1
         self._known: dict[Caller, Resolution] = {}
 
-    async def route(self, caller: Caller, revision: int) -> Route:
-        """`revision` is the store's, read after the call arrived. Refusals carry profile and tier."""
+    async def look_up(self, caller: Caller, revision: int) -> Resolution:
+        """`revision` is the store's, read after the call arrived."""
         if revision != self._revision:
             self._known.clear()
             self._revision = revision
-        found = self._known.get(caller) or await self.resolve(caller)
+        return self._known.get(caller) or await self.resolve(caller)
+
+    async def route(self, caller: Caller, revision: int) -> Route:
+        found = await self.look_up(caller, revision)
         if found.route is None:
             raise refusal_for(self.provider, found.choice)
         return found.route
@@ -113,19 +117,22 @@ def needs_reentry(profile_id: str, **extra: object) -> Refusal:
     )
 
 
-def permit(provider: Provider, account: Account, tool: Tool) -> None:
-    if not account.variant.allows(tool.child_name):
-        raise not_covered(provider, account.profile, account.variant, tool)
-
-
-def not_covered(provider: Provider, profile_id: str, variant: Variant, tool: Tool) -> Refusal:
+def tool_refusal(
+    provider: Provider, tool: Tool, patterns: Sequence[str] = (), account: Account | None = None
+) -> Refusal | None:
+    """The one tool rule. `patterns` are the published names that a job was given; none means all."""
+    if patterns and not any(fnmatchcase(tool.name, pattern) for pattern in patterns):
+        hint = "Ask the operator to attach the job with that tool."
+        return Refusal("tool_not_in_profile", f"This job was not given {tool.name}.", hint)
+    if account is None or account.variant.allows(tool.child_name):
+        return None
     covering = ", ".join(each.name for each in provider.variants if each.allows(tool.child_name))
     return Refusal(
         "tool_not_in_profile",
-        f"The account {profile_id} ({variant.title}) does not include {tool.name}. "
+        f"The account {account.profile} ({account.variant.title}) does not include {tool.name}. "
         "Ask an administrator for an account that covers it.",
         f"These variants include it: {covering}." if covering else "No variant of this provider includes it.",
-        profile=profile_id,
+        profile=account.profile,
     )
 
 
@@ -138,8 +145,8 @@ async def explain(router: Router, caller: Caller, tool: Tool | None = None) -> d
     refusal = None
     if found.route is None:
         refusal = refusal_for(provider, choice)
-    elif tool and variant and not variant.allows(tool.child_name):
-        refusal = not_covered(provider, found.route.profile, variant, tool)
+    elif tool:
+        refusal = tool_refusal(provider, tool, account=found.route.account)
     sentences = _reasons(caller, choice) + ([refusal.message, refusal.hint] if refusal else [])
     return {
         "sub": caller.sub,

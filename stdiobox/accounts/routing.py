@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from stdiobox.accounts import names
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import Binding
 
 
@@ -20,6 +21,22 @@ class Caller:
     sub_type: str = "human"
     roles: tuple[str, ...] = ()
     rbac: str = "off"
+
+    @classmethod
+    def parse(cls, subject: str, roles: Iterable[str] = ()) -> "Caller":
+        """A caller as an operator types one. What no binding could name would get the default account."""
+        if subject.lower().startswith(names.ROLE):
+            raise invalid(
+                "A role is not a caller.", "Name a person or svc:<name>, and pass --role for roles."
+            )
+        try:
+            user = names.subject(names.USER + subject.lower().removeprefix(names.USER))
+            named = [names.subject(names.ROLE + role.removeprefix(names.ROLE)) for role in roles]
+        except Refusal:
+            hint = "--as takes an email or svc:NAME without spaces; --role takes letters, digits and _ . -"
+            raise invalid("The caller is not valid.", hint) from None
+        sub, bare = user.removeprefix(names.USER), tuple(role.removeprefix(names.ROLE) for role in named)
+        return cls(sub, "service" if sub.startswith("svc:") else "human", bare, "enforce")
 
 
 @dataclass(frozen=True)

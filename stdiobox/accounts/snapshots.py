@@ -5,12 +5,11 @@ from typing import Any
 import trio
 
 from stdiobox.accounts.context import AccountStore, Actor, Change
-from stdiobox.masking import Mask
 from stdiobox.provider import snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import build_catalog
 from stdiobox.provider.loading import ProviderError
-from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.refusals import Refusal
 from stdiobox.wire import lossless_json
 
 _INVALID_HINT = "Mend the provider's tools section, or report it to the makers of the server."
@@ -21,7 +20,8 @@ class Snapshots:
         self._context = context
 
     async def take(self, actor: Actor, account: Account) -> dict[str, Any]:
-        tools = await self._list_tools(account)
+        async with self._context.running_supervisor().one_off(account) as running:
+            tools = await running.list_tools()
         document, sha256, body = await trio.to_thread.run_sync(self._document, account, tools)
 
         def write(change: Change) -> str:
@@ -57,21 +57,13 @@ class Snapshots:
             raise Refusal("snapshot_not_found", "There is no snapshot with that id.", hint)
         return {"id": found.id, "sha256": found.sha256, "snapshot": found.body}
 
-    async def _list_tools(self, account: Account) -> list[snapshot.Definition]:
-        seconds = self._context.settings.call_timeout_seconds
-        with ungrouped():
-            async with self._context.running_supervisor().one_off(account) as running:
-                with trio.move_on_after(seconds):
-                    return list(await running.client.list_tools())
-        raise Refusal("upstream_timeout", f"The server did not list its tools in {seconds} s.", "Try again.")
-
     def _document(
         self, account: Account, tools: list[snapshot.Definition]
     ) -> tuple[dict[str, Any], str, str]:
         provider = self._context.provider
         listed = lossless_json.dumps(tools)
         # A snapshot is kept unsealed, and is meant to be committed and shown to every caller.
-        if Mask(secret.reveal() for secret in account.secrets.values()).json(listed) != listed:
+        if account.keyring.mask().json(listed) != listed:
             raise _invalid("it holds a secret of the account")
         if len(listed) > snapshot.MAX_BYTES:
             raise _invalid(f"it is larger than {snapshot.MAX_BYTES} bytes")

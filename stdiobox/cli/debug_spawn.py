@@ -9,19 +9,16 @@ Exit status: 1 when the child does not answer the handshake, 2 for a wrong setti
 import argparse
 import json
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any, cast
+from dataclasses import replace
 
 import trio
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.counters import Counters
-from stdiobox.daemon import spawning
-from stdiobox.egress.shield import open_shield
-from stdiobox.instances.starter import Starter
-from stdiobox.processes.children import Child, ChildLaunch, Slot, Slots, Spawner
+from stdiobox.cli import options
+from stdiobox.daemon.core import open_starter
+from stdiobox.daemon.launch import launch
+from stdiobox.processes.children import Child, ChildLaunch, Slot
 from stdiobox.processes.root.forking import OWN_VARIABLES
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider, Variant
@@ -35,8 +32,7 @@ NO_ACCOUNT = Account("debug-spawn", "", 0, Variant("none", "No account"), {}, {}
 STDERR_SECONDS = 0.25
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    spawning.add_arguments(parser)
+add_arguments = options.add_spawner
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,45 +43,25 @@ def run(args: argparse.Namespace) -> int:
     if problems:
         raise ConfigError(problems)
     logs.setup(settings.log_level)
-    if not spawning.is_wrapper(args):
-        spawning.split(settings, [provider_dir(settings)], ["debug-spawn"], has_store=False)
-    report = trio.run(_try_child, args, settings, load_provider(provider_dir(settings)))
+    provider = load_provider(provider_dir(settings))
+    if not options.is_wrapper(args):
+        launch(settings, [provider], ["debug-spawn"], has_store=False)
+    report = trio.run(_try_child, args, settings, provider)
     print(json.dumps(report, indent=2))
     return 1 if "error" in report else 0
 
 
 async def _try_child(args: argparse.Namespace, settings: Settings, provider: Provider) -> dict[str, object]:
-    async with (
-        spawning.open_spawner(args, settings, [provider]) as spawner,
-        open_shield(settings, spawner, lambda _row: None) as shield,
-    ):
-        report: dict[str, object] = {"isolation": spawner.isolation, "shield": shield.mode(provider).value}
-        watched = cast(Spawner, _Watched(spawner, report))
+    def note(slot: Slot, launch: ChildLaunch, child: Child) -> None:
+        report.update(slot=slot.number, uid=child.uid, environment=sorted({*OWN_VARIABLES, *launch.env}))
+
+    async with open_starter(settings, provider, options.inherited(args)) as starter:
+        shield = starter.shield.mode(provider).value
+        report: dict[str, object] = {"isolation": starter.spawner.isolation, "shield": shield}
         try:
-            async with Starter(provider, watched, Slots(), shield, settings, Counters()).start(
-                NO_ACCOUNT
-            ) as child:
+            async with replace(starter, on_spawn=note).start(NO_ACCOUNT) as child:
                 await trio.sleep(STDERR_SECONDS)
                 report |= {"handshake": json.loads(child.client.greeting), "stderr": child.log.tail()}
         except Refusal as refusal:
-            stderr = refusal.extra.get("stderr_tail", [])
-            report |= {"handshake": None, "stderr": stderr, "error": refusal.message}
+            report |= {"handshake": None, "stderr": refusal.stderr_tail or [], "error": refusal.message}
     return report
-
-
-class _Watched:
-    """A spawner that notes how its child was started, which matters most when the handshake then fails."""
-
-    def __init__(self, spawner: Spawner, report: dict[str, object]) -> None:
-        self._spawner = spawner
-        self._report = report
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._spawner, name)
-
-    @asynccontextmanager
-    async def child(self, slot: Slot, launch: ChildLaunch) -> AsyncIterator[Child]:
-        async with self._spawner.child(slot, launch) as child:
-            names = sorted({*OWN_VARIABLES, *launch.env})
-            self._report |= {"slot": slot.number, "uid": child.uid, "environment": names}
-            yield child

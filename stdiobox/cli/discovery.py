@@ -12,10 +12,9 @@ import trio
 
 from stdiobox.accounts.envfile import MAX_ENV_FILE_BYTES, parse_env
 from stdiobox.daemon.core import open_starter
-from stdiobox.masking import Mask
-from stdiobox.provider import held
+from stdiobox.kinds import kind_of
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import DiscoveryMode, Provider, StdioServer
+from stdiobox.provider.descriptor import DiscoveryMode, Provider
 from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.secret import Secret
@@ -39,29 +38,22 @@ def read_env_file(path: str, provider: Provider, unquote: bool = False) -> dict[
 
 def list_tools(settings: Settings, provider: Provider, real: Mapping[str, str] | None) -> list[Definition]:
     """Under `real` values if there are any, else the descriptor's placeholders. Raises Refusal."""
-    if isinstance(provider.server, held.CliServer):
-        return held.tool_definitions(provider.server)
-    account = _account(provider, real)
-    if isinstance(provider.server, StdioServer):
-        fields = {field.name for field in provider.fields}
-        others = {name: value for name, value in provider.discovery.env.items() if name not in fields}
-        provider = replace(
-            provider, server=replace(provider.server, static_env={**provider.server.static_env, **others})
-        )
+    if (declared := kind_of(provider, settings).declared_tools()) is not None:
+        return declared
+    account, provider = _account(provider, real), provider.for_discovery()
     with _cache(settings) as cache, ungrouped():
         # The snapshot will name the descriptor's command, so BOX_COMMAND must have no say.
         tools = trio.run(_ask, replace(settings, cache_dir=cache, command=""), provider, account)
     if real is None:
         return tools
     # The list is going to be committed.
-    mask = Mask(secret.reveal() for secret in account.secrets.values())
+    mask = account.keyring.mask()
     return list(lossless_json.loads(mask.json(lossless_json.dumps(tools))))
 
 
 def report_failure(refusal: Refusal) -> None:
     print(f"error: {refusal.code}: {refusal.message} {refusal.hint}", file=sys.stderr)
-    tail = refusal.extra.get("stderr_tail")
-    for line in tail if isinstance(tail, list) else []:
+    for line in refusal.stderr_tail or []:
         print(f"  | {line if line.isprintable() else ascii(line)}", file=sys.stderr)
 
 
@@ -94,10 +86,4 @@ def _cache(settings: Settings) -> Iterator[Path]:
 
 async def _ask(settings: Settings, provider: Provider, account: Account) -> list[Definition]:
     async with open_starter(settings, provider) as starter, starter.start(account) as running:
-        with trio.move_on_after(settings.call_timeout_seconds):
-            return await running.client.list_tools()
-    raise Refusal(
-        "upstream_timeout",
-        f"The server did not list its tools within {settings.call_timeout_seconds} seconds.",
-        "Raise BOX_CALL_TIMEOUT_SECONDS if it is only slow.",
-    )
+        return await running.list_tools()

@@ -16,13 +16,12 @@ from enum import StrEnum
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
-from stdiobox.kinds import stdio
+from stdiobox.kinds import kind_of
 from stdiobox.processes import owners
 from stdiobox.processes.install import installer
-from stdiobox.processes.install.recipe import recipe_for
 from stdiobox.processes.root import confinement
 from stdiobox.provider.catalog import load_catalog
-from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.served import load_served_provider, load_settings
 from stdiobox.refusals import Refusal
 from stdiobox.settings import FIRST_SLOT_UID, PENDING_BASE_URL, ConfigError, Settings, unknown_names
@@ -102,10 +101,9 @@ def _settings(settings: Settings) -> Iterator[Finding]:
 
 
 def _cache(settings: Settings, provider: Provider) -> Finding:
-    if stdio.ready_program(settings, provider) or not isinstance(provider.server, StdioServer):
-        return Finding("cache", Verdict.OK, "There is nothing to install.")
     try:
-        recipe = recipe_for(provider, provider.server, stdio.locked_command(settings, provider))
+        if (recipe := kind_of(provider, settings).recipe()) is None:
+            return Finding("cache", Verdict.OK, "There is nothing to install.")
     except Refusal as refusal:
         return Finding("cache", Verdict.FAIL, f"{refusal.code}: {refusal.message}", refusal.hint)
     tree = installer.tree_of(recipe, settings.cache_dir)

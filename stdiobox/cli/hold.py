@@ -14,11 +14,11 @@ import re
 import sys
 from pathlib import Path
 from typing import NoReturn
-from urllib.parse import urlsplit
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.daemon import spawning
+from stdiobox.cli import options
+from stdiobox.daemon.launch import launch
 from stdiobox.jobs.runtime import Runtime
 from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID
 from stdiobox.provider.loading import ProviderError, find_provider, load_provider
@@ -54,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--proxy-url", type=_url, metavar="URL", help="that endpoint's address as jobs see it")
     add("--lock-fd", type=int, help=argparse.SUPPRESS)
-    spawning.add_arguments(parser)
+    options.add_spawner(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     settings = table.load(os.environ, ["BOX_STORE_KEY"])
     logs.setup(settings.log_level)
     selection = _select(args.providers, args.required)
-    splits = os.geteuid() == 0 and not spawning.is_wrapper(args)
+    splits = os.geteuid() == 0 and not options.is_wrapper(args)
     uid = os.geteuid() if not splits else WRAPPER_UID if args.uid is None else args.uid
     if (lock := args.lock_fd) is None:
         lock = runtime.claim(uid)
@@ -75,12 +75,14 @@ def run(args: argparse.Namespace) -> int:
     _check_uid(args.uid)
     # Where the split could not change the uid, the directory must not stay with the one that was meant.
     runtime.give_to(os.geteuid())
-    for name, nearest in table.unknown_names(os.environ):
-        log.warning("unknown_setting", name=name, hint=f"Did you mean {nearest}?")
+    options.warn_of_unknown_settings("hold")
     # Imported late: none of the daemon is loaded while this process is root.
-    from stdiobox.daemon.hold import hold
+    from stdiobox.daemon.hold import HoldOptions, hold
 
-    hold(args, settings, selection, lock)
+    chosen = HoldOptions(
+        runtime, args.job_idle_timeout_secs, args.proxy_listen, args.proxy_url, options.inherited(args)
+    )
+    hold(chosen, settings, selection, lock)
     return 0
 
 
@@ -104,9 +106,9 @@ def _select(asked: list[str], required: list[str]) -> ProviderSelection:
 
 def _split(settings: Settings, selection: ProviderSelection, lock: int, uid: int) -> NoReturn:
     os.set_inheritable(lock, True)
-    spawning.split(
+    launch(
         settings,
-        [provider.directory for provider in selection.providers],
+        selection.providers,
         ["hold", "--lock-fd", str(lock), *(word for word in sys.argv[2:] if word != "--")],
         uid,
         optional={provider.name for provider in selection.providers} - selection.required,
@@ -152,12 +154,6 @@ def _address(text: str) -> tuple[str, int]:
 
 
 def _url(text: str) -> str:
-    url = urlsplit(text)
-    if (
-        url.scheme not in ("http", "https")
-        or not url.hostname
-        or url.port == 0
-        or re.search(r"[\s@?#]", text)
-    ):
+    if not table.is_url(text, "http", "https") or re.search("[@?#]", text):
         raise argparse.ArgumentTypeError("must be an http:// or https:// URL, such as http://10.0.2.2:8090")
     return text.rstrip("/")

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.cli import provider_option
+from stdiobox.cli import options
 from stdiobox.daemon import launch
-from stdiobox.kinds import stdio
+from stdiobox.kinds import kind_of
 from stdiobox.processes import owners
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
@@ -21,17 +21,17 @@ from stdiobox.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    provider_option.add_argument(parser)
+    options.add_provider_dir(parser)
     parser.add_argument("--cache", metavar="DIR", type=Path, help="default: BOX_CACHE_DIR")
 
 
 def run(args: argparse.Namespace) -> int:
     settings = table.load(os.environ)
     logs.setup(settings.log_level)
-    provider = provider_option.load(args)
+    provider = options.provider(args)
     settings = replace(settings, debug=False, cache_dir=(args.cache or settings.cache_dir).absolute())
     try:
-        server = stdio.ensure_installed(settings, provider, _installer_uid(settings, provider))
+        server = kind_of(provider, settings).ensure_installed(_installer_uid(settings, provider))
     except Refusal:
         return launch.EXIT_INSTALL_FAILED
     facts = vars(server.install) if server.install else {}
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _installer_uid(settings: Settings, provider: Provider) -> int | None:
-    if os.geteuid() != 0 or stdio.ready_program(settings, provider):
+    if os.geteuid() != 0 or kind_of(provider, settings).program():
         return None
     owners.check_dedicated("the cache", settings.cache_dir)
     try:

@@ -12,7 +12,7 @@ import signal
 import sys
 
 from stdiobox import logs
-from stdiobox.daemon import spawning
+from stdiobox.daemon.launch import launch
 from stdiobox.provider.served import load_served_provider, load_settings
 
 
@@ -26,4 +26,4 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(os.environ)
     logs.setup(settings.log_level)
     provider = load_served_provider(settings)
-    spawning.split(settings, [provider.directory], ["serve"], has_store=not settings.store_url)
+    launch(settings, [provider], ["serve"], has_store=not settings.store_url)

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from stdiobox import __version__, logs
-from stdiobox.refusals import Refusal, sole_cause
+from stdiobox.refusals import Refusal, unwrap
 from stdiobox.settings import ConfigError
 
 EXIT_FAILED = 1
@@ -33,7 +33,7 @@ def main() -> NoReturn:
     try:
         sys.exit(_run(sys.argv[1:]))
     except (Exception, BaseExceptionGroup, KeyboardInterrupt) as error:
-        sys.exit(_report(sole_cause(error)))
+        sys.exit(_report(unwrap(error)))
 
 
 def _run(argv: list[str]) -> int:

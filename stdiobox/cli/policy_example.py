@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterable
 
-from stdiobox.cli import provider_option
+from stdiobox.cli import options
 from stdiobox.front.creds_tools import CHANGING, NAMES
 from stdiobox.provider import door_files
 from stdiobox.provider.catalog import load_catalog
@@ -15,7 +15,7 @@ from stdiobox.settings import ConfigError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--namespace", required=True, help="the box's namespace at the door")
-    provider_option.add_argument(parser)
+    options.add_provider_dir(parser)
     parser.add_argument(
         "--critical", action="extend", nargs="+", default=[], metavar="TOOL", help="one more critical tool"
     )
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    offer = offer_of(provider_option.load(args), args.namespace, args.critical)
+    offer = offer_of(options.provider(args), args.namespace, args.critical)
     text = door_files.manifest(offer) if args.manifest else door_files.policy(offer)
     sys.stdout.buffer.write(text.encode())
     return 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.cli import discovery, provider_option
+from stdiobox.cli import discovery, options
 from stdiobox.provider import changes, snapshot
 from stdiobox.provider.catalog import build_catalog
 from stdiobox.provider.loading import ProviderError
@@ -23,7 +23,7 @@ STDOUT = "-"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    provider_option.add_argument(parser)
+    options.add_provider_dir(parser)
     parser.add_argument(
         "--out", metavar="FILE", help=f"or - for stdout; default: the provider's {snapshot.FILE}"
     )
@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = table.load(os.environ)
     logs.setup(settings.log_level)
-    provider = provider_option.load(args)
+    provider = options.provider(args)
     real = discovery.read_env_file(args.env_file, provider, args.unquote) if args.env_file else None
     path = provider.directory / snapshot.FILE if args.out in (None, STDOUT) else Path(args.out)
     try:

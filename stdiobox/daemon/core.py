@@ -14,7 +14,7 @@ from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.router import Router
 from stdiobox.calls import CallPath
 from stdiobox.counters import Counters
-from stdiobox.daemon.spawning import open_spawner
+from stdiobox.daemon.spawning import NOT_LAUNCHED, Inherited, open_spawner
 from stdiobox.egress.shield import Shield, open_shield
 from stdiobox.instances.starter import Starter
 from stdiobox.instances.supervisor import Supervisor, open_supervisor
@@ -30,7 +30,6 @@ from stdiobox.store.status import clear_status, write_status
 from stdiobox.store.store import Store, open_store
 from stdiobox.tasks import background
 
-REVISION_WATCH_SECONDS = 2
 STATUS_SECONDS = 10
 CLEAR_STATUS_SECONDS = 1
 HASHED_SUBJECTS = 1024
@@ -81,6 +80,7 @@ class Daemon:
             )
             calls = CallPath(
                 provider,
+                starter.kind,
                 catalog,
                 router,
                 supervisor,
@@ -92,7 +92,9 @@ class Daemon:
             host = ServedProvider(provider, catalog, supervisor, accounts, router, calls)
             self.hosts.append(host)
             try:
-                async with background(partial(self._watch_revision, host)):
+                async with background(
+                    partial(supervisor.follow_store, self.replay_guard.revision, router.editions)
+                ):
                     await self.write_status()
                     yield host
             finally:
@@ -123,20 +125,28 @@ class Daemon:
         }
         by_state = Counter(view.state.value for view in views.values())
         return {
-            **(self.health(self.hosts[0].provider) if self.hosts else {}),
+            **self._health_of_all(),
             **vars(self.counters),
             "calls_total": dict(self.counters.calls_total),
             "refusals_total": self.counters.refusals_total.total(),
             "refusals_by_code": dict(self.counters.refusals_total),
             "instances": {
                 "running": by_state["running"],
-                "limit": self.settings.max_instances,
+                "limit": self.settings.max_instances * max(1, len(self.hosts)),
                 "by_state": by_state,
             },
             "tools_snapshot_drift": {
                 profile: asdict(view.drift) for profile, view in views.items() if view.drift
             },
         }
+
+    def _health_of_all(self) -> dict[str, object]:
+        """What differs between several providers is `mixed`, and is told for each."""
+        each = {host.provider.name: self.health(host.provider) for host in self.hosts}
+        whole: dict[str, object] = {}
+        for name, value in (pair for health in each.values() for pair in health.items()):
+            whole[name] = value if whole.get(name, value) == value else "mixed"
+        return whole | ({"providers": each} if len(each) > 1 else {})
 
     async def write_status(self) -> None:
         # The journal reports a store that is full or away; a missed status reads as "not running".
@@ -148,18 +158,6 @@ class Daemon:
             await trio.sleep(STATUS_SECONDS)
             kernel.return_free_memory()
             await self.write_status()
-
-    async def _watch_revision(self, host: ServedProvider) -> None:
-        """Stop the children of profiles that were changed elsewhere, by `credsctl` or another replica."""
-        seen = None
-        while True:
-            await trio.sleep(REVISION_WATCH_SECONDS)
-            with suppress(Refusal):
-                # A child may start for an account that was read just before the last look.
-                state = (await self.replay_guard.revision(), self.counters.instance_starts_total)
-                if state != seen and (profiles := host.supervisor.profiles()):
-                    host.supervisor.reconcile(profiles, *await host.router.editions(profiles))
-                seen = state
 
 
 @asynccontextmanager
@@ -184,10 +182,12 @@ async def open_daemon(settings: Settings, spawner: Spawner) -> AsyncIterator[Dae
 
 
 @asynccontextmanager
-async def open_starter(settings: Settings, provider: Provider) -> AsyncIterator[Starter]:
+async def open_starter(
+    settings: Settings, provider: Provider, inherited: Inherited = NOT_LAUNCHED
+) -> AsyncIterator[Starter]:
     """For commands that start one child and need no store. The shield's refusals go to the log alone."""
     async with (
-        open_spawner(None, settings, [provider]) as spawner,
+        open_spawner(settings, [provider], inherited) as spawner,
         open_shield(settings, spawner, lambda _row: None) as shield,
     ):
         yield Starter(provider, spawner, Slots(), shield, settings, Counters())

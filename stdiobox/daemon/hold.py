@@ -1,12 +1,10 @@
 """The daemon of `stdio-box hold`, from the store's opening to the last socket's removal."""
 
-import argparse
 import math
 import os
-import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import trio
@@ -24,7 +22,7 @@ from stdiobox.jobs.services import Service
 from stdiobox.provider.served import ProviderSelection
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
-from stdiobox.tasks import background
+from stdiobox.tasks import background, on_signal
 from stdiobox.wire.server import Server, listen
 
 # How long a provider that is not required may keep jobs from the others.
@@ -35,12 +33,21 @@ _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 log = logs.get("hold")
 
 
-def hold(args: argparse.Namespace, settings: Settings, selection: ProviderSelection, lock: int) -> None:
-    runtime = Runtime(args.runtime)
+@dataclass(frozen=True)
+class HoldOptions:
+    runtime: Runtime
+    job_idle_seconds: float
+    proxy_listen: tuple[str, int]
+    proxy_url: str | None
+    inherited: spawning.Inherited
+
+
+def hold(options: HoldOptions, settings: Settings, selection: ProviderSelection, lock: int) -> None:
+    runtime = options.runtime
     with ExitStack() as at_exit:
         try:
             runtime.reset()
-            trio.run(_run, args, settings, selection, at_exit)
+            trio.run(_run, options, settings, selection, at_exit)
         finally:
             for remove in runtime.control_socket.unlink, runtime.jobs.rmdir, runtime.run_dir.rmdir:
                 with suppress(OSError):
@@ -50,40 +57,34 @@ def hold(args: argparse.Namespace, settings: Settings, selection: ProviderSelect
 
 
 async def _run(
-    args: argparse.Namespace, settings: Settings, selection: ProviderSelection, at_exit: ExitStack
+    options: HoldOptions, settings: Settings, selection: ProviderSelection, at_exit: ExitStack
 ) -> None:
     # Cancelling it ends the start, or the serving, whichever is going on.
     wanted = trio.CancelScope()
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
-        async with (
-            background(partial(_cancel_on_signal, signals, wanted)),
-            spawning.open_spawner(args, settings, selection.providers) as spawner,
-            open_daemon(settings, spawner) as daemon,
-            _open_services(daemon, selection) as (services, broken),
-            _open_site(args, daemon, services) as site,
-            background() as nursery,
-        ):
-            runtime = Runtime(args.runtime)
-            limits = Limits(args.job_idle_timeout_secs, settings.max_message_bytes)
-            guarded = _guarded(daemon, runtime, selection)
-            jobs = Attachments(nursery, runtime, services, site, daemon.audit_writer, limits, guarded)
-            control = Control(jobs, broken, spawner.isolation.value, wanted.cancel, at_exit)
-            with wanted:
-                async with background() as starts:
-                    await _start(starts, services, selection.required)
-                    await _serve(control, runtime.control_socket)
-            await jobs.drain(settings.drain_seconds)
+    async with (
+        on_signal(wanted.cancel),
+        spawning.open_spawner(settings, selection.providers, options.inherited) as spawner,
+        open_daemon(settings, spawner) as daemon,
+        _open_services(daemon, selection) as (services, broken),
+        _open_site(options, daemon, services) as site,
+        background() as nursery,
+    ):
+        runtime = options.runtime
+        limits = Limits(options.job_idle_seconds, settings.max_message_bytes)
+        guarded = _guarded(daemon, runtime, selection)
+        jobs = Attachments(nursery, runtime, services, site, daemon.audit_writer, limits, guarded)
+        control = Control(jobs, broken, spawner.isolation.value, wanted.cancel, at_exit)
+        with wanted:
+            async with background() as starts:
+                await _start(starts, services, selection.required)
+                await _serve(control, runtime.control_socket)
+        await jobs.drain(settings.drain_seconds)
 
 
 async def _serve(control: Control, path: Path) -> None:
     with sockets.listen(path) as listener:
         log.info("listening", socket=path, version=__version__, uid=os.geteuid())
         await control.serve(listener)
-
-
-async def _cancel_on_signal(signals: AsyncIterator[int], scope: trio.CancelScope) -> None:
-    async for _ in signals:
-        scope.cancel()
 
 
 @asynccontextmanager
@@ -147,13 +148,13 @@ async def _start(starts: trio.Nursery, services: dict[str, Service], required: s
 
 @asynccontextmanager
 async def _open_site(
-    args: argparse.Namespace, daemon: Daemon, services: dict[str, Service]
+    options: HoldOptions, daemon: Daemon, services: dict[str, Service]
 ) -> AsyncIterator[PlaceholderSite]:
     """A port is opened only when some provider is remote."""
-    if not any(service.kind == "remote" for service in services.values()):
+    if not any(service.kind.endpoint for service in services.values()):
         yield PlaceholderSite("", daemon.shield, daemon.settings)
         return
-    host, port = args.proxy_listen
+    host, port = options.proxy_listen
     try:
         listener = listen(host, port)
     except OSError as error:
@@ -161,7 +162,7 @@ async def _open_site(
     host, port = _EVERY_ADDRESS.get(host, host), listener.getsockname()[1]
     daemon.shield.own_ports.add(port)
     own_url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    site = PlaceholderSite(args.proxy_url or own_url, daemon.shield, daemon.settings)
+    site = PlaceholderSite(options.proxy_url or own_url, daemon.shield, daemon.settings)
     async with background(Server(listener, site.handle).run):
         yield site
 

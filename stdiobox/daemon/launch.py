@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import stdiobox
 from stdiobox import logs
-from stdiobox.kinds import stdio
+from stdiobox.kinds import kind_of
 from stdiobox.processes import owners
 from stdiobox.processes.handover import Handover, InstalledServer, memory_file
 from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID, NoIsolation, Unreachable
@@ -24,7 +24,7 @@ from stdiobox.processes.root import kernel, orphan_cleanup, process_table, run_d
 from stdiobox.processes.root.protocol import MAX_REQUEST_BYTES
 from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import UidRange
-from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import SECRET_NAMES, TABLE, ConfigError, Settings
 
@@ -39,10 +39,16 @@ def launch(
     settings: Settings,
     providers: Sequence[Provider],
     wrapper_argv: Sequence[str],
-    uid: int,
-    optional: Collection[str],
-    has_store: bool,
+    uid: int = WRAPPER_UID,
+    *,
+    optional: Collection[str] = (),
+    has_store: bool = True,
 ) -> NoReturn:
+    """Install, start the root spawner, and go on as `stdio-box <wrapper_argv> <spawner arguments>`.
+
+    Where uids cannot be separated the daemon keeps this one, and logs why. A failed install exits 3;
+    for a provider named in `optional` it is raised later, by the spawner's `prepare`.
+    """
     _forget_how_we_were_started()
     owners.check_dedicated("BOX_DATA_DIR", settings.data_dir)
     owners.check_dedicated("BOX_CACHE_DIR", settings.cache_dir)
@@ -81,8 +87,8 @@ def _forget_how_we_were_started() -> None:
 
 def check_installer(settings: Settings, providers: Sequence[Provider]) -> None:
     """Raises NoIsolation unless uid 10002 can install these; then the cache is handed to it."""
-    locks = {each.server.lock for each in providers if isinstance(each.server, StdioServer)}
-    tools = filter(None, map(shutil.which, ["node", "npm"] if "package-lock.json" in locks else []))
+    names = {name for each in providers for name in kind_of(each, settings).installer_programs}
+    tools = filter(None, map(shutil.which, sorted(names)))
     try:
         owners.make_parents(settings.cache_dir)
         owners.check_reach(INSTALLER_UID, [*owners.our_code(), settings.cache_dir.parent, *map(Path, tools)])
@@ -99,7 +105,7 @@ def _separate_uids(
     settings: Settings, providers: Sequence[Provider], homes: RunDir, uid: int, has_store: bool
 ) -> UidRange:
     """Everything is tried before an owner is changed, so that a box that falls back can still work."""
-    programs = [stdio.ready_program(settings, each) for each in providers]
+    programs = [kind_of(each, settings).program() for each in providers]
     for_wrapper = [each.directory / "provider.yaml" for each in providers] + [Path(homes.path)]
     owners.check_reach(uid, [*owners.our_code(), *for_wrapper, *filter(None, [settings.ca_file])])
     try:
@@ -151,7 +157,7 @@ def _accept_shared_uid(reason: NoIsolation, settings: Settings, providers: Seque
     # In the image that is a slip in a mount, which must not cost the isolation.
     if isinstance(reason, Unreachable) and process_table.we_are_the_container():
         raise ConfigError([str(reason)]) from None
-    if not all(stdio.ready_program(settings, each) for each in providers):
+    if not all(kind_of(each, settings).program() for each in providers):
         log.warning("install_isolation_unavailable", reason=str(reason))
     return str(reason)
 
@@ -162,7 +168,7 @@ def _install_all(
     ready, failures = {}, {}
     for provider in providers:
         try:
-            ready[provider.name] = stdio.ensure_installed(settings, provider, installer_uid)
+            ready[provider.name] = kind_of(provider, settings).ensure_installed(installer_uid)
         except Refusal as refusal:
             if provider.name not in optional:
                 sys.exit(EXIT_INSTALL_FAILED)

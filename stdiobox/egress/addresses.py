@@ -133,3 +133,21 @@ def _in_network(address: str, network: str) -> bool:
         return ip_address(address) in ip_network(network, strict=False)
     except ValueError:
         return False
+
+
+class Blocked(Exception):
+    """The shield's answer instead of the vendor's. `reason` holds nothing but our words and a host."""
+
+    def __init__(self, status: int, code: str, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+        self.code = code
+        self.reason = reason
+
+
+def refused(reason: str) -> Blocked:
+    return Blocked(403, "egress_refused", reason)
+
+
+def vendor_failed(reason: str) -> Blocked:
+    return Blocked(502, "vendor_failed", reason)

@@ -7,6 +7,8 @@ from contextlib import suppress
 import h11
 import trio
 
+from stdiobox.refusals import unwrap
+
 MAX_HEAD_BYTES = 64 * 1024
 READ_BYTES = 64 * 1024
 
@@ -84,8 +86,8 @@ def words_of(headers: Headers, name: bytes) -> list[bytes]:
 
 def explain(fault: BaseException) -> str:
     """Why a connection failed, in words that hold nothing the peer sent."""
-    while isinstance(fault, BaseExceptionGroup) or fault.__cause__ is not None:
-        fault = fault.exceptions[0] if isinstance(fault, BaseExceptionGroup) else fault.__cause__ or fault
+    while (fault := unwrap(fault)).__cause__ is not None:
+        fault = fault.__cause__
     if isinstance(fault, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({fault.verify_message}); BOX_CA_FILE adds a private CA"
     if isinstance(fault, ssl.SSLError):

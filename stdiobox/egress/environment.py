@@ -6,11 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from stdiobox.bridges import http_settings
-from stdiobox.egress.fetch import auth_header
 from stdiobox.egress.outbound import certificates_in
-from stdiobox.egress.policy import address
-from stdiobox.provider.descriptor import Egress, RemoteServer, fill, references
+from stdiobox.provider.descriptor import Egress, fill, references
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 
@@ -45,15 +42,6 @@ def declared(egress: Egress, values: Mapping[str, str]) -> dict[str, str]:
         if items:
             found[name] = fill(",".join(items), values)
     return found
-
-
-def remote(server: RemoteServer, values: Mapping[str, str], settings: Settings) -> dict[str, str]:
-    """The configuration of `mcp-http-bridge --child`. `values` holds the placeholder."""
-    return {
-        http_settings.URL_VARIABLE: address(server.url, values),
-        http_settings.HEADER_VARIABLE: ": ".join(auth_header(server.auth, values)),
-        http_settings.LIMIT_VARIABLE: str(settings.max_message_bytes),
-    }
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from contextlib import aclosing, suppress
 import h11
 import trio
 
-from stdiobox.egress.addresses import Url
+from stdiobox.egress.addresses import Blocked, Url
 from stdiobox.egress.channel import FAULTS, READ_BYTES, Channel, Remainder, splice
-from stdiobox.egress.policy import Blocked
-from stdiobox.egress.relay import Relay, Request
+from stdiobox.egress.client import Request
+from stdiobox.egress.relay import Relay
 from stdiobox.egress.replies import Reply
 
 BODY_PAUSE_SECONDS = 30

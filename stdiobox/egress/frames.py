@@ -4,7 +4,7 @@ import codecs
 
 from wsproto.frame_protocol import CloseReason, Frame, FrameProtocol, Opcode, ParseFailed
 
-from stdiobox.egress.replies import vendor_failed
+from stdiobox.egress.addresses import vendor_failed
 from stdiobox.egress.scrubber import Patterns, Scrubber
 
 MAX_CONTROL_BYTES = 125

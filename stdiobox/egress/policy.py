@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from stdiobox.egress import paths, placeholders
-from stdiobox.egress.addresses import DEFAULT_PORTS, Origin, Url, UrlRefused, matches, parse_url
+from stdiobox.egress import credentials, paths
+from stdiobox.egress.addresses import DEFAULT_PORTS, Origin, Url, UrlRefused, matches, parse_url, refused
 from stdiobox.egress.channel import Headers
+from stdiobox.egress.client import Request
+from stdiobox.egress.credentials import Credential, HeaderSwap
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Egress, SwapRule, fill, references
 
@@ -15,20 +17,6 @@ _OVERRIDES = frozenset(
     b"x-http-method-override x-http-method x-method-override x-original-url x-rewrite-url"
     b" x-forwarded-host".split()
 )
-
-
-class Blocked(Exception):
-    """The shield's answer instead of the vendor's. `reason` holds nothing but our words and a host."""
-
-    def __init__(self, status: int, code: str, reason: str) -> None:
-        super().__init__(reason)
-        self.status = status
-        self.code = code
-        self.reason = reason
-
-
-def refused(reason: str) -> Blocked:
-    return Blocked(403, "egress_refused", reason)
 
 
 @dataclass(frozen=True)
@@ -41,13 +29,11 @@ class Destination:
 
 
 @dataclass(frozen=True)
-class Cleared:
-    """A request that may go out, with the headers that it goes out with."""
+class Permit:
+    """A request may go there, once each of the credentials has been applied to it."""
 
     destination: Destination
-    headers: Headers
-    # Pairs of an encoded secret and what the child knows it as.
-    encoded: tuple[tuple[bytes, bytes], ...] = ()
+    credentials: tuple[Credential, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,14 +54,14 @@ class _Pin:
 class Policy:
     def __init__(self, egress: Egress, account: Account, given: Mapping[str, str] | None = None) -> None:
         """`given` holds placeholders, by field, to use instead of new ones."""
-        real = account.values()
+        real = account.revealed()
         rules = [rule for rule in egress.swap if real.get(rule.field)]
         # A field with a rule is hidden even if the rule's address turns out to be unusable.
         minted = {rule.field: _mint(rule.field, rules, real) for rule in rules}
         self._placeholders = {field: (given or {}).get(field, new) for field, new in minted.items()}
         self.values = real | self._placeholders
         self._own = {value.encode() for value in self.values.values()}
-        self.secret_of = {each.encode(): real[field].encode() for field, each in self._placeholders.items()}
+        self._keyring = account.keyring
         self._pins = [
             _Pin(rule, Destination(url.origin, hosts, swaps=True), paths.prefix_of(url.target.encode()))
             for rule in rules
@@ -99,34 +85,31 @@ class Policy:
             return Destination(origin)
         raise refused(f"{origin.endpoint} is not listed under egress in the provider's box.yaml")
 
-    def clear(self, origin: Origin, method: bytes, target: bytes, headers: Headers) -> Cleared:
+    def judge(self, request: Request) -> Permit:
+        """Raises Blocked. It looks at no secret."""
+        origin = request.origin
         destination = self.destination(origin.host, origin.port)
         if destination.origin != origin:
             raise refused(f"{origin.endpoint} is listed for {destination.origin.scheme} only")
         if not destination.swaps:
-            return Cleared(destination, headers)
+            return Permit(destination)
         here = [pin for pin in self._pins if pin.destination.origin == origin]
-        covering = [pin for pin in here if pin.covers(method, target)]
+        covering = [pin for pin in here if pin.covers(request.method, request.target)]
         if not covering:
             raise refused(f"the path or the method is outside the swap rule for {origin.endpoint}")
-        _check_header_names(headers, {pin.header for pin in here})
-        outgoing, encoded = [], []
-        for name, value in headers:
-            if any(pin.header == name.lower() for pin in here):
-                swapped = self._swap(value, [pin for pin in covering if pin.header == name.lower()])
-                value = swapped.value
-                encoded += [swapped.encoded] if swapped.encoded else []
-            outgoing.append((name, value))
-        return Cleared(destination, outgoing, tuple(encoded))
+        guarded = {pin.header for pin in here}
+        _check_header_names(request.headers, guarded)
+        return Permit(destination, tuple(self._swap(header, covering) for header in guarded))
 
-    def _swap(self, value: bytes, pins: list[_Pin]) -> placeholders.Swapped:
-        due = [self._placeholders[pin.rule.field].encode() for pin in pins]
-        if swapped := placeholders.swap(value, {each: self.secret_of[each] for each in due}, self._own):
-            return swapped
-        if placeholders.holds_unknown(value, self.secret_of):
-            reason = "the placeholder is unknown: it works only for the instance that it was made for"
-            raise Blocked(502, "placeholder_unknown", reason)
-        raise refused("the request carries a credential other than this address's placeholder")
+    def stand_ins(self) -> tuple[tuple[bytes, bytes], ...]:
+        """Each value that a swapped field has had, with its placeholder."""
+        known = (pair for pair in self._keyring.revealed() if pair[0] in self._placeholders)
+        return tuple((secret.encode(), self._placeholders[field].encode()) for field, secret in known)
+
+    def _swap(self, header: bytes, pins: list[_Pin]) -> Credential:
+        fields = [pin.rule.field for pin in pins if pin.header == header]
+        due = {self._placeholders[field].encode(): field for field in fields}
+        return HeaderSwap(header, due, self._own, self._keyring)
 
 
 def address(template: str, values: Mapping[str, str]) -> str:
@@ -138,13 +121,13 @@ def address(template: str, values: Mapping[str, str]) -> str:
 
 def _mint(field: str, rules: list[SwapRule], real: Mapping[str, str]) -> str:
     prefixes = [prefix for rule in rules if rule.field == field for prefix in rule.keep_prefixes]
-    return placeholders.mint(real[field], prefixes)
+    return credentials.mint(real[field], prefixes)
 
 
 def _located(template: str, account: Account) -> Iterator[tuple[Url, tuple[str, ...]]]:
     """The template's URL and the host patterns that bind it; nothing if this account gives it none."""
     try:
-        url = parse_url(address(template, account.values()))
+        url = parse_url(address(template, account.revealed()))
     except (KeyError, ValueError, UrlRefused):
         return
     yield url, account.variant.allowed_hosts if references(template) else ()

@@ -1,37 +1,46 @@
 """The egress proxy of one instance: who may connect, and what each connection turns into."""
 
-import errno
 import hmac
 import re
 import secrets
+import socket
 import ssl
 from base64 import b64encode
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from functools import partial
 
 import h11
 import trio
 
 from stdiobox import logs
 from stdiobox.egress import exchange
-from stdiobox.egress.addresses import DEFAULT_PORTS, Origin, Url, UrlRefused, parse_url, split_authority
+from stdiobox.egress.addresses import (
+    DEFAULT_PORTS,
+    Blocked,
+    Origin,
+    Url,
+    UrlRefused,
+    parse_url,
+    refused,
+    split_authority,
+)
 from stdiobox.egress.authority import Authority
 from stdiobox.egress.channel import FAULTS, MAX_HEAD_BYTES, READ_BYTES, Channel, Remainder, splice, values_of
 from stdiobox.egress.exchange import bad_request
-from stdiobox.egress.policy import Blocked, Destination, refused
+from stdiobox.egress.policy import Destination
 from stdiobox.egress.relay import Relay
-from stdiobox.refusals import sole_cause
+from stdiobox.refusals import unwrap
+from stdiobox.wire.accept import serve_at_most
 
 MAX_CONNECTIONS = 128
 HEAD_SECONDS = 30
 IDLE_SECONDS = 300
-ACCEPT_RETRY_SECONDS = 0.1
 PROXY_USER = "box"
 UNKNOWN_HOST = "(unknown)"
 
 _TLS_HANDSHAKE = b"\x16"
 _CONNECT_LINE = re.compile(rb"\A(CONNECT \S+ HTTP/1\.)1")
-_OUT_OF_RESOURCES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _IGNORES_PROXY = (
     "the server connects directly instead of using HTTPS_PROXY; Node's fetch needs Node 22.22 or later,"
     " aiohttp needs trust_env, and a custom https.Agent never uses it"
@@ -54,25 +63,15 @@ class Proxy:
     def url(self, port: int) -> str:
         return f"http://{PROXY_USER}:{self._password}@127.0.0.1:{port}"
 
-    async def serve(self, listener: trio.SocketListener) -> None:
-        """Past the cap, connections wait in the listener's queue, where they cost this process nothing."""
-        room = trio.Semaphore(MAX_CONNECTIONS)
+    async def serve(self, listener: socket.socket) -> None:
+        async def converse(connection: socket.socket) -> None:
+            await self.serve_stream(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
 
-        async def attend(stream: trio.SocketStream) -> None:
-            try:
-                await self.attend(stream)
-            finally:
-                room.release()
+        reason = f"the server holds {MAX_CONNECTIONS} connections, so its next one has to wait"
+        when_full = partial(self._report, UNKNOWN_HOST, Blocked(503, "too_many_connections", reason))
+        await serve_at_most(MAX_CONNECTIONS, listener, converse, when_full)
 
-        async with trio.open_nursery() as connections:
-            while True:
-                if room.value == 0:
-                    reason = f"the server holds {MAX_CONNECTIONS} connections, so its next one has to wait"
-                    self._report(UNKNOWN_HOST, Blocked(503, "too_many_connections", reason))
-                await room.acquire()
-                connections.start_soon(attend, await _accept(listener))
-
-    async def attend(self, stream: trio.abc.Stream) -> None:
+    async def serve_stream(self, stream: trio.abc.Stream) -> None:
         """Serve one connection to its end. Nothing that happens on it reaches the caller."""
         try:
             async with aclosing(Channel(stream, h11.SERVER)) as child:
@@ -84,7 +83,7 @@ class Proxy:
                     child.http.receive_data(_CONNECT_LINE.sub(rb"\g<1>0", opening))
                     await self._converse(child, None)
         except Exception as error:
-            if not isinstance(sole_cause(error), (trio.TooSlowError, *FAULTS)):
+            if not isinstance(unwrap(error), (trio.TooSlowError, *FAULTS)):
                 log.bug("egress_connection_failed", error)
 
     async def _converse(self, child: Channel, inside: Origin | None) -> None:
@@ -104,7 +103,7 @@ class Proxy:
                 _check_host(head, url.origin)
                 await exchange.pass_through(child, head, url, self._relay)
             except (Blocked, ExceptionGroup) as error:
-                if not isinstance(blocked := sole_cause(error), Blocked):
+                if not isinstance(blocked := unwrap(error), Blocked):
                     raise
                 self._report(where, blocked)
                 await exchange.refuse(child, blocked)
@@ -161,16 +160,6 @@ class Proxy:
             context = self._contexts[origin.endpoint] = self._authority.context_for(origin.host)
             context.sni_callback = check_name
         return self._contexts[origin.endpoint]
-
-
-async def _accept(listener: trio.SocketListener) -> trio.SocketStream:
-    while True:
-        try:
-            return await listener.accept()
-        except OSError as error:
-            if error.errno not in _OUT_OF_RESOURCES:
-                raise
-            await trio.sleep(ACCEPT_RETRY_SECONDS)
 
 
 async def _first_line(stream: trio.abc.Stream) -> bytes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import trio
 
 from stdiobox import logs
-from stdiobox.egress.policy import Blocked
+from stdiobox.egress.addresses import Blocked
 from stdiobox.store.records import AuditRow
 
 PERIOD_SECONDS = 60

@@ -5,9 +5,10 @@ import math
 import h11
 import trio
 
-from stdiobox.egress.bodies import PIECE_BYTES, Undecodable, inflater_for
-from stdiobox.egress.channel import FAULTS, Channel, Headers, explain, values_of, words_of
-from stdiobox.egress.policy import Blocked
+from stdiobox.egress.addresses import vendor_failed
+from stdiobox.egress.bodies import Undecodable
+from stdiobox.egress.channel import FAULTS, Headers, explain, values_of, words_of
+from stdiobox.egress.client import Response
 from stdiobox.egress.scrubber import Patterns, Scrubber
 
 MAX_INFLATED_BYTES = 32 * 1024 * 1024
@@ -22,10 +23,6 @@ HOP_HEADERS = frozenset(
 )
 
 
-def vendor_failed(reason: str) -> Blocked:
-    return Blocked(502, "vendor_failed", reason)
-
-
 def without_hop_headers(headers: Headers, *more: bytes) -> Headers:
     dropped = HOP_HEADERS.union(more, words_of(headers, b"connection"))
     return [(name, value) for name, value in headers if name.lower() not in dropped]
@@ -34,29 +31,22 @@ def without_hop_headers(headers: Headers, *more: bytes) -> Headers:
 class Reply:
     """`headers` has no framing, since scrubbing changes a body's length. Reading raises Blocked."""
 
-    def __init__(
-        self,
-        channel: Channel,
-        head: h11.Response | h11.InformationalResponse,
-        method: bytes,
-        patterns: Patterns,
-    ) -> None:
-        self.channel = channel
+    def __init__(self, response: Response, patterns: Patterns) -> None:
+        self._response = response
+        self.channel = response.channel
         self.patterns = patterns
-        self.status = head.status_code
-        self.reason = patterns.scrub(head.reason)
-        self.has_body = method != b"HEAD" and self.status not in (101, 204, 304)
-        raw = head.headers.raw_items()
+        self.status = response.status
+        self.reason = patterns.scrub(response.reason)
+        self.has_body = response.has_body
         try:
-            self._inflater = inflater_for(raw) if self.has_body else None
+            self.must_settle = response.inflater is not None
         except Undecodable as fault:
             raise vendor_failed(f"the vendor's reply cannot be scrubbed: {fault}") from None
         framing = (b"content-length", b"content-encoding") if self.has_body else ()
-        self.headers = _scrub_headers(without_hop_headers(raw, *framing), patterns)
+        self.headers = _scrub_headers(without_hop_headers(response.headers, *framing), patterns)
+        self.must_settle = self.must_settle and not self.is_event_stream
         self._scrubber = Scrubber(patterns)
         self._patience = HOLD_SECONDS
-        self._received_all = self.status == 101
-        self._scrubbed_all = self.status == 101
         self._settled = b""
 
     @property
@@ -65,11 +55,7 @@ class Reply:
 
     @property
     def ended(self) -> bool:
-        return self._scrubbed_all and not self._settled
-
-    @property
-    def must_settle(self) -> bool:
-        return self._inflater is not None and not self.is_event_stream
+        return self._response.ended and not self._settled
 
     async def settle(self) -> None:
         """Decode a compressed body before the head goes out, while a fault in it can still be a 502."""
@@ -102,9 +88,9 @@ class Reply:
         """What can be had without waiting. Empty means that more input is needed, or the end."""
         data, self._settled = self._settled, b""
         try:
-            while not data and not self._scrubbed_all:
-                plain = self._decode_ready()
-                if self._scrubbed_all:
+            while not data and not self._response.ended:
+                plain = self._response.read_ready()
+                if self._response.ended:
                     return self._scrubber.finish(plain)
                 if not plain:
                     break
@@ -117,28 +103,6 @@ class Reply:
         except h11.ProtocolError as fault:
             raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
         return data
-
-    def _decode_ready(self) -> bytes:
-        if self._inflater is None:
-            plain = self._raw_ready()
-            self._scrubbed_all = self._received_all
-            return plain
-        while not (plain := self._inflater.take()) and (raw := self._raw_ready()):
-            self._inflater.feed(raw)
-        if not plain and self._received_all:
-            self._inflater.finish()
-            self._scrubbed_all = True
-        return plain
-
-    def _raw_ready(self) -> bytes:
-        raw = bytearray()
-        while not self._received_all and len(raw) < PIECE_BYTES and (event := self.channel.ready_event()):
-            if isinstance(event, h11.Data):
-                raw += event.data
-            else:
-                # Trailers are dropped with it.
-                self._received_all = True
-        return bytes(raw)
 
 
 def _scrub_headers(headers: Headers, patterns: Patterns) -> Headers:

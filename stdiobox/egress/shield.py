@@ -11,17 +11,17 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import trio
-
 from stdiobox.egress import environment
+from stdiobox.egress.addresses import Blocked
+from stdiobox.egress.client import HttpClient
 from stdiobox.egress.outbound import Outbound, Resolver
-from stdiobox.egress.policy import Blocked, Policy
+from stdiobox.egress.policy import Policy
 from stdiobox.egress.refusal_log import RefusalLog
 from stdiobox.egress.relay import Relay
 from stdiobox.masking import Mask
 from stdiobox.processes.children import Isolation, Spawner
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import Egress, Provider, RemoteServer
+from stdiobox.provider.descriptor import Egress, Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.store.records import AuditRow
@@ -85,7 +85,7 @@ class Shield:
         """Run one instance's proxy. Leaving ends its placeholders, its port and its open streams."""
         if (egress := _egress(self._settings, provider)) is None:
             trust = environment.trust(self._company_bundle) if self._settings.ca_file else {}
-            yield Guard(account.values(), trust | environment.company_proxy(self._settings))
+            yield Guard(account.revealed(), trust | environment.company_proxy(self._settings))
             return
         from stdiobox.egress.proxy import Proxy
 
@@ -94,8 +94,6 @@ class Shield:
             values = relay.policy.values
             env = environment.declared(egress, values) | environment.trust(self._shield_bundle)
             env |= environment.shield_proxy(proxy.url(port))
-            if isinstance(provider.server, RemoteServer):
-                env |= environment.remote(provider.server, values, self._settings)
             async with background(partial(proxy.serve, listener)):
                 yield Guard(values, env, None if self._settings.shield == "off" else port)
 
@@ -105,11 +103,11 @@ class Shield:
         """The swap without a proxy in front, for a caller that reads the requests itself."""
         policy = Policy(provider.egress or Egress(), account, placeholders)
         seconds = max(MIN_REPLY_SECONDS, self._settings.call_timeout_seconds)
-        return aclosing(Relay(policy, self.outbound, seconds))
+        return aclosing(Relay(policy, HttpClient(self.outbound, seconds)))
 
     def report(self, account: Account, host: str, blocked: Blocked) -> None:
         """Audit a refusal. A child chooses the host, and could spell an unswapped secret in it."""
-        hide = Mask(secret.reveal().lower() for secret in account.secrets.values()).text
+        hide = Mask(secret.lower() for _, secret in account.keyring.revealed()).text
         self._refusals.add(
             account.profile, hide(host), Blocked(blocked.status, blocked.code, hide(blocked.reason))
         )
@@ -137,17 +135,18 @@ class Shield:
         return self._files.enter_context(file)
 
     @asynccontextmanager
-    async def _listen(self) -> AsyncIterator[tuple[trio.SocketListener, int]]:
+    async def _listen(self) -> AsyncIterator[tuple[socket.socket, int]]:
         try:
             bound = socket.create_server(("127.0.0.1", 0), backlog=WAITING_CONNECTIONS)
         except OSError as error:
             message = f"The egress proxy cannot listen on loopback: {error.strerror}."
             raise Refusal("instance_unavailable", message, "Raise the box's limit of open files.") from None
-        with trio.socket.from_stdlib_socket(bound) as listening:
-            port = listening.getsockname()[1]
+        with bound:
+            bound.setblocking(False)
+            port = bound.getsockname()[1]
             self.own_ports.add(port)
             try:
-                yield trio.SocketListener(listening), port
+                yield bound, port
             finally:
                 self.own_ports.discard(port)
 
@@ -190,9 +189,8 @@ def shortfalls(
 
 
 def _egress(settings: Settings, provider: Provider) -> Egress | None:
-    # A remote provider's child is our own bridge, which knows no way out but the proxy.
-    wanted = settings.shield != "off" or isinstance(provider.server, RemoteServer)
-    return provider.egress if wanted else None
+    egress = provider.egress
+    return egress if egress and (settings.shield != "off" or egress.always) else None
 
 
 def _unswapped(provider: Provider, egress: Egress | None) -> list[str]:

@@ -3,14 +3,17 @@
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
-from stdiobox.calls import Call, for_callers
+from stdiobox.calls import Call, Outcome, for_callers
 from stdiobox.counters import Counters
+from stdiobox.front.auth.keystone import Keystone
+from stdiobox.front.creds_tools import DEFINITIONS
 from stdiobox.front.form import handler
-from stdiobox.front.mcp_http import Door
+from stdiobox.front.mcp import Offering, Run
+from stdiobox.front.mcp_http import McpEndpoint
 from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
-from stdiobox.wire import results
+from stdiobox.store.sql import Outage
 from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
 from stdiobox.wire.server import Handler
@@ -42,7 +45,7 @@ class Site:
 def without_store(settings: Settings, catalog: Catalog, reason: Refusal) -> Site:
     """The paths of a box whose store cannot be opened. Waiting for a database is not ill health."""
     # The cause may name the database's host, so it is for the log alone.
-    told = Refusal(reason.code, "The box cannot open its store; the call did not run.", "Its log says why.")
+    told = Outage(reason.code, "The box cannot open its store; the call did not run.", "Its log says why.")
     health = {
         "status": "unavailable" if reason.code == "store_schema_newer" else "degraded",
         "store": reason.code.removeprefix("store_"),
@@ -50,15 +53,21 @@ def without_store(settings: Settings, catalog: Catalog, reason: Refusal) -> Site
         "install": "unknown",
     }
 
-    async def refuse(_call: Call) -> bytes:
-        return results.refusal(for_callers(told))
+    async def refuse(_call: Call) -> Outcome:
+        return for_callers(told)
 
     async def never() -> bool:
         return False
 
-    return Site(
-        Door(settings, catalog, Counters(), refuse).handle, handler.without_store, lambda: health, never
+    endpoint = McpEndpoint(
+        Keystone(settings), offering(catalog, refuse, Counters()), settings.max_message_bytes
     )
+    return Site(endpoint.handle, handler.without_store, lambda: health, never)
+
+
+def offering(catalog: Catalog, run: Run, counters: Counters) -> Offering:
+    """Over HTTP the `creds_*` tools stand beside the provider's. Jobs never get them."""
+    return Offering([*(tool.definition for tool in catalog.tools.values()), *DEFINITIONS], run, counters)
 
 
 async def _probe(exchange: Exchange, status: int, details: Mapping[str, object]) -> None:

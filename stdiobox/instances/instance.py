@@ -14,8 +14,8 @@ from stdiobox.instances.stderr import ChildLog
 from stdiobox.masking import Mask, hide_token_shapes
 from stdiobox.processes.children import Slot
 from stdiobox.provider.account import Account
-from stdiobox.provider.snapshot import Drift
-from stdiobox.refusals import Refusal
+from stdiobox.provider.snapshot import Definition, Drift
+from stdiobox.refusals import Failure, Refusal
 from stdiobox.wire import jsonrpc
 from stdiobox.wire.jsonrpc import Members, RpcError
 
@@ -28,7 +28,7 @@ CALLS_AT_ONCE = 8
 TURN_WAIT_SECONDS = 30
 
 
-class ChildError(Refusal):
+class ChildError(Failure):
     """The child's JSON-RPC error. `error` is that error, masked."""
 
     def __init__(self, error: RpcError) -> None:
@@ -43,7 +43,7 @@ class ChildError(Refusal):
 
 
 def lost(what_happened: str) -> Refusal:
-    return Refusal(
+    return Failure(
         "instance_unavailable",
         f"The server {what_happened}.",
         "The call may have run, and the box never repeats one. Check its effect, then call again.",
@@ -69,11 +69,18 @@ class ReadyChild:
         except RpcError as error:
             raise ChildError(masked_error(error, self.mask)) from None
         except trio.TooSlowError:
-            raise Refusal(
+            raise Failure(
                 "upstream_timeout",
                 f"The server did not answer within {self.call_timeout_seconds} seconds.",
                 "The call may have run. Ask for less, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS.",
             ) from None
+
+    async def list_tools(self) -> list[Definition]:
+        """Unmasked. Raises Refusal."""
+        with trio.move_on_after(self.call_timeout_seconds):
+            return list(await self.client.list_tools())
+        message = f"The server did not list its tools within {self.call_timeout_seconds} seconds."
+        raise Failure("upstream_timeout", message, "Raise BOX_CALL_TIMEOUT_SECONDS if it is only slow.")
 
     async def keep_pinging(self) -> None:
         """Returns when the link has closed, and closes it when the child is frozen."""
@@ -156,8 +163,8 @@ class Instance:
     async def ready(self) -> ReadyChild:
         if not self._settled.is_set():
             await self._settled.wait()
-        if (failure := self._failure) is not None:
-            raise Refusal(failure.code, failure.message, failure.hint, **failure.extra)
+        if self._failure is not None:
+            raise self._failure.copy()
         assert self.running is not None
         return self.running
 

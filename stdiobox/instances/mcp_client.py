@@ -11,14 +11,14 @@ import trio
 from msgspec import Raw
 
 from stdiobox.instances.stderr import ChildLog
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Failure, Refusal
 from stdiobox.wire import direct, eras, jsonrpc, lossless_json, repair
 from stdiobox.wire.jsonrpc import Members, Message, RpcError, encode
 from stdiobox.wire.lines import LineFramer, Overlong
 
 LINES_PER_TURN = 64
-# No timeout is shorter, so a look this often meets each deadline in time to wait for it.
-DEADLINE_LOOK_SECONDS = 1
+# Calls are bounded by the instance; this bounds replies to a child that asks and does not read.
+MAX_QUEUED_LINES = 1024
 # A child's id is echoed, so with the outbox's bound this limits what waits for a child that does not read.
 MAX_ECHOED_ID_BYTES = 1024
 
@@ -68,35 +68,29 @@ class RpcPipe:
         self, id: int, method: str, params: bytes, progress: Progress | None = None, deadline: float = inf
     ) -> bytes:
         """`progress` gets the notifications whose token is `id`. Raises trio.TooSlowError at the deadline."""
-        self._raise_if_closed()
+        if self.reason is not None:
+            raise self.reason.copy()
         line = jsonrpc.as_line(jsonrpc.request(id, method, params))
         self.outbox.put(line)
         key = b"%d" % id
         self._pending[key] = pending = _Pending(progress, deadline)
         try:
-            await pending.done.wait()
+            with trio.fail_at(deadline):
+                await pending.done.wait()
         finally:
             unanswered = self._pending.pop(key, None) is not None
             if unanswered and not self.outbox.withdraw(line) and method == "tools/call":
                 self.notify("notifications/cancelled", {"requestId": id})
         if (answer := pending.answer) is None:
-            self._raise_if_closed()
-            raise trio.TooSlowError
+            assert self.reason is not None
+            raise self.reason.copy()
         if answer.error and answer.error != jsonrpc.NULL:
             raise jsonrpc.read_error(answer.error)
         return bytes(answer.result)
 
     @property
     def first_deadline(self) -> float:
-        return min((each.deadline for each in self._pending.values() if not each.done.is_set()), default=inf)
-
-    async def enforce_deadlines(self) -> None:
-        # One timer for the link: a cancel scope for each call would cost a twentieth of a small one.
-        while True:
-            await trio.sleep_until(min(self.first_deadline, trio.current_time() + DEADLINE_LOOK_SECONDS))
-            for pending in self._pending.values():
-                if pending.deadline <= trio.current_time():
-                    pending.done.set()
+        return min((each.deadline for each in self._pending.values()), default=inf)
 
     def notify(self, method: str, params: object) -> None:
         self._send(jsonrpc.notification(method, params))
@@ -157,13 +151,8 @@ class RpcPipe:
             listener(bytes(message.params))
 
     def _send(self, message: bytes) -> None:
-        if self.reason is None and not self.outbox.full:
+        if self.reason is None and self.outbox.waiting < MAX_QUEUED_LINES:
             self.outbox.put(jsonrpc.as_line(message))
-
-    def _raise_if_closed(self) -> None:
-        if (reason := self.reason) is not None:
-            # A new one for each asker: an exception collects the traceback of whoever raises it.
-            raise Refusal(reason.code, reason.message, reason.hint, **reason.extra)
 
 
 def _read(line: bytes) -> tuple[Message, bool]:
@@ -180,7 +169,7 @@ def _read(line: bytes) -> tuple[Message, bool]:
 
 
 def _unreadable(fault: str) -> Refusal:
-    return Refusal(
+    return Failure(
         "upstream_error",
         f"The server wrote a message that {fault}, and is being restarted.",
         "The call may have run. Ask for less data, or ask the operator to raise the limit.",
@@ -298,7 +287,7 @@ def _tool_page(raw: bytes) -> tuple[list[dict[str, Any]], str | None]:
 
 
 def _unusable(fault: str) -> Refusal:
-    return Refusal(
+    return Failure(
         "upstream_error",
         f"The server's answer {fault}.",
         "This is the server's doing; tell the box's operator.",

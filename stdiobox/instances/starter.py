@@ -2,8 +2,9 @@
 
 import signal
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import trio
 
@@ -12,10 +13,12 @@ from stdiobox.egress.shield import Guard, Shield
 from stdiobox.instances.instance import ReadyChild, lost, masked_error
 from stdiobox.instances.mcp_client import McpClient
 from stdiobox.instances.stderr import ChildLog
+from stdiobox.kinds import kind_of
+from stdiobox.kinds.base import Kind
 from stdiobox.masking import Mask
-from stdiobox.processes.children import Child, ChildLaunch, Slots, Spawner
+from stdiobox.processes.children import Child, ChildLaunch, Slot, Slots, Spawner
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
+from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.store.store import Store
@@ -28,15 +31,13 @@ LAST_WORDS_SECONDS = 0.25
 
 
 class StartFailed(Refusal):
-    """The masked tail of stderr is for the log and for administrators, not for callers."""
-
     def __init__(self, cause: str, stderr_tail: list[str]) -> None:
         super().__init__(
             "instance_unavailable",
             f"The server could not start. {cause}",
             "The end of its stderr usually says why.",
-            stderr_tail=stderr_tail,
         )
+        self.stderr_tail = stderr_tail
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,12 @@ class Starter:
     shield: Shield
     settings: Settings
     counters: Counters
+    # Hears how each child was started, which matters most when its handshake then fails.
+    on_spawn: Callable[[Slot, ChildLaunch, Child], None] = lambda *_: None
+
+    @cached_property
+    def kind(self) -> Kind:
+        return kind_of(self.provider, self.settings)
 
     @asynccontextmanager
     async def start(
@@ -65,10 +72,11 @@ class Starter:
             async with (
                 self.shield.guard(self.provider, account) as guard,
                 background() as until_gone,
-                self.spawner.child(slot, self._launch(account, guard)) as child,
+                self.spawner.child(slot, launch := self._launch(account, guard)) as child,
                 background() as tasks,
             ):
-                everything = Mask([*account.values().values(), *guard.values.values(), *self._own_secrets()])
+                self.on_spawn(slot, launch, child)
+                everything = account.keyring.mask(*guard.values.values(), *self._own_secrets())
                 log = ChildLog(
                     everything,
                     self.counters,
@@ -81,30 +89,19 @@ class Starter:
                 until_gone.start_soon(log.drain, child.stderr)
                 until_gone.start_soon(log.report_suppressed)
                 tasks.start_soon(_run_client, client, child, log)
-                tasks.start_soon(client.enforce_deadlines)
                 try:
                     if failure := await self._handshake(client, log, everything):
                         on_failure(failure)
                         raise failure
-                    secrets = Mask([*(s.reveal() for s in account.secrets.values()), *self._own_secrets()])
+                    secrets = account.keyring.mask(*self._own_secrets())
                     timeout = self.settings.call_timeout_seconds
-                    async with self._held_login(client, account, guard, store):
+                    async with self.kind.session(client, account, guard.values, store):
                         yield ReadyChild(account.profile, client, slot, child.pid, secrets, log, timeout)
                 finally:
                     client.close(lost("was stopped during the call"))
 
     def _launch(self, account: Account, guard: Guard) -> ChildLaunch:
-        server = self.provider.server
-        env: dict[str, str] = {}
-        arguments: list[str] = []
-        # Our own children (the bridge, the CLI holder) get their values from the guard or over stdin.
-        if isinstance(server, StdioServer):
-            env.update(server.static_env)
-            for field in account.variant.fields:
-                if field.name in guard.values and field.arg:
-                    arguments += (field.arg, guard.values[field.name])
-                elif field.name in guard.values:
-                    env[field.name] = guard.values[field.name]
+        arguments, env = self.kind.launch(account, guard.values)
         return ChildLaunch(self.provider.name, tuple(arguments), {**env, **guard.env}, guard.proxy_port)
 
     def _own_secrets(self) -> list[str]:
@@ -124,17 +121,6 @@ class Starter:
         except Refusal as refusal:
             cause = refusal.message
         return StartFailed(cause, log.tail())
-
-    def _held_login(
-        self, client: McpClient, account: Account, guard: Guard, store: Store | None
-    ) -> AbstractAsyncContextManager[object]:
-        if isinstance(self.provider.server, StdioServer | RemoteServer):
-            return nullcontext()
-        from stdiobox.kinds.cli.session import keep_login
-
-        return keep_login(
-            client, self.provider, account, guard.values, store, self.settings.max_message_bytes
-        )
 
 
 async def _run_client(client: McpClient, child: Child, log: ChildLog) -> None:

@@ -1,7 +1,7 @@
 """Which children run: one serving child a profile, within the limit, with backoff after a failure."""
 
 import math
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -23,10 +23,14 @@ from stdiobox.store.store import Store
 from stdiobox.tasks import background
 
 IDLE_PASS_SECONDS = 30
+REVISION_WATCH_SECONDS = 2
 ONE_OFFS_AT_ONCE = 4
 ONE_OFF_WAIT_SECONDS = 30
 # The tool lists are compared after the first call, so as not to delay it, or after this long.
 DRIFT_DELAY_SECONDS = 1
+
+# Gives the revision, and the edition of each of those profiles that can still be used.
+Editions = Callable[[set[str]], Awaitable[tuple[int, Mapping[str, str]]]]
 
 log = logs.get("instances")
 
@@ -60,11 +64,7 @@ class Supervisor:
         """The raw result, masked. Raises Refusal."""
         instance = self._instance_for(account)
         with instance:
-            try:
-                return await instance.call(call)
-            except Refusal as refusal:
-                refusal.extra.pop("stderr_tail", None)
-                raise
+            return await instance.call(call)
 
     async def probe(self, account: Account) -> InstanceView:
         """Start the child now, whatever went wrong before. A Refusal has the tail of its stderr."""
@@ -128,6 +128,18 @@ class Supervisor:
                 self._retire(instance)
             elif (backoff := self._backoffs.get(profile)) is not None and backoff.edition != edition:
                 del self._backoffs[profile]
+
+    async def follow_store(self, revision: Callable[[], Awaitable[int]], editions: Editions) -> None:
+        """Stop the children of profiles that were changed elsewhere, by `credsctl` or another replica."""
+        seen = None
+        while True:
+            await trio.sleep(REVISION_WATCH_SECONDS)
+            with suppress(Refusal):
+                # A child may start for an account that was read just before the last look.
+                state = await revision(), {each.generation for each in self._alive}
+                if state != seen and (profiles := self.profiles()):
+                    self.reconcile(profiles, *await editions(profiles))
+                seen = state
 
     async def stop_idle_forever(self) -> None:
         while True:
@@ -249,9 +261,9 @@ class Supervisor:
             return
         backoff.start_failed(trio.current_time())
         self._withdraw(instance, failed=True)
-        self._note(instance, "instance_start_failed", error, **error.extra)
+        self._note(instance, "instance_start_failed", error)
         told = _held_back(instance.account.profile, backoff, f"{error.message} ")
-        told.extra["stderr_tail"] = error.extra.get("stderr_tail", [])
+        told.stderr_tail = error.stderr_tail or []
         instance.fail_waiters(told)
 
     async def _look_for_drift(self, instance: Instance, running: ReadyChild) -> None:
@@ -262,14 +274,8 @@ class Supervisor:
                 await self._compare_tools(instance, running)
 
     async def _compare_tools(self, instance: Instance, running: ReadyChild) -> None:
-        seconds = self._starter.settings.call_timeout_seconds
         try:
-            with trio.move_on_after(seconds) as listing:
-                live = await running.client.list_tools()
-            if listing.cancelled_caught:
-                raise Refusal(
-                    "upstream_timeout", f"The server did not list its tools within {seconds} seconds."
-                )
+            live = await running.list_tools()
         except Refusal as refusal:
             log.warning("tools_list_failed", **_labels(instance), reason=refusal.message)
             raise
@@ -290,7 +296,8 @@ class Supervisor:
         if fault is None:
             log.info(event, **_labels(instance), **more)
         else:
-            log.warning(event, **{**more, **_labels(instance), "reason": fault.message})
+            tail = {} if fault.stderr_tail is None else {"stderr_tail": fault.stderr_tail}
+            log.warning(event, **{**fault.extra, **tail, **_labels(instance), "reason": fault.message})
         self._record(AuditRow("instance", "error" if fault else "ok", profile_id=profile, code=event))
 
     def _view(self, instance: Instance) -> InstanceView:

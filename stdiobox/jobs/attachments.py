@@ -149,7 +149,7 @@ class Attachments:
     def _describe(self, job: Job) -> dict[str, Any]:
         paths = {name: str(self.runtime.job_socket(job.order.job_id, name)) for name in self.services}
         endpoints = {
-            name: {"socket": paths[name], **(self.site.grant(job, each) if each.kind == "remote" else {})}
+            name: {"socket": paths[name], **(self.site.grant(job, each) if each.kind.endpoint else {})}
             for name, each in self.services.items()
         }
         tools = [name for each in self.services.values() for name in each.calls.catalog.tools]

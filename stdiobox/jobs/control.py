@@ -14,13 +14,13 @@ import trio
 from stdiobox import __version__, logs
 from stdiobox.jobs.attachments import OPERATOR, Attachments
 from stdiobox.jobs.job import AttachRequest
-from stdiobox.jobs.line_socket import LineSocket, accept
+from stdiobox.jobs.line_socket import LineSocket
 from stdiobox.jobs.services import Report, Service, verdict
-from stdiobox.kinds.cli.errors import REFUSED
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import AuditRow
 from stdiobox.wire import jsonrpc
-from stdiobox.wire.jsonrpc import RpcError
+from stdiobox.wire.accept import serve_at_most
+from stdiobox.wire.jsonrpc import REFUSED, RpcError
 from stdiobox.wire.lines import Overlong
 
 MAX_REQUEST_BYTES = 256 * 1024
@@ -52,18 +52,11 @@ class Control:
     at_exit: ExitStack
 
     async def serve(self, listener: socket.socket) -> None:
-        room = trio.Semaphore(CONNECTIONS_AT_ONCE)
-
         async def converse(connection: socket.socket) -> None:
-            with connection:
-                peer = LineSocket(connection, MAX_REQUEST_BYTES, IDLE_SECONDS)
-                await peer.read(partial(self._answer, peer, connection))
-            room.release()
+            peer = LineSocket(connection, MAX_REQUEST_BYTES, IDLE_SECONDS)
+            await peer.read(partial(self._answer, peer, connection))
 
-        async with trio.open_nursery() as connections:
-            while True:
-                await room.acquire()
-                connections.start_soon(converse, await accept(listener))
+        await serve_at_most(CONNECTIONS_AT_ONCE, listener, converse)
 
     async def _answer(self, peer: LineSocket, connection: socket.socket, line: bytes | Overlong) -> None:
         message = jsonrpc.Message()
@@ -114,7 +107,7 @@ class Control:
         return await self._check(which, self._choose(which), reenroll=False)
 
     async def _reenroll(self, which: _Which) -> Report:
-        services = [service for service in self._choose(which) if service.kind == "cli"]
+        services = [service for service in self._choose(which) if service.kind.has_login]
         if not services:
             hint = "To replace a token, use `credsctl profile import`."
             raise invalid("Only a held CLI has a login, and none was named.", hint)

@@ -6,20 +6,21 @@ from functools import partial
 
 import trio
 
-from stdiobox.egress import placeholders, relay
-from stdiobox.egress.addresses import UrlRefused, parse_url
-from stdiobox.egress.fetch import auth_header
-from stdiobox.egress.policy import Blocked, address, refused
-from stdiobox.egress.replies import Reply, vendor_failed
+from stdiobox.accounts.router import tool_refusal
+from stdiobox.calls import Call, CallRecord, for_callers
+from stdiobox.egress import client, credentials, relay
+from stdiobox.egress.addresses import Blocked, UrlRefused, parse_url, refused, vendor_failed
+from stdiobox.egress.credentials import auth_header
+from stdiobox.egress.policy import address
+from stdiobox.egress.replies import Reply
 from stdiobox.egress.shield import Shield
+from stdiobox.front import mcp
 from stdiobox.jobs import message_filter
 from stdiobox.jobs.job import Job
 from stdiobox.jobs.message_filter import Outgoing
 from stdiobox.jobs.services import Service
 from stdiobox.provider.account import Account
-from stdiobox.provider.catalog import Tool
-from stdiobox.provider.descriptor import RemoteServer
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Failure, Refusal
 from stdiobox.settings import Settings
 from stdiobox.wire import eras, jsonrpc, sse
 from stdiobox.wire.eras import Request
@@ -36,10 +37,10 @@ class Forwarder:
     """One attachment's way to one remote provider. It speaks in the vendor's own names for tools."""
 
     def __init__(self, job: Job, service: Service, shield: Shield, settings: Settings) -> None:
-        assert isinstance(service.calls.provider.server, RemoteServer)
+        assert service.kind.endpoint is not None
         self.job = job
-        self.placeholder = placeholders.mint()
-        self._server = service.calls.provider.server
+        self.placeholder = credentials.mint()
+        self._server = service.kind.endpoint
         self._calls = service.calls
         self._shield = shield
         self._settings = settings
@@ -73,35 +74,38 @@ class Forwarder:
         )
         attempt = _Attempt()
         with exchange.cancel_on_hangup():
-            perform = partial(self._perform, exchange, outgoing, attempt)
-            result = await self._calls.run(self.job.call(request, tool, arguments, None), perform)
+            call = Call(
+                await self.job.identify(request.method, tool), request.method, tool, arguments, request.meta
+            )
+            outcome = await self._calls.run(call, partial(self._perform, exchange, outgoing, attempt))
         if attempt.blocked:
             raise attempt.blocked
         if not attempt.relayed:
-            reply = jsonrpc.response(request.id, eras.tool_result(request.era, result))
+            reply = mcp.render(request, outcome)
             await (
                 exchange.end(sse.encode(reply)) if exchange.streaming else exchange.reply(200, reply, JSON)
             )
 
     async def _perform(
-        self, exchange: Exchange, outgoing: Outgoing, attempt: "_Attempt", account: Account, _: Tool
+        self, exchange: Exchange, outgoing: Outgoing, attempt: "_Attempt", call: Call, record: CallRecord
     ) -> bytes:
+        account, _ = await self._calls.permit(call, record)
         seconds = self._settings.call_timeout_seconds
         try:
             with trio.fail_after(seconds):
                 answer = await self._forward(exchange, outgoing, account)
         except trio.TooSlowError:
             message = f"The vendor did not answer within {seconds} seconds."
-            raise Refusal("upstream_timeout", message, "The call may have run.") from None
+            raise Failure("upstream_timeout", message, "The call may have run.") from None
         except Blocked as blocked:
             attempt.blocked = blocked
-            raise Refusal("upstream_error", blocked.reason, reason=blocked.code) from None
+            raise Failure("upstream_error", blocked.reason, reason=blocked.code) from None
         except PeerGone:
             attempt.blocked = PeerGone()
-            raise Refusal("upstream_error", "The job hung up.", reason="job_hung_up") from None
+            raise Failure("upstream_error", "The job hung up.", reason="job_hung_up") from None
         attempt.relayed = True
         if answer is None or not answer.result or jsonrpc.members(answer.result) is None:
-            raise Refusal("upstream_error", "The vendor gave no result.")
+            raise Failure("upstream_error", "The vendor gave no result.")
         return bytes(answer.result)
 
     async def _forward(
@@ -109,7 +113,7 @@ class Forwarder:
     ) -> jsonrpc.Message | None:
         """Pass the reply on, and return the answer to the job's request if it had one."""
         try:
-            url = parse_url(address(self._server.url, account.values()))
+            url = parse_url(address(self._server.url, account.revealed()))
         except UrlRefused as refusal:
             raise refused(str(refusal)) from None
         way = await self._relay_for(account)
@@ -117,7 +121,7 @@ class Forwarder:
         headers = [*message_filter.to_vendor(exchange.headers), (name.encode(), value.encode())]
         if outgoing.body:
             headers.append((b"content-type", b"application/json"))
-        request = relay.Request(
+        request = client.Request(
             exchange.method.encode(), url.origin, url.target.encode(), headers, outgoing.body
         )
         try:
@@ -157,11 +161,12 @@ class Forwarder:
         return None
 
     def _usable(self, account: Account) -> set[str]:
-        return {
-            own
-            for own, published in self._published.items()
-            if self.job.order.gives(published) and account.variant.allows(own)
-        }
+        provider, tools, given = (
+            self._calls.provider,
+            self._calls.catalog.tools.values(),
+            self.job.order.tools,
+        )
+        return {tool.child_name for tool in tools if not tool_refusal(provider, tool, given, account)}
 
     async def _relay_for(self, account: Account) -> relay.Relay:
         """Connections to the vendor are kept until the job's account changes."""
@@ -209,8 +214,8 @@ class PlaceholderSite:
         except RpcError as error:
             await exchange.reply(400, jsonrpc.error_response(jsonrpc.NULL, error), JSON)
         except Refusal as refusal:
-            status = 503 if refusal.code.startswith("store_") else 403
-            await _refuse(exchange, Blocked(status, refusal.code, f"{refusal.message} {refusal.hint}"))
+            status, told = 503 if refusal.code.startswith("store_") else 403, for_callers(refusal)
+            await _refuse(exchange, Blocked(status, refusal.code, f"{told.message} {told.hint}"))
         except Blocked as blocked:
             await _refuse(exchange, blocked)
 

@@ -18,14 +18,11 @@ from msgspec import Meta
 
 from stdiobox import stamps
 from stdiobox.accounts.routing import Caller
-from stdiobox.calls import Call
-from stdiobox.instances.mcp_client import Progress
+from stdiobox.calls import Identity
 from stdiobox.kinds.cli.calls import JobRoot
-from stdiobox.kinds.cli.errors import REFUSED
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.settings import YEAR_SECONDS
-from stdiobox.wire.eras import Request
-from stdiobox.wire.jsonrpc import RpcError
+from stdiobox.wire.jsonrpc import REFUSED, RpcError
 
 DEFAULT_SUBJECT = "svc:job"
 DEFAULT_TTL_SECONDS = 2 * 3600
@@ -34,11 +31,6 @@ MAX_LIST_ITEMS = 256
 
 _JOB_ID = re.compile(r"[a-z0-9_-]{1,64}")
 _Names = Annotated[tuple[str, ...], Meta(max_length=MAX_LIST_ITEMS)]
-
-
-def caller_for(subject: str = DEFAULT_SUBJECT, roles: tuple[str, ...] = ()) -> Caller:
-    sub = subject.lower().removeprefix("user:")
-    return Caller(sub, "service" if sub.startswith("svc:") else "human", roles, "enforce")
 
 
 @dataclass(frozen=True)
@@ -65,13 +57,11 @@ class AttachRequest:
         # Such a subject would match no binding and so fall through to the default account.
         if self.subject.lower().startswith("role:"):
             raise invalid("--as takes a person or a service, not a role.", "Use --role NAME.")
+        Caller.parse(self.subject, self.roles)
 
     @property
     def caller(self) -> Caller:
-        return caller_for(self.subject, tuple(role.removeprefix("role:") for role in self.roles))
-
-    def gives(self, tool: str) -> bool:
-        return not self.tools or any(matching([tool], pattern) for pattern in self.tools)
+        return Caller.parse(self.subject, self.roles)
 
     def doubts(self, root: Path, tools: list[str]) -> Iterator[str]:
         """What is allowed, but probably not meant."""
@@ -138,21 +128,10 @@ class Job:
     def visits(self) -> int:
         return len(self._visits)
 
-    def call(self, request: Request, tool: str, arguments: bytes | None, progress: Progress | None) -> Call:
-        """Raises RpcError once the job takes no more calls."""
+    async def identify(self, method: str, target: str) -> Identity:
         if self._winding_down:
             raise refused("shutting_down", "The daemon is stopping. This call did not run.")
-        return Call(
-            self.caller,
-            tool,
-            arguments,
-            request.meta,
-            progress=progress,
-            era=request.era,
-            job=self.order.job_id,
-            tool_patterns=self.order.tools,
-            job_root=self.root,
-        )
+        return Identity(self.caller, None, self.order.job_id, self.order.tools, self.root)
 
     @contextmanager
     def calling(self) -> Iterator[None]:

@@ -8,31 +8,11 @@ from contextlib import contextmanager, suppress
 
 import trio
 
-from stdiobox import logs
+from stdiobox.wire.direct import Outbox
 from stdiobox.wire.jsonrpc import as_line
 from stdiobox.wire.lines import LineFramer, Overlong
 
 READ_BYTES = 64 * 1024
-# How far a reader may fall behind before `offer` drops lines.
-MAX_OFFERED_BYTES = 256 * 1024
-ACCEPT_RETRY_SECONDS = 0.5
-
-log = logs.get("jobs")
-
-
-async def accept(listener: socket.socket) -> socket.socket:
-    while True:
-        await trio.lowlevel.wait_readable(listener)
-        try:
-            connection, _ = listener.accept()
-        except (BlockingIOError, ConnectionAbortedError):
-            continue
-        except OSError as error:
-            log.warning("accept_failed", reason=error.strerror, hint="Raise the limit of open files.")
-            await trio.sleep(ACCEPT_RETRY_SECONDS)
-        else:
-            connection.setblocking(False)
-            return connection
 
 
 class LineSocket:
@@ -42,13 +22,12 @@ class LineSocket:
         self.max_line_bytes = max_line_bytes
         self._socket = sock
         self._idle_seconds = idle_seconds
-        self._unsent = bytearray()
-        self._flushing = trio.Lock()
+        self._outbox = Outbox(sock.fileno())
         self._busy = 0
         self._idle_at = trio.current_time() + idle_seconds
         self._waiting = trio.CancelScope()
 
-    async def read(self, take: Callable[[bytes | Overlong], Awaitable[None]]) -> None:
+    async def read(self, take: Callable[[bytes | Overlong], Awaitable[object]]) -> None:
         """Pass on each line until the peer stops writing or has been idle. Half a line is no activity."""
         framer, timed_out = LineFramer(self.max_line_bytes), False
         while True:
@@ -90,36 +69,24 @@ class LineSocket:
 
     async def send(self, message: bytes) -> None:
         """A peer that takes nothing for the idle time is cut off."""
-        self._write(as_line(message))
-        if not self._unsent:
-            return
-        async with self._flushing:
-            while self._unsent:
-                with trio.move_on_after(self._idle_seconds) as stalled:
-                    await trio.lowlevel.wait_writable(self._socket)
-                if stalled.cancelled_caught:
-                    self._shut(socket.SHUT_RDWR)
-                self._write(b"")
+        self._outbox.put(as_line(message))
+        while self._outbox.unsent_bytes:
+            try:
+                await self._outbox.flush(self._idle_seconds)
+            except trio.TooSlowError:
+                self._shut(socket.SHUT_RDWR)
+                self._outbox.put(b"")
 
     def send_or_drop(self, message: bytes) -> None:
         """Send a line that the peer can do without. Never waits."""
-        if len(self._unsent) <= MAX_OFFERED_BYTES:
-            self._write(as_line(message))
+        if not self._outbox.is_behind:
+            self._outbox.put(as_line(message))
 
     async def _wait_readable(self) -> bool:
         self._waiting = trio.CancelScope(deadline=math.inf if self._busy else self._idle_at)
         with self._waiting:
             await trio.lowlevel.wait_readable(self._socket)
         return not self._waiting.cancel_called
-
-    def _write(self, data: bytes) -> None:
-        self._unsent += data
-        try:
-            del self._unsent[: self._socket.send(self._unsent)]
-        except BlockingIOError:
-            pass
-        except OSError:
-            self._unsent = bytearray()
 
     def _shut(self, how: int) -> None:
         with suppress(OSError):

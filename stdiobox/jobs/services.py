@@ -8,24 +8,20 @@ from typing import Any
 import trio
 
 from stdiobox import stamps
-from stdiobox.accounts.router import needs_reentry, open_account
-from stdiobox.calls import CallPath
+from stdiobox.accounts.router import needs_reentry, open_account, tool_refusal
+from stdiobox.accounts.routing import Caller
+from stdiobox.calls import Call, CallPath, Outcome
+from stdiobox.front.mcp import Offering
 from stdiobox.instances.mcp_client import ToolCall
-from stdiobox.jobs.job import AttachRequest, caller_for
-from stdiobox.kinds.cli.errors import refusal_in
-from stdiobox.kinds.cli.session import locate
+from stdiobox.jobs.job import DEFAULT_SUBJECT, AttachRequest
+from stdiobox.kinds.base import Kind
 from stdiobox.processes.children import Spawner
-from stdiobox.provider import held
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import RemoteServer, StdioServer
-from stdiobox.provider.held import CliServer
 from stdiobox.refusals import Refusal
 from stdiobox.store.store import Store
-from stdiobox.wire.eras import Listings
 
 CHECKS_AT_ONCE = 4
 
-_KINDS = {StdioServer: "stdio", RemoteServer: "remote", CliServer: "cli"}
 _STARTING = Refusal("provider_starting", "It has not finished starting.", "`holderctl health` waits for it.")
 
 Report = dict[str, Any]
@@ -48,34 +44,41 @@ class Service:
         return self.calls.provider.name
 
     @property
-    def kind(self) -> str:
-        return _KINDS[type(self.calls.provider.server)]
+    def kind(self) -> Kind:
+        return self.calls.kind
 
     @cached_property
     def tools(self) -> list[Mapping[str, Any]]:
-        """The published tools. A job names its files by path, where the door's callers send them inline."""
-        server, tools = self.calls.provider.server, self.calls.catalog.tools.values()
-        if not isinstance(server, CliServer):
-            return [tool.definition for tool in tools]
-        schemas = {each.name: held.input_schema(each, paths=True) for each in server.operations}
-        return [{**tool.definition, "inputSchema": schemas[tool.child_name]} for tool in tools]
+        return [self.kind.job_definition(tool) for tool in self.calls.catalog.tools.values()]
 
-    def answers(self, order: AttachRequest) -> Listings:
+    def offering(self, order: AttachRequest) -> Offering:
         if not order.tools:
-            return self._all_answers
-        return Listings(tool for tool in self.tools if order.gives(tool["name"]))
+            return self._whole_offering
+        provider, tools = self.calls.provider, self.calls.catalog.tools
+        given = [each for each in self.tools if not tool_refusal(provider, tools[each["name"]], order.tools)]
+        return Offering(given, self._run, self.calls.counters)
 
     @cached_property
-    def _all_answers(self) -> Listings:
-        return Listings(self.tools)
+    def _whole_offering(self) -> Offering:
+        return Offering(self.tools, self._run, self.calls.counters)
+
+    async def _run(self, call: Call) -> Outcome:
+        outcome, is_published = await self.calls.run(call), call.target in self.calls.catalog.tools
+        if isinstance(outcome, Refusal) and (
+            error := self.kind.job_error(outcome, is_published=is_published)
+        ):
+            raise error
+        return outcome
 
     async def start(self) -> Refusal | None:
         """Install the server, and try the account that a job gets by default. Having none is no fault."""
         fault = None
         try:
             await self._prepare()
-            route = await self.calls.router.route(caller_for(), await self.calls.replay_guard.revision())
-            await self._try(route.account, held.HEALTH_TOOL)
+            route = await self.calls.router.route(
+                Caller.parse(DEFAULT_SUBJECT), await self.calls.replay_guard.revision()
+            )
+            await self._try(route.account, False)
         except Refusal as refusal:
             fault = refusal
         self._remember(verdict(fault))
@@ -88,7 +91,7 @@ class Service:
             profiles = [profile] if profile else await self.store.run(self._bound_profiles)
         except Refusal as refusal:
             return self._remember(verdict(refusal))
-        accounts = await self._check_each(profiles, held.REENROLL_TOOL if reenroll else held.HEALTH_TOOL)
+        accounts = await self._check_each(profiles, reenroll)
         report = {"healthy": all(each["healthy"] for each in accounts.values()), "accounts": accounts}
         return report if profile else self._remember(report)
 
@@ -96,13 +99,12 @@ class Service:
         supervisor = self.calls.supervisor
         views = {profile: supervisor.view(profile) for profile in sorted(supervisor.profiles())}
         instances = {profile: asdict(view) for profile, view in views.items() if view}
-        return {"kind": self.kind, "tools": len(self.tools), **self.last_check, "instances": instances}
+        return {"kind": self.kind.name, "tools": len(self.tools), **self.last_check, "instances": instances}
 
     async def _prepare(self) -> None:
         """What can fail with no account at all."""
         await self.spawner.prepare(self.name)
-        if isinstance(server := self.calls.provider.server, CliServer):
-            locate(server)
+        self.kind.check_host()
 
     def _remember(self, report: Report) -> Report:
         self.last_check = {**report, "checked_at": stamps.now()}
@@ -126,14 +128,14 @@ class Service:
                 raise needs_reentry(profile_id)
             return account
 
-    async def _check_each(self, profiles: Iterable[str], tool: str) -> dict[str, Report]:
+    async def _check_each(self, profiles: Iterable[str], reenroll: bool) -> dict[str, Report]:
         reports: dict[str, Report] = {profile: {} for profile in profiles}
         waiting = iter(list(reports))
 
         async def work() -> None:
             for profile in waiting:
                 try:
-                    await self._try(await self.store.run(self._account, profile), tool)
+                    await self._try(await self.store.run(self._account, profile), reenroll)
                     reports[profile] = verdict(None)
                 except Refusal as refusal:
                     reports[profile] = verdict(refusal)
@@ -143,9 +145,7 @@ class Service:
                 workers.start_soon(work)
         return reports
 
-    async def _try(self, account: Account, tool: str) -> None:
-        await self.calls.supervisor.probe(account)
-        if isinstance(self.calls.provider.server, CliServer):
-            result = await self.calls.supervisor.call(account, ToolCall(tool, None))
-            if refusal := refusal_in(result):
-                raise refusal
+    async def _try(self, account: Account, reenroll: bool) -> None:
+        supervisor = self.calls.supervisor
+        await supervisor.probe(account)
+        await self.kind.check_login(lambda *call: supervisor.call(account, ToolCall(*call)), renew=reenroll)

@@ -1,1 +1,21 @@
-""""""
+"""All that differs between a stdio server, a remote server and a held CLI."""
+
+from stdiobox.kinds.base import Kind
+from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
+from stdiobox.settings import Settings
+
+
+def kind_of(provider: Provider, settings: Settings) -> Kind:
+    """Only the kinds in use are loaded."""
+    match server := provider.server:
+        case StdioServer():
+            from stdiobox.kinds.stdio import Stdio
+
+            return Stdio(provider, settings, server)
+        case RemoteServer():
+            from stdiobox.kinds.remote import Remote
+
+            return Remote(provider, settings, server)
+    from stdiobox.kinds.cli.kind import HeldCli
+
+    return HeldCli(provider, settings, server)

@@ -143,7 +143,7 @@ class StopSequence:
             scope.deadline = min(scope.deadline, trio.current_time() + HURRIED_GRACE_SECONDS)
 
     @asynccontextmanager
-    async def attend(self, process: Process, slot: Slot, launch: ChildLaunch) -> AsyncIterator[Child]:
+    async def own(self, process: Process, slot: Slot, launch: ChildLaunch) -> AsyncIterator[Child]:
         child = Child(process)
         listeners = process.fds[3:]
         try:

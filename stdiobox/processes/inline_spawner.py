@@ -72,7 +72,7 @@ class InlineSpawner:
             raise cannot_start(str(error)) from None
         except OSError as error:
             raise cannot_start(f"{seat.home}: {error.strerror}") from None
-        async with self._ladder.attend(process, slot, launch) as child:
+        async with self._ladder.own(process, slot, launch) as child:
             yield child
 
     def hurry(self) -> None:

@@ -61,7 +61,7 @@ def check_reach(uid: int, paths: Iterable[Path]) -> None:
     if os.geteuid() != 0:
         raise NoIsolation("the box was not started as root, so it cannot give each child a uid of its own")
     try:
-        barred = run(uid, lambda: next((str(path) for path in paths if not _can_use(path)), None))
+        barred = run_as(uid, lambda: next((str(path) for path in paths if not _can_use(path)), None))
     except Refusal:
         raise NoIsolation(
             f"the box cannot become uid {uid}; it needs the capabilities SETUID and SETGID"
@@ -121,7 +121,7 @@ def _give_entry(name: str, parent: int | None, uid: int) -> None:
         os.chown(name, uid, uid, dir_fd=parent, follow_symlinks=False)
 
 
-def run(uid: int, work: Callable[[], Any]) -> Any:
+def run_as(uid: int, work: Callable[[], Any]) -> Any:
     """What `work` returns must be JSON. A Refusal that it raises is raised here."""
     read_end, write_end = os.pipe()
 

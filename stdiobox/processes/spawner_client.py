@@ -96,7 +96,7 @@ class SpawnerClient:
                 await process.hear("pid")
             if len(process.fds) != 3 + confined:
                 raise await process.give_up(slot)
-            async with self._ladder.attend(process, slot, launch) as child:
+            async with self._ladder.own(process, slot, launch) as child:
                 yield child
 
     def hurry(self) -> None:

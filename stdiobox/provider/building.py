@@ -136,4 +136,4 @@ def _swap_rule(raw: Raw) -> SwapRule:
 
 def _remote_egress(server: RemoteServer) -> Egress:
     header = server.auth.header if isinstance(server.auth, HeaderAuth) else SwapRule.header
-    return Egress(swap=(SwapRule(server.auth.field, server.url.partition("?")[0], header),))
+    return Egress(swap=(SwapRule(server.auth.field, server.url.partition("?")[0], header),), always=True)

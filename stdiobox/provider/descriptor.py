@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -158,6 +158,8 @@ class Egress:
     hosts: tuple[str, ...] = ()
     swap: tuple[SwapRule, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    # The child knows no way out but the proxy, so it has one also where BOX_SHIELD is off.
+    always: bool = False
 
 
 @dataclass(frozen=True)
@@ -175,6 +177,34 @@ class Provider:
 
     def variant(self, name: str) -> Variant | None:
         return next((each for each in self.variants if each.name == name), None)
+
+    @property
+    def command(self) -> str | None:
+        return self.server.command if isinstance(self.server, StdioServer) else None
+
+    def for_discovery(self) -> Provider:
+        """With those variables of `discovery.env` that are no field."""
+        if not isinstance(self.server, StdioServer):
+            return self
+        fields = {each.name for each in self.fields}
+        others = {name: value for name, value in self.discovery.env.items() if name not in fields}
+        return replace(self, server=replace(self.server, static_env={**self.server.static_env, **others}))
+
+    def steering_fields(self, variant: Variant) -> list[str]:
+        """The non-secret fields that have a say in where the secrets go."""
+        checks = [each for each in variant.checks if isinstance(each, HttpCheck)]
+        templates = [template for each in checks for template in (each.url, *each.headers.values())]
+        if egress := self.egress:
+            templates += [*egress.hosts, *egress.env.values(), *(rule.to for rule in egress.swap)]
+        if isinstance(self.server, RemoteServer):
+            templates.append(self.server.url)
+        elif not isinstance(self.server, StdioServer):
+            # A held CLI logs in with its fields, and nothing tells which of them names the server.
+            return [each.name for each in variant.public_fields]
+        named = {name for template in templates for name in references(template)}
+        return [
+            each.name for each in variant.public_fields if each.type is FieldType.URL or each.name in named
+        ]
 
 
 def references(template: str) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stdiobox.provider import shipped
-from stdiobox.provider.descriptor import Provider, StdioServer
+from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import ProviderError, load_provider
 from stdiobox.settings import DOOR, PACKAGES_DIR, ConfigError, Settings, load
 
@@ -17,7 +17,7 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
         where = {name: environ.get(name, "") for name in ("BOX_PROVIDER", "BOX_PROVIDER_DIR")}
         commandless = False
         with suppress(ConfigError):
-            commandless = not isinstance(load_provider(provider_dir(load(where))).server, StdioServer)
+            commandless = load_provider(provider_dir(load(where))).command is None
         if commandless:
             return load(environ, [name for name in DOOR if name != "BOX_COMMAND"])
     return load(environ, DOOR)

@@ -14,7 +14,7 @@ from stdiobox.store import retention
 from stdiobox.store.audit import StoredRow
 from stdiobox.store.records import AuditRow
 from stdiobox.store.replay import SpentId
-from stdiobox.store.sql import unavailable
+from stdiobox.store.sql import Outage, unavailable
 from stdiobox.store.store import Store
 from stdiobox.tasks import background
 
@@ -55,6 +55,10 @@ class AuditWriter:
             self._queued.set()
         else:
             self._log_unwritten(row)
+        self.announce(row)
+
+    def announce(self, row: AuditRow) -> None:
+        """Tell the metrics and the watchers of a row."""
         for observe in self.observers:
             observe(row)
 
@@ -72,7 +76,8 @@ class AuditWriter:
         if not self.has_room:
             raise unavailable(
                 f"{ADMIT_ROWS} audit rows are waiting to be written, and no call runs without its row",
-                self._fault.hint if self._fault else "Try again shortly.",
+                "Try again shortly. The box's log says what holds them up.",
+                Outage,
             )
 
     async def flush(self) -> None:

@@ -6,6 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import trio
+
+from stdiobox import logs
+from stdiobox.refusals import Refusal
 from stdiobox.store.sql import Sql
 
 # 96 bits: with ten million remembered, a fresh id is mistaken for one of them once in 10**21 calls.
@@ -13,6 +17,8 @@ DIGEST_BYTES = 12
 SHARDS = 4096
 END_OF_TIME = 2**53
 PAGE_ROWS = 5000
+# The door's assertions last 240 s, and 30 s of clock skew are allowed.
+USUAL_MEMORY_SECONDS = 270
 
 
 def digest_of(jti: str) -> bytes:
@@ -107,3 +113,39 @@ class SpentIds:
         )
         statement = f"DELETE FROM spent_ids WHERE expires_at < ? AND (expires_at, digest) IN ({oldest})"
         return self._sql.run(statement, before, before) == PAGE_ROWS
+
+
+class Room:
+    """A full memory refuses valid callers with no audit row, so the log says it, once for each spell."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._quiet_until = -math.inf
+
+    def check(self, remembered: int) -> None:
+        if remembered >= self._limit:
+            if trio.current_time() >= self._quiet_until:
+                logs.get("store").error(
+                    "replay_memory_full", limit=self._limit, hint="Raise BOX_REPLAY_MAX_ENTRIES."
+                )
+            self._quiet_until = trio.current_time() + USUAL_MEMORY_SECONDS
+            raise memory_full(self._limit)
+
+
+def replayed() -> Refusal:
+    return Refusal(
+        "identity_rejected",
+        "The identity assertion was already used: each jti pays for one call, and this is a replay.",
+        "The door signs a new assertion for every call. If a proxy sent this request twice, "
+        "the first may have run.",
+    )
+
+
+def memory_full(limit: int) -> Refusal:
+    return Refusal(
+        "identity_rejected",
+        f"The replay memory is full: it holds {limit} assertions, which is {limit // USUAL_MEMORY_SECONDS} "
+        f"calls a second when each is remembered for {USUAL_MEMORY_SECONDS} s.",
+        "Try again shortly. An administrator can raise BOX_REPLAY_MAX_ENTRIES.",
+        retryable=True,
+    )

@@ -1,9 +1,9 @@
 """What every call needs from the store before it may run: its assertion spent, and the revision."""
 
-import contextlib
 import sqlite3
 import time
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Protocol
 
 import trio
@@ -11,7 +11,7 @@ import trio
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.store.audit_writer import AuditWriter
-from stdiobox.store.replay import ReplayMemory, SpentId, digest_of, last_second
+from stdiobox.store.replay import ReplayMemory, Room, SpentId, digest_of, last_second, replayed
 from stdiobox.store.sql import SqlConnection
 from stdiobox.store.sqlite import Sqlite
 from stdiobox.store.store import Store
@@ -19,8 +19,6 @@ from stdiobox.tasks import background
 
 TEND_EVERY_SECONDS = 1
 EXPIRED_AT_ONCE = 200
-# The door's assertions last 240 s, and 30 s of clock skew are allowed.
-USUAL_MEMORY_SECONDS = 270
 
 
 class ReplayGuard(Protocol):
@@ -50,22 +48,6 @@ class ReplayGuard(Protocol):
         """The background work; it never returns."""
 
 
-@contextlib.asynccontextmanager
-async def open_replay_guard(
-    store: Store, audit_writer: AuditWriter, settings: Settings
-) -> AsyncIterator[ReplayGuard]:
-    replay_guard: ReplayGuard
-    if isinstance(store.database, Sqlite):
-        replay_guard = MemoryReplayGuard(store, audit_writer, settings.replay_max_entries)
-    else:
-        from stdiobox.store.replay_postgres import PostgresReplayGuard
-
-        replay_guard = PostgresReplayGuard(store, audit_writer, settings.replay_max_entries)
-    await store.run(replay_guard.recall)
-    async with background(replay_guard.run):
-        yield replay_guard
-
-
 class MemoryReplayGuard:
     away = False
 
@@ -73,6 +55,7 @@ class MemoryReplayGuard:
         self._store = store
         self._audit_writer = audit_writer
         self._limit = limit
+        self._room = Room(limit)
         self._memory = ReplayMemory()
         self._reader: SqlConnection | None = None
 
@@ -86,8 +69,7 @@ class MemoryReplayGuard:
             raise replayed()
         if len(self._memory) >= self._limit:
             self._memory.expire(time.time(), EXPIRED_AT_ONCE)
-            if len(self._memory) >= self._limit:
-                raise memory_full(self._limit)
+        self._room.check(len(self._memory))
         self._audit_writer.check_room()
         revision = self._read_revision()
         until = last_second(expires_at)
@@ -142,20 +124,17 @@ class MemoryReplayGuard:
             self._reader = None
 
 
-def replayed() -> Refusal:
-    return Refusal(
-        "identity_rejected",
-        "The identity assertion was already used: each jti pays for one call, and this is a replay.",
-        "The door signs a new assertion for every call. If a proxy sent this request twice, "
-        "the first may have run.",
-    )
+@asynccontextmanager
+async def open_replay_guard(
+    store: Store, audit_writer: AuditWriter, settings: Settings
+) -> AsyncIterator[ReplayGuard]:
+    replay_guard: ReplayGuard
+    if isinstance(store.database, Sqlite):
+        replay_guard = MemoryReplayGuard(store, audit_writer, settings.replay_max_entries)
+    else:
+        from stdiobox.store.replay_postgres import PostgresReplayGuard
 
-
-def memory_full(limit: int) -> Refusal:
-    return Refusal(
-        "identity_rejected",
-        f"The replay memory is full: it holds {limit} assertions, which is {limit // USUAL_MEMORY_SECONDS} "
-        f"calls a second when each is remembered for {USUAL_MEMORY_SECONDS} s.",
-        "Try again shortly. An administrator can raise BOX_REPLAY_MAX_ENTRIES.",
-        retryable=True,
-    )
+        replay_guard = PostgresReplayGuard(store, audit_writer, settings.replay_max_entries)
+    await store.run(replay_guard.recall)
+    async with background(replay_guard.run):
+        yield replay_guard

@@ -16,11 +16,11 @@ from psycopg.pq.abc import PGconn, PGresult
 
 from stdiobox import logs
 from stdiobox.refusals import Refusal
-from stdiobox.store import replay_guard
+from stdiobox.store import replay
 from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.postgres import PATIENCE_SECONDS, Postgres, PostgresConnection, no_answer
 from stdiobox.store.replay import digest_of, last_second
-from stdiobox.store.sql import unavailable
+from stdiobox.store.sql import Outage, unavailable
 from stdiobox.store.store import Store
 from stdiobox.tasks import background
 
@@ -120,6 +120,7 @@ class PostgresReplayGuard:
         self._store = store
         self._audit_writer = audit_writer
         self._limit = limit
+        self._room = replay.Room(limit)
         self._next = ClaimBatch()
         self._claims = Claims(store)
         self.away = False
@@ -128,11 +129,10 @@ class PostgresReplayGuard:
 
     async def spend(self, jti: str, expires_at: float) -> int:
         self._audit_writer.check_room()
-        if self.remembered >= self._limit:
-            raise replay_guard.memory_full(self._limit)
+        self._room.check(self.remembered)
         batch, digest = self._next, digest_of(jti).hex()
         if digest in batch.wanted:
-            raise replay_guard.replayed()
+            raise replay.replayed()
         batch.wanted[digest] = last_second(expires_at)
         try:
             revision = await self._travel(batch)
@@ -140,7 +140,7 @@ class PostgresReplayGuard:
             # A caller who gives up before the trip leaves has spent nothing, and takes no memory.
             del batch.wanted[digest]
         if digest not in batch.claimed:
-            raise replay_guard.replayed()
+            raise replay.replayed()
         return revision
 
     async def revision(self) -> int:
@@ -177,6 +177,7 @@ class PostgresReplayGuard:
             raise unavailable(
                 "the database cannot be reached, so the call was not run",
                 "Try again shortly; the box reconnects by itself.",
+                Outage,
             )
         return batch.revision
 

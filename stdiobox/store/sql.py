@@ -123,8 +123,12 @@ def to_json(value: Mapping[str, object]) -> str:
     return json.dumps(dict(value), sort_keys=True, separators=(",", ":"), default=str)
 
 
-def unavailable(cause: str, cure: str) -> Refusal:
-    return Refusal("store_unavailable", f"The store is unavailable: {cause}.", cure, retryable=True)
+class Outage(Refusal):
+    """A fault of the store in words that are fit for callers. Any other may name a path, a host or a user."""
+
+
+def unavailable(cause: str, cure: str, kind: type[Refusal] = Refusal) -> Refusal:
+    return kind("store_unavailable", f"The store is unavailable: {cause}.", cure, retryable=True)
 
 
 def storable(value: object) -> object:

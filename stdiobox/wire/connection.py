@@ -1,8 +1,4 @@
-"""One HTTP/1.1 connection of a server, over h11.
-
-The socket is a plain non-blocking one, and Trio is asked only to wait: a read or write that can
-complete at once costs no trip through the scheduler.
-"""
+"""One HTTP/1.1 connection of a server, over h11."""
 
 import socket
 from collections.abc import Iterable
@@ -14,6 +10,8 @@ from http import HTTPStatus
 
 import h11
 import trio
+
+from stdiobox.wire.direct import Hangups, Outbox
 
 MAX_HEAD_BYTES = 64 * 1024
 REQUEST_SECONDS = 30
@@ -59,10 +57,9 @@ class Shared:
 
     closing: bool = False
     body_bytes: int = 0
-    idle: dict[socket.socket, float] = field(default_factory=dict)
+    idle: dict[socket.socket, trio.CancelScope] = field(default_factory=dict)
     stalled: dict[trio.CancelScope, int] = field(default_factory=dict)
-    watched: dict[int, trio.CancelScope] = field(default_factory=dict)
-    watch_wanted: trio.Event = field(default_factory=trio.Event)
+    hangups: Hangups = field(default_factory=Hangups)
 
 
 class Connection:
@@ -70,7 +67,7 @@ class Connection:
         self.sock = sock
         self.shared = shared
         self.h11: h11.Connection
-        self.unsent = bytearray()
+        self.outbox = Outbox(sock.fileno())
         self.stage = Stage.NEW
         self._body_bytes = 0
         self._deadline = 0.0
@@ -138,14 +135,13 @@ class Connection:
             raise PeerGone from None
 
     async def _wait_idle(self, deadline: float) -> None:
-        """Wait for a request's head. The server ends the wait: at the deadline, or when full or closing."""
-        self.shared.idle[self.sock] = deadline
-        try:
-            await trio.lowlevel.wait_readable(self.sock)
-        except trio.ClosedResourceError:
-            raise (_too_slow() if self._received and trio.current_time() >= deadline else PeerGone) from None
-        finally:
-            self.shared.idle.pop(self.sock, None)
+        """Wait for a request's head. A server that is full or closing ends the wait early."""
+        with trio.move_on_at(deadline) as self.shared.idle[self.sock]:
+            try:
+                return await trio.lowlevel.wait_readable(self.sock)
+            finally:
+                self.shared.idle.pop(self.sock, None)
+        raise _too_slow() if self._received and trio.current_time() >= deadline else PeerGone
 
     def hold_body(self, size: int) -> None:
         """Count this much as the present request's body; 0 when the request is over."""
@@ -154,35 +150,22 @@ class Connection:
             raise HttpError(503, "Too many large requests are under way. Try again shortly.")
         self.shared.body_bytes, self._body_bytes = others + size, size
 
-    def write_now(self, data: bytes) -> None:
-        """Write what the socket takes at once, and keep the rest for `flush`."""
-        try:
-            if self.unsent:
-                self.unsent += data
-                del self.unsent[: self.sock.send(self.unsent)]
-            elif (sent := self.sock.send(data)) < len(data):
-                self.unsent += memoryview(data)[sent:]
-        except BlockingIOError:
-            self.unsent = self.unsent or bytearray(data)
-        except OSError:
-            raise PeerGone from None
-
-    async def flush(self) -> None:
-        stalled = self.shared.stalled
-        while stalled and sum(stalled.values()) + len(self.unsent) > MAX_STALLED_BYTES:
-            oldest = next(iter(stalled))
-            oldest.cancel()
-            del stalled[oldest]
-        with trio.move_on_after(REPLY_SECONDS) as scope:
-            stalled[scope] = len(self.unsent)
-            try:
-                while self.unsent:
-                    await trio.lowlevel.wait_writable(self.sock)
-                    self.write_now(b"")
-                return
-            finally:
-                stalled.pop(scope, None)
-        raise PeerGone
+    async def write(self, data: bytes) -> None:
+        outbox, stalled = self.outbox, self.shared.stalled
+        outbox.put(data)
+        if outbox.unsent_bytes:
+            while stalled and sum(stalled.values()) + outbox.unsent_bytes > MAX_STALLED_BYTES:
+                oldest = next(iter(stalled))
+                oldest.cancel()
+                del stalled[oldest]
+            with trio.move_on_after(REPLY_SECONDS) as scope:
+                stalled[scope] = outbox.unsent_bytes
+                try:
+                    await outbox.flush()
+                finally:
+                    stalled.pop(scope, None)
+        if outbox.unsent_bytes or outbox.broken:
+            raise PeerGone
 
     async def reply(
         self, status: int, body: bytes, headers: Headers, *, head_only: bool, last: bool = False
@@ -190,9 +173,7 @@ class Connection:
         close = self._must_close() or last
         head = _whole_head(status, tuple(headers), len(body), close)
         self.stage = Stage.REPLYING
-        self.write_now(head if head_only else head + body)
-        if self.unsent:
-            await self.flush()
+        await self.write(head if head_only else head + body)
         if not close:
             self.stage = Stage.REUSABLE
 
@@ -224,7 +205,7 @@ class Connection:
 
 @lru_cache(maxsize=512)
 def _whole_head(status: int, headers: tuple[tuple[str, str], ...], length: int, close: bool) -> bytes:
-    """h11 checks and writes each distinct head once. Doing that for every reply cost a tenth of a call."""
+    """h11 checks and writes each distinct head once, and not for every reply."""
     writer = h11.Connection(h11.SERVER)
     return writer.send(_response(status, (*headers, ("Content-Length", str(length))), close))
 

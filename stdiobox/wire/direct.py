@@ -1,16 +1,23 @@
-"""A child's pipes. Trio is asked only to wait, which saves two trips through its scheduler a call."""
+"""The one way around Trio's streams: descriptors are read and written at once, and Trio only waits.
+
+That saves a trip through the scheduler for each read and write. docs/performance.md has what it is worth.
+"""
 
 import fcntl
+import math
 import os
+import select
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import trio
 
 READ_BYTES = 256 * 1024
 USUAL_PIPE_BYTES = 64 * 1024
-# Calls are bounded by the instance; this bounds replies to a child that asks and does not read.
-MAX_QUEUED_LINES = 1024
+# What a slow reader may fall behind before what it can do without is dropped.
+MAX_BEHIND_BYTES = 256 * 1024
+HANGUP_POLL_SECONDS = 0.1
 
 
 def descriptor(stream: object) -> int:
@@ -34,40 +41,55 @@ async def receive(fd: int) -> bytes:
 
 
 class Outbox:
-    """Lines for a child's stdin. A line that was begun is always finished before the next."""
+    """Messages for a pipe or a socket. One that was begun is always finished before the next."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._begun = memoryview(b"")
         self._queue: deque[bytes] = deque()
         self._blocked = trio.Event()
+        self._flushing = trio.Lock()
+        self.unsent_bytes = 0
+        # The peer is gone, and all that is put is dropped.
         self.broken = False
 
     @property
-    def full(self) -> bool:
-        return len(self._queue) >= MAX_QUEUED_LINES
+    def waiting(self) -> int:
+        return len(self._queue)
 
-    def put(self, line: bytes) -> None:
-        self._queue.append(line)
-        if not self._blocked.is_set() and not self._write_now():
-            self._blocked.set()
+    @property
+    def is_behind(self) -> bool:
+        return self.unsent_bytes > MAX_BEHIND_BYTES
 
-    def withdraw(self, line: bytes) -> bool:
-        """Take a line back if none of it was written."""
-        if found := line in self._queue:
-            self._queue.remove(line)
+    def put(self, message: bytes) -> None:
+        """Write what the peer takes at once, and keep the rest for `flush`."""
+        self._queue.append(message)
+        self.unsent_bytes += len(message)
+        self._write_now()
+
+    def withdraw(self, message: bytes) -> bool:
+        """Take a message back if none of it was written."""
+        if found := message in self._queue:
+            self._queue.remove(message)
+            self.unsent_bytes -= len(message)
         return found
 
+    async def flush(self, patience_seconds: float = math.inf) -> None:
+        """Raises trio.TooSlowError when the peer takes nothing for that long."""
+        async with self._flushing:
+            while self.unsent_bytes:
+                with trio.fail_after(patience_seconds):
+                    await trio.lowlevel.wait_writable(self._fd)
+                self._write_now()
+
     async def run(self) -> None:
-        """Returns when the child has closed its stdin."""
+        """Flush for writers that do not wait. Returns when the peer is gone."""
         while not self.broken:
             await self._blocked.wait()
-            await trio.lowlevel.wait_writable(self._fd)
-            if self._write_now():
-                self._blocked = trio.Event()
+            self._blocked = trio.Event()
+            await self.flush()
 
-    def _write_now(self) -> bool:
-        """Whether everything is written."""
+    def _write_now(self) -> None:
         try:
             while self._begun or self._queue:
                 data = self._begun or memoryview(self._queue[0])
@@ -75,7 +97,39 @@ class Outbox:
                 if not self._begun:
                     self._queue.popleft()
                 self._begun = data[written:] if written < len(data) else memoryview(b"")
+                self.unsent_bytes -= written
         except OSError as error:
-            self.broken = not isinstance(error, BlockingIOError)
-            return False
-        return True
+            self._blocked.set()
+            if not isinstance(error, BlockingIOError):
+                self.broken, self.unsent_bytes, self._begun = True, 0, memoryview(b"")
+                self._queue.clear()
+
+
+class Hangups:
+    """Looks at all watched sockets at once: Trio cannot wait for a hang-up without reading the input."""
+
+    def __init__(self) -> None:
+        self._watched: dict[int, trio.CancelScope] = {}
+        self._wanted = trio.Event()
+
+    @contextmanager
+    def watch(self, fd: int) -> Iterator[None]:
+        """Cancels the block soon after the peer closes the connection."""
+        with trio.CancelScope() as self._watched[fd]:
+            self._wanted.set()
+            try:
+                yield
+            finally:
+                del self._watched[fd]
+
+    async def run(self) -> None:
+        while True:
+            await self._wanted.wait()
+            await trio.sleep(HANGUP_POLL_SECONDS)
+            poll = select.poll()
+            for fd in self._watched:
+                poll.register(fd, getattr(select, "POLLRDHUP", select.POLLHUP))
+            for fd, _ in poll.poll(0):
+                self._watched[fd].cancel()
+            if not self._watched:
+                self._wanted = trio.Event()

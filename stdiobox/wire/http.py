@@ -5,14 +5,10 @@ from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import h11
-import trio
 
 from stdiobox.wire.connection import Connection, Headers, HttpError, PeerGone
 
 __all__ = ["JSON", "Exchange", "Headers", "HttpError", "PeerGone"]
-
-# What a slow reader may fall behind before `offer` drops chunks.
-MAX_OFFERED_BYTES = 256 * 1024
 
 JSON = (("Content-Type", "application/json"),)
 
@@ -48,7 +44,7 @@ class Exchange:
         if int(self.headers.get("content-length", 0)) > limit:
             raise _too_large(limit)
         if connection.h11.they_are_waiting_for_100_continue:
-            connection.write_now(connection.h11.send(h11.InformationalResponse(status_code=100, headers=[])))
+            connection.outbox.put(connection.h11.send(h11.InformationalResponse(status_code=100, headers=[])))
         body = bytearray()
         while isinstance(event := await connection.next_event(), h11.Data):
             body += event.data
@@ -64,44 +60,32 @@ class Exchange:
     async def begin(self, status: int, headers: Headers) -> None:
         """Start a reply of unknown length, to go on with `send` and `end`."""
         self.streaming = True
-        await self._write(self._connection.stream_head(status, headers))
+        await self._connection.write(self._connection.stream_head(status, headers))
 
     async def send(self, chunk: bytes) -> None:
         if chunk:
-            await self._write(self._connection.h11.send(h11.Data(chunk)))
+            await self._connection.write(self._connection.h11.send(h11.Data(chunk)))
 
     async def end(self, chunk: bytes = b"") -> None:
         last = self._connection.h11.send(h11.Data(chunk)) if chunk else b""
-        await self._write(last + self._connection.stream_end())
+        await self._connection.write(last + self._connection.stream_end())
 
     def send_or_drop(self, chunk: bytes, headers: Headers) -> None:
         """Send a chunk that the peer can do without, beginning a 200 if need be. Never waits or fails."""
         connection = self._connection
-        if len(connection.unsent) > MAX_OFFERED_BYTES:
+        if connection.outbox.is_behind:
             return
         head = b"" if self.streaming else connection.stream_head(200, headers)
         self.streaming = True
-        with suppress(PeerGone):
-            connection.write_now(head + connection.h11.send(h11.Data(chunk)))
+        connection.outbox.put(head + connection.h11.send(h11.Data(chunk)))
 
     @contextmanager
     def cancel_on_hangup(self) -> Iterator[None]:
         """Cancels the block, and raises PeerGone, soon after the peer closes the connection."""
-        shared, fd = self._connection.shared, self._connection.sock.fileno()
-        with trio.CancelScope() as scope:
-            shared.watched[fd] = scope
-            shared.watch_wanted.set()
-            try:
-                yield
-                return
-            finally:
-                del shared.watched[fd]
+        with self._connection.shared.hangups.watch(self._connection.sock.fileno()):
+            yield
+            return
         raise PeerGone
-
-    async def _write(self, data: bytes) -> None:
-        self._connection.write_now(data)
-        if self._connection.unsent:
-            await self._connection.flush()
 
 
 def _too_large(limit: int) -> HttpError:

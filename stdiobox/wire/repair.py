@@ -8,10 +8,7 @@ from stdiobox.wire import jsonrpc
 _HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _HALF_PAIR = re.compile(rb"%b(?!%b)|%b(?<!%b%b)" % (_HIGH, _LOW, _LOW, _HIGH, _LOW))
-# All up to the next NaN or Infinity outside a string. An unterminated string runs to the end.
-_UP_TO_NON_NUMBER = re.compile(
-    rb'((?:"(?:[^"\\]++|\\.)*+"?|(?!NaN|-?Infinity)[^"])*+)(NaN|-?Infinity|\Z)', re.DOTALL
-)
+_NON_NUMBER = re.compile(rb"NaN|-?Infinity")
 
 
 def from_caller(data: bytes) -> bytes:
@@ -33,7 +30,7 @@ def read(line: bytes) -> tuple[jsonrpc.Message, bool]:
         if error.code != jsonrpc.PARSE_ERROR or not line.lstrip().startswith(b"{"):
             raise
     line = _without_half_pairs(line)
-    finite = _UP_TO_NON_NUMBER.sub(lambda found: found[1] + (b"null" if found[2] else b""), line)
+    finite = _without_non_numbers(line)
     return jsonrpc.decode(finite), finite != line
 
 
@@ -42,3 +39,15 @@ def _without_half_pairs(text: bytes) -> bytes:
         return text
     # UTF-8 has no 0xFF, so it can stand in for an escaped backslash, which begins no escape.
     return _HALF_PAIR.sub(rb"\\ufffd", text.replace(b"\\\\", b"\xff")).replace(b"\xff", b"\\\\")
+
+
+def _without_non_numbers(text: bytes) -> bytes:
+    blanked = text.replace(b"\\\\", b"__").replace(b'\\"', b"__")
+    mended, copied, counted, quotes = bytearray(), 0, 0, 0
+    for found in _NON_NUMBER.finditer(blanked):
+        quotes, counted = quotes + blanked.count(b'"', counted, found.start()), found.start()
+        # With escaped quotes blanked, an odd number of them means inside a string.
+        if quotes % 2 == 0:
+            mended += text[copied : found.start()] + b"null"
+            copied = found.end()
+    return bytes(mended + text[copied:])

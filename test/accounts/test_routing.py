@@ -83,7 +83,7 @@ async def test_a_change_of_bindings_applies_to_the_very_next_call(desk, vendor):
     assert (await route(desk, ann)).profile == "fake/shared"
     await desk.tool("bind", subject="user:ANN@example.com", profile="fake/own")
     found = await route(desk, ann)
-    assert (found.tier, found.account.values()["FAKE_TOKEN"]) == ("user", "good-own")
+    assert (found.tier, found.account.revealed()["FAKE_TOKEN"]) == ("user", "good-own")
 
 
 async def test_a_profile_without_secrets_does_not_fall_through_to_the_default(desk, vendor):
@@ -117,10 +117,8 @@ async def test_a_tool_outside_the_variant_is_refused_in_the_stated_words(desk):
     await desk.tool("bind", subject="default", profile="fake/r")
     provider, account = desk.accounts.provider, (await route(desk, Caller("ann"))).account
     tools = load_catalog(provider).tools
-    router.permit(provider, account, tools["whoami"])
-    with pytest.raises(Refusal) as caught:
-        router.permit(provider, account, tools["get_env"])
-    assert caught.value.message == (
+    assert router.tool_refusal(provider, tools["whoami"], account=account) is None
+    assert router.tool_refusal(provider, tools["get_env"], account=account).message == (
         "The account fake/r (reader) does not include get_env. "
         "Ask an administrator for an account that covers it."
     )

@@ -1,6 +1,5 @@
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +18,7 @@ class Listing:
 
     @asynccontextmanager
     async def one_off(self, account):
-        yield SimpleNamespace(link=self)
+        yield self
 
     async def list_tools(self):
         return self._tools

@@ -14,7 +14,7 @@ BRIDGE = [sys.executable, "-m", "stdiobox.bridges.socket_bridge"]
 PATIENCE_SECONDS = 60
 
 
-class RpcPipe:
+class Peer:
     """The daemon's end of one connection."""
 
     def __init__(self, connection):
@@ -46,7 +46,7 @@ class Rig:
         stack.callback(self.bridge.kill)
 
     def accept(self):
-        peer = RpcPipe(self.listener.accept()[0])
+        peer = Peer(self.listener.accept()[0])
         self._stack.callback(peer.close)
         return peer
 

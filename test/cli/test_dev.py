@@ -8,7 +8,6 @@ import pytest
 from stdiobox.cli.dev import call, state
 from stdiobox.cli.dev.account import wish_from
 from stdiobox.cli.dev.plain_log import plain
-from stdiobox.front.auth.fixed import called_tool
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.refusals import Refusal
@@ -133,23 +132,6 @@ def test_a_failed_tool_exits_1_and_a_refusal_becomes_the_commands_error(capsys):
         call.show(refusal, as_json=False)
     assert call.show(refusal, as_json=True) == 1
     assert json.loads(capsys.readouterr().out) == json.loads(refusal)
-
-
-@pytest.mark.parametrize(
-    ("body", "tool"),
-    [
-        (b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"a"}}', "a"),
-        (
-            b'[{"jsonrpc":"2.0","method":"x"},{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"b"}}]',
-            "b",
-        ),
-        (b'{"jsonrpc":"2.0","id":1,"method":"tools/call","params":[]}', None),
-        (b'{"jsonrpc":"2.0","id":1,"method":"prompts/get","params":{"name":"a"}}', None),
-        (b"\xff", None),
-    ],
-)
-def test_the_stand_in_door_signs_only_for_a_tool_call(body, tool):
-    assert called_tool(body) == tool
 
 
 def test_a_warning_that_dev_has_no_words_for_is_still_shown():

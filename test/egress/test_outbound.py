@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stdiobox.egress.addresses import bypasses_proxy, is_public, parse_url
-from stdiobox.egress.fetch import MAX_REPLY_BYTES, fetch
+from stdiobox.egress.client import MAX_FETCHED_BYTES, fetch
 from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
@@ -98,7 +98,7 @@ async def test_a_redirect_is_not_followed_and_a_body_is_bounded(settings, vendor
     ):
         vendor.answer = lambda exchange, b=body, m=more: exchange.reply(b, 302, {"Location": "/next", **m})
         reply = await get(outbound, vendor.url)
-        assert (reply.status, reply.body) == (302, bytes(MAX_REPLY_BYTES))
+        assert (reply.status, reply.body) == (302, bytes(MAX_FETCHED_BYTES))
     assert len(vendor.seen) == 2
 
 

@@ -2,13 +2,15 @@ import posixpath
 from urllib.parse import unquote
 
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stdiobox.egress.addresses import UrlRefused, parse_url
+from stdiobox.egress.addresses import Blocked, UrlRefused, parse_url
+from stdiobox.egress.client import Request
+from stdiobox.egress.credentials import mint, swap
 from stdiobox.egress.paths import is_within, prefix_of
-from stdiobox.egress.placeholders import mint, swap
-from stdiobox.egress.policy import Blocked, Policy
+from stdiobox.egress.policy import Policy
 from stdiobox.egress.scrubber import Patterns
 from stdiobox.provider.descriptor import Egress, SwapRule
 from support.attempts import OUTSIDE_THE_PREFIX
@@ -26,7 +28,9 @@ def outcome(policy, url=API, headers=(("Authorization", "Bearer {TOKEN}"),), met
     parsed = parse_url(url)
     sent = [(name.encode(), value.format(**policy.values).encode()) for name, value in headers]
     try:
-        cleared = policy.clear(parsed.origin, method.encode(), parsed.target.encode(), sent)
+        cleared = trio.run(
+            cleared_by, policy, Request(method.encode(), parsed.origin, parsed.target.encode(), sent)
+        )
     except Blocked as blocked:
         return blocked.status
     return [value.decode() for _, value in cleared.headers]
@@ -248,3 +252,9 @@ def test_a_placeholder_repeats_a_listed_prefix_only_if_the_secret_has_it():
     rule = SwapRule("TOKEN", API, keep_prefixes=("t1.",))
     assert policy_of(rule, TOKEN="t1.abcdef").values["TOKEN"].startswith("t1.boxph")
     assert policy_of(rule, TOKEN="y0_abcdef").values["TOKEN"].startswith("boxph")
+
+
+async def cleared_by(policy, request):
+    for credential in policy.judge(request).credentials:
+        request = await credential.apply(request)
+    return request

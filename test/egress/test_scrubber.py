@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from stdiobox.egress.placeholders import mint
+from stdiobox.egress.credentials import mint
 from stdiobox.egress.scrubber import Patterns, Scrubber
 
 PLACEHOLDER = b"boxph" + b"0123456789" * 4

@@ -5,9 +5,10 @@ import pytest
 import trio
 
 from stdiobox.egress import proxy
-from stdiobox.egress.policy import refused
+from stdiobox.egress.addresses import refused
 from stdiobox.egress.refusal_log import MAX_HOSTS_A_PERIOD, OTHER_HOSTS
 from stdiobox.egress.shield import open_shield
+from stdiobox.kinds import kind_of
 from stdiobox.processes.children import Isolation
 from stdiobox.provider.descriptor import Egress, HeaderAuth, RemoteServer, SwapRule
 from stdiobox.provider.loading import load_provider
@@ -21,6 +22,7 @@ SWAPPED = provider_of(Egress(swap=(SwapRule("TOKEN", "{URL}"),)), ACCOUNT)
 LISTED = provider_of(Egress(hosts=("api.test",)), ACCOUNT)
 UNDECLARED = provider_of(None, ACCOUNT)
 REMOTE = replace(SWAPPED, server=RemoteServer("{URL}/mcp", HeaderAuth("Authorization", "Bearer", "TOKEN")))
+REMOTE = replace(REMOTE, egress=replace(REMOTE.egress, always=True))
 
 
 def opened(home, rows=None, facts=None, **settings):
@@ -84,8 +86,9 @@ async def test_with_the_shield_off_a_child_gets_the_secret_the_company_proxy_and
 
 async def test_a_remote_providers_child_gets_a_placeholder_even_with_the_shield_off(tmp_path):
     async with opened(tmp_path, shield="off") as shield, shield.guard(REMOTE, ACCOUNT) as guard:
-        assert guard.env["MCP_REMOTE_URL"] == "https://api.test/v1/mcp"
-        assert guard.env["MCP_REMOTE_HEADER"] == f"Authorization: Bearer {guard.values['TOKEN']}"
+        _, env = kind_of(REMOTE, Settings()).launch(ACCOUNT, guard.values)
+        assert env["MCP_REMOTE_URL"] == "https://api.test/v1/mcp"
+        assert env["MCP_REMOTE_HEADER"] == f"Authorization: Bearer {guard.values['TOKEN']}"
         assert guard.values["TOKEN"] != TOKEN and shield.mode(REMOTE) == "off"
 
 
@@ -132,6 +135,8 @@ async def test_a_head_that_never_ends_loses_its_connection(tmp_path, mock_clock,
 
 async def test_the_github_example_pins_its_token_to_the_mcp_endpoint(tmp_path):
     provider = load_provider(Path(__file__).parents[2] / "docs/examples/github")
-    assert provider.egress == Egress(swap=(SwapRule("GITHUB_TOKEN", "https://api.githubcopilot.com/mcp/"),))
+    assert provider.egress == Egress(
+        swap=(SwapRule("GITHUB_TOKEN", "https://api.githubcopilot.com/mcp/"),), always=True
+    )
     async with opened(tmp_path, shield="required") as shield:
         shield.require(provider)

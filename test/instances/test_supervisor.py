@@ -140,7 +140,6 @@ async def test_five_failed_starts_hold_until_a_check_or_a_rotation(cure, autojum
         for _ in range(7):
             refusal = await world.call(ANN)
             codes.append(refusal.code)
-            assert "stderr_tail" not in refusal.extra
             await trio.sleep(100)
         assert codes == ["instance_unavailable"] * 4 + ["instance_failed"] * 3
         assert (len(world.started), world.supervisor.view("sim/ann").state) == (5, "failed")
@@ -155,7 +154,7 @@ async def test_a_check_shows_the_masked_end_of_stderr(autojump_clock):
         world.failing = True
         with pytest.raises(Exception, match="exited with status 1") as caught:
             await world.supervisor.probe(ANN)
-        assert caught.value.extra["stderr_tail"] == ["no login with ***"]
+        assert caught.value.stderr_tail == ["no login with ***"]
 
 
 async def test_a_start_that_takes_too_long_fails_without_waiting_for_the_child_to_end(autojump_clock):

@@ -22,7 +22,7 @@ PAUSING_DAEMON = """
 import os, time, trio
 from pathlib import Path
 from stdiobox.cli.main import main
-from stdiobox.holder import beneath, jobroot
+from stdiobox.kinds.cli import calls as jobroot, safe_paths as beneath
 
 gates = Path(os.environ["GATES"])
 publish, write = jobroot.JobRoot.publish, beneath.publish

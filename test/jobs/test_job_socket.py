@@ -117,25 +117,9 @@ def test_the_secret_is_masked_where_other_values_are_not(job):
     assert reply["arguments"] == {"secret": "***", "control": "token-other"}
 
 
-@pytest.mark.parametrize(
-    ("line", "id", "code"),
-    [
-        (b"hello", None, -32700),
-        (b'{"jsonrpc":"2.0","id":1,"method":"ping","params":{"a":"\xff"}}', 1, -32700),
-        (rb'{"jsonrpc":"2.0","id":2,"method":"ping","params":{"a":"\ud83d"}}', 2, -32700),
-        (b'{"id":"x","method":"ping"}', "x", -32600),
-        (b'[{"jsonrpc":"2.0","id":1,"method":"ping"}]', None, -32600),
-        (b'{"jsonrpc":"2.0","id":{},"method":"ping"}', None, -32600),
-        (b"[" * 100_000, None, -32600),
-        (b'{"jsonrpc":"2.0","id":0,"method":"tools/call","params":{"name":1}}', 0, -32602),
-        (b"x" * (MAX_MESSAGE_BYTES + 1), None, 1003),
-    ],
-    ids=range(9),
-)
-def test_a_bad_line_gets_an_error_and_the_connection_goes_on(job, line, id, code):
-    job.write(line + b"\n")
-    reply = job.read()
-    assert (reply["id"], reply["error"]["code"]) == (id, code)
+def test_a_line_that_is_too_long_gets_an_error_and_the_connection_goes_on(job):
+    job.write(b"x" * (MAX_MESSAGE_BYTES + 1) + b"\n")
+    assert code_and_reason(job.read()) == (1003, "message_too_large")
     assert job.request("ping")["result"] == {}
 
 

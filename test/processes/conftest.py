@@ -18,7 +18,7 @@ def open_inline(tmp_path):
         provider = load_provider(write_provider(tmp_path, static_env=static_env))
         usual = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": f"{sys.executable} -IS -c"}
         chosen = settings.load(usual | {"BOX_RUN_DIR": str(tmp_path / "run")} | env)
-        async with open_spawner(None, chosen, [provider]) as spawner:
+        async with open_spawner(chosen, [provider]) as spawner:
             yield spawner
 
     return opener

@@ -81,7 +81,7 @@ async def test_hurry_shortens_a_stop_that_is_under_way(autojump_clock, hurry_at,
             ladder.hurry()
 
     ladder = children.StopSequence()
-    async with trio.open_nursery() as nursery, ladder.attend(Immortal(), Slot(0), launch("")):
+    async with trio.open_nursery() as nursery, ladder.own(Immortal(), Slot(0), launch("")):
         nursery.start_soon(hurry)
     assert trio.current_time() == seconds
 

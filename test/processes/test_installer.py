@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from stdiobox import settings
-from stdiobox.kinds import stdio
+from stdiobox.kinds import kind_of
 from stdiobox.processes.install.environment import install_env
 from stdiobox.provider.loading import load_provider
 from stdiobox.refusals import Refusal
@@ -34,7 +34,7 @@ def ensure_installed(tmp_path, index):
     def run(directory=None, timeout=240, **env):
         chosen = settings.load(index.settings | {"BOX_CACHE_DIR": str(tmp_path / "cache")} | env)
         provider = load_provider(directory or tmp_path / "fake")
-        return stdio.ensure_installed(replace(chosen, install_timeout_seconds=timeout), provider)
+        return kind_of(provider, replace(chosen, install_timeout_seconds=timeout)).ensure_installed()
 
     write_python_provider(tmp_path)
     return run

@@ -164,7 +164,7 @@ def test_a_remote_server_pins_its_secret_to_its_url(tmp_path):
     data = changed(remote_descriptor(), "server.remote.auth", {"header": {"name": "X-Key", "field": "TOKEN"}})
     provider = load_provider(write(tmp_path, data))
     assert provider.server == RemoteServer("{SITE}/mcp", HeaderAuth("X-Key", None, "TOKEN"))
-    assert provider.egress == Egress(swap=(SwapRule("TOKEN", "{SITE}/mcp", "X-Key"),))
+    assert provider.egress == Egress(swap=(SwapRule("TOKEN", "{SITE}/mcp", "X-Key"),), always=True)
 
 
 @pytest.mark.parametrize(

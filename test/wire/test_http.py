@@ -12,8 +12,7 @@ POST = b"POST / HTTP/1.1\r\nHost: a\r\n"
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    monkeypatch.setattr(server, "IDLE_POLL_SECONDS", 5)
+def clock():
     # Loopback delivery is not instant on a loaded machine, so the clock waits a little before it jumps.
     return trio.testing.MockClock(autojump_threshold=0.02)
 

@@ -33,7 +33,7 @@ async def mib_a_child(name: str) -> float:
         for number in range(CHILDREN):
             account = Account(f"{name}/{number}", "", 0, variant, public, secrets)
             running = await children.enter_async_context(starter.start(account))
-            await running.link.list_tools()
+            await running.list_tools()
         private_bytes = sum(each.memory_full_info().uss for each in psutil.Process().children(recursive=True))
     return private_bytes / CHILDREN / 2**20
 

@@ -82,18 +82,14 @@ def list_bindings(args: Namespace, session: Session) -> Output:
 
 def explain_caller(args: Namespace, session: Session) -> Output:
     """Say which account a caller would get, and why."""
-    if args.subject.startswith(names.ROLE):
-        raise invalid("A role is not a caller.", "Name a person or svc:<name>, and pass --role for roles.")
-    sub = names.subject(names.USER + args.subject.removeprefix(names.USER)).removeprefix(names.USER)
-    roles = tuple(role.removeprefix(names.ROLE) for role in args.role)
-    caller = Caller(sub, "service" if sub.startswith("svc:") else "human", roles, "enforce")
+    caller = Caller.parse(args.subject, args.role)
     tool = None if args.tool is None else _published(session.provider, args.tool)
     result = session.with_accounts(
         lambda accounts: explain(Router(accounts.context.store, accounts.provider), caller, tool)
     )
     shown = {
-        "caller": sub,
-        "roles": roles,
+        "caller": caller.sub,
+        "roles": caller.roles,
         "profile": result["profile"],
         "binding": result["binding"] and result["binding"]["subject"],
         "not used": [each["subject"] for each in result["not_used"]],

@@ -15,7 +15,7 @@ from stdiobox.cli.credsctl import audit, bindings, profile, snapshot, status, st
 from stdiobox.cli.credsctl.output import Output, printable
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.masking import hide_token_shapes
-from stdiobox.refusals import Refusal, sole_cause
+from stdiobox.refusals import Refusal, unwrap
 from stdiobox.settings import ConfigError
 
 MODULES = (profile, bindings, sync, snapshot, store, audit, status, watch)
@@ -77,7 +77,7 @@ def run(argv: list[str], environ: Mapping[str, str]) -> int:
     try:
         output = _run(argv, environ, as_json)
     except (Exception, BaseExceptionGroup, KeyboardInterrupt) as error:
-        cause = sole_cause(error)
+        cause = unwrap(error)
         # Files and the store explain their own faults, so these come from a command that prints as it goes.
         if isinstance(cause, OSError) and cause.errno in (errno.EPIPE, errno.ENOSPC):
             return _output_lost(cause)

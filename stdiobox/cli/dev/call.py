@@ -12,7 +12,7 @@ import msgspec
 from stdiobox.front import creds_tools
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.problems import suggestion
-from stdiobox.refusals import Refusal, invalid
+from stdiobox.refusals import Failure, Refusal, invalid
 from stdiobox.settings import Settings
 from stdiobox.wire import jsonrpc
 
@@ -48,7 +48,7 @@ def send(settings: Settings, request: bytes) -> bytes:
         reply = connection.getresponse()
         body = reply.read()
     if reply.status != 200 or not (result := jsonrpc.decode(body).result):
-        raise Refusal(
+        raise Failure(
             "upstream_error", f"The box answered HTTP {reply.status}: {body.decode(errors='replace')}"
         )
     return bytes(result)

@@ -14,12 +14,9 @@ examples:
 import argparse
 import json
 import os
-import secrets
 import shlex
-import signal
 import socket
 import sys
-from collections.abc import AsyncIterator
 from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import dataclass, replace
 
@@ -27,20 +24,19 @@ import trio
 
 from stdiobox import logs
 from stdiobox import settings as settings_table
-from stdiobox.accounts import names
 from stdiobox.accounts.routing import Caller
 from stdiobox.cli.dev import account, call
 from stdiobox.cli.dev.plain_log import PlainLog
 from stdiobox.cli.dev.state import DevState, open_state
-from stdiobox.cli.serve import open_box
 from stdiobox.daemon.core import ServedProvider
+from stdiobox.daemon.serve import open_box
 from stdiobox.daemon.spawning import open_spawner
-from stdiobox.front.auth.fixed import DevDoor
+from stdiobox.front.auth.fixed import FixedCaller
+from stdiobox.front.auth.gate import Gate
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.refusals import Refusal, invalid
-from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
-from stdiobox.tasks import background
+from stdiobox.tasks import background, on_signal
 from stdiobox.wire.server import Server, listen
 
 LOOPBACK = "127.0.0.1"
@@ -88,7 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.call is None and (args.arguments is not None or args.json):
         raise invalid("--arguments and --json belong to a call.", "Add --call TOOL.")
-    caller = _caller(args.subject, args.role)
+    caller = Caller.parse(args.subject, args.role)
     state = open_state(args.provider)
     catalog = load_catalog(state.provider)
     wish = account.wish_from(state.provider, args.variant, dict(args.field))
@@ -101,13 +97,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def _until_signal(session: DevRun, listener: socket.socket) -> int:
-    async def cancel_at(signals: AsyncIterator[int]) -> None:
-        await anext(signals)
-        tasks.cancel_scope.cancel()
-
-    with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-        async with background() as tasks:
-            tasks.start_soon(cancel_at, signals)
+    with trio.CancelScope() as running:
+        async with on_signal(running.cancel):
             return await _run_box(session, listener)
     return EXIT_INTERRUPTED if session.request else 0
 
@@ -115,14 +106,14 @@ async def _until_signal(session: DevRun, listener: socket.socket) -> int:
 async def _run_box(session: DevRun, listener: socket.socket) -> int:
     settings, provider = session.settings, session.state.provider
     async with (
-        open_spawner(None, settings, [provider]) as spawner,
-        open_box(settings, provider, spawner) as box,
+        open_spawner(settings, [provider]) as spawner,
+        open_box(settings, provider, spawner, FixedCaller(Gate(settings), session.caller)) as box,
     ):
         spawner.hurry()
         plan = await account.plan(box.host.accounts, session.wish)
         await spawner.prepare(provider.name)
         link = await account.set_up(box.host.accounts, *plan) if plan else None
-        server = Server(listener, DevDoor(settings, session.caller, box.handler).handle)
+        server = Server(listener, box.handler)
         if session.request is None:
             print(await _welcome(session, box.host, link), flush=True)
             await server.run()
@@ -189,18 +180,6 @@ def _isolation() -> str:
     return f"runs as {'root' if os.geteuid() == 0 else 'you'} (shared_uid)"
 
 
-def _caller(subject: str, roles: list[str]) -> Caller:
-    try:
-        sub = names.subject(names.USER + subject.removeprefix(names.USER)).removeprefix(names.USER)
-        roles = [role.removeprefix(names.ROLE) for role in roles]
-        for role in roles:
-            names.subject(names.ROLE + role)
-    except Refusal:
-        hint = "--as takes an email or svc:NAME without spaces; --role takes letters, digits and _ . -"
-        raise invalid("The caller is not valid.", hint) from None
-    return Caller(sub, "service" if sub.startswith("svc:") else "human", tuple(roles), "enforce")
-
-
 def _settings(state: DevState, port: int) -> Settings:
     """BOX_* variables still set limits and the address policy, but never where the box is or who gets in."""
     return replace(
@@ -212,9 +191,6 @@ def _settings(state: DevState, port: int) -> Settings:
         allowed_hosts=(),
         bearer_token=state.client_token(),
         identity_audience=AUDIENCE,
-        identity_issuer="",
-        identity_secret=Secret(secrets.token_urlsafe(settings_table.MIN_KEY_BYTES)),
-        identity_secret_previous=Secret(""),
     )
 
 

@@ -1,1 +1,19 @@
-"""Who is calling."""
+"""Who is calling. A new way to tell is one `Authenticator`."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from stdiobox.calls import Identity
+from stdiobox.front.auth.gate import Denial
+
+
+class Principal(Protocol):
+    """Whoever was let in: the sender of an HTTP request, or the job that owns a socket."""
+
+    async def identify(self, method: str, target: str) -> Identity:
+        """For whom this one call is made. Raises Refusal, or RpcError when no call is taken."""
+
+
+class Authenticator(Protocol):
+    async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
+        """Asked of every HTTP request, before its body is read."""

@@ -1,18 +1,17 @@
-"""Verifying the door's signed identity.
+"""The Keystone door: its bearer on every request, and its signed identity on every call."""
 
-The one accepted algorithm is an HMAC, so `hmac` checks the signature and msgspec the claims with their
-types. `jwt.decode` would add a tenth to each call and 4 MiB to the daemon; a test holds it to our verdicts.
-"""
-
-import binascii
-import hmac
-from functools import lru_cache
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
+import jwt
 import msgspec
 
 from stdiobox.accounts.routing import Caller
-from stdiobox.calls import Assertion
+from stdiobox.calls import Assertion, Identity
+from stdiobox.front.auth import Principal
+from stdiobox.front.auth.gate import Denial, Gate
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
@@ -21,16 +20,9 @@ HEADER = "x-keystone-identity"
 TOKEN_TYPE = "keystone-identity+jwt"
 CLOCK_SKEW_SECONDS = 30
 
-_FROM_URL_SAFE = bytes.maketrans(b"-_+/=", b"+/!!!")
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
 # Up to the year 9999, the last that a stamp can hold.
 _Time = Annotated[float, msgspec.Meta(ge=0, le=253_402_000_000)]
-
-
-class _Header(msgspec.Struct):
-    alg: Literal["HS256"]
-    typ: str
-    crit: None = None
 
 
 class _Claims(msgspec.Struct, gc=False):
@@ -55,11 +47,15 @@ _decode_claims = msgspec.json.Decoder(_Claims).decode
 class Verifier:
     def __init__(self, settings: Settings) -> None:
         secrets = (settings.identity_secret, settings.identity_secret_previous)
-        self._keyed = [hmac.new(secret.reveal().encode(), digestmod="sha256") for secret in secrets if secret]
+        # As a JWK, a secret is taken whatever it looks like, and is not examined anew for each call.
+        encoded = [jwt.utils.base64url_encode(each.reveal().encode()).decode() for each in secrets if each]
+        self._keys = [jwt.PyJWK({"kty": "oct", "k": each}, "HS256") for each in encoded]
         self._audience = settings.identity_audience
         self._issuer = settings.identity_issuer
 
-    def verify(self, token: str | None, tool: str, now: float) -> tuple[Caller, Assertion]:
+    def verify(
+        self, token: str | None, target: str, now: float, method: str = "tools/call"
+    ) -> tuple[Caller, Assertion]:
         """Raises Refusal. Whether the assertion was spent before is the call path's question."""
         if not token:
             raise _rejected("is missing", "Call through the Keystone door, with signed assertions turned on.")
@@ -74,7 +70,7 @@ class Verifier:
             raise _rejected("has expired", "Call again. If it goes on, compare the clocks of door and box.")
         if max(claims.iat, claims.nbf) - CLOCK_SKEW_SECONDS > now:
             raise _rejected("is not valid yet", "Compare the clocks of door and box.")
-        if claims.mcp_method != "tools/call" or claims.mcp_target != tool:
+        if claims.mcp_method != method or claims.mcp_target != target:
             raise _rejected("was signed for another method or tool", "Each call needs its own; call again.")
         if claims.rbac_decision == "deny":
             raise _rejected(
@@ -86,44 +82,42 @@ class Verifier:
         return caller, Assertion(Secret(token), claims.jti, claims.exp + CLOCK_SKEW_SECONDS)
 
     def _signed_claims(self, token: str) -> _Claims:
-        signed, _, signature = token.encode().rpartition(b".")
-        header, _, payload = signed.partition(b".")
-        try:
-            digest, claims = _unbase64(signature), _unbase64(payload)
-        except ValueError:
-            raise _rejected("is not a JWT", "Call through the Keystone door.") from None
-        if not self._is_signature(digest, signed):
+        for key in self._keys:
+            try:
+                signed = jwt.api_jws.decode_complete(token, key, algorithms=["HS256"])
+                break
+            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
+                continue
+            except (jwt.PyJWTError, ValueError, RecursionError):
+                raise _rejected("is not a JWT", "Call through the Keystone door.") from None
+        else:
             raise _rejected(
                 "has a wrong signature", "BOX_IDENTITY_SECRET must be the door's secret for this box."
             )
-        if not _is_identity_header(header):
+        if signed["header"].get("typ") != TOKEN_TYPE or "crit" in signed["header"]:
             raise _rejected(f"is not an HS256 token of type {TOKEN_TYPE}", "Call through the Keystone door.")
         try:
-            return _decode_claims(claims)
+            return _decode_claims(signed["payload"])
         except (ValueError, RecursionError) as error:
             raise _rejected(f"has a bad claim ({str(error)[:120]})", "Tell the door's operator.") from None
 
-    def _is_signature(self, digest: bytes, signed: bytes) -> bool:
-        for keyed in self._keyed:
-            mac = keyed.copy()
-            mac.update(signed)
-            if hmac.compare_digest(mac.digest(), digest):
-                return True
-        return False
+
+class Keystone:
+    def __init__(self, settings: Settings) -> None:
+        self._gate = Gate(settings)
+        self._verifier = Verifier(settings)
+
+    async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
+        return self._gate.denial(headers) or _Assertion(self._verifier, headers.get(HEADER))
 
 
-def _unbase64(segment: bytes) -> bytes:
-    return binascii.a2b_base64(
-        segment.translate(_FROM_URL_SAFE) + b"=" * (-len(segment) % 4), strict_mode=True
-    )
+@dataclass(slots=True, repr=False)
+class _Assertion:
+    verifier: Verifier
+    token: str | None
 
-
-@lru_cache(maxsize=4)
-def _is_identity_header(segment: bytes) -> bool:
-    try:
-        return msgspec.json.decode(_unbase64(segment), type=_Header).typ == TOKEN_TYPE
-    except (ValueError, RecursionError):
-        return False
+    async def identify(self, method: str, target: str) -> Identity:
+        return Identity(*self.verifier.verify(self.token, target, time.time(), method))
 
 
 def _rejected(fault: str, hint: str) -> Refusal:

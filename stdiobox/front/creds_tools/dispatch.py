@@ -4,15 +4,19 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from stdiobox.accounts import fields
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.router import Router, explain, refusal_for, tool_patterns
 from stdiobox.accounts.routing import Caller
+from stdiobox.calls import Call, CallRecord
 from stdiobox.front.creds_tools.definitions import DEFINITIONS
-from stdiobox.provider.descriptor import Provider, StdioServer, Variant
+from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.provider.snapshot import origin
 from stdiobox.refusals import invalid
+from stdiobox.wire import results
 
 Json = dict[str, Any]
 
@@ -49,6 +53,19 @@ class CredsTools:
         self._router = router
         self._describe = describe
 
+    async def work(self, call: Call, record: CallRecord) -> bytes:
+        """One of these tools, on the call path."""
+        try:
+            arguments: dict[str, Any] = msgspec.json.decode(call.arguments or b"{}")
+        except ValueError:
+            raise invalid("A number is out of range.", "Use a small one.") from None
+        assertion = call.identity.assertion
+        answer = await self.run(
+            call.target, arguments, call.identity.caller, assertion.jti if assertion else None
+        )
+        record.written = answer.audited
+        return results.success(answer.result)
+
     async def run(self, name: str, arguments: Mapping[str, Any], caller: Caller, jti: str | None) -> Answer:
         """`name` is one of DEFINITIONS. Raises Refusal."""
         given = read_arguments(self._accounts.provider, _BY_NAME[name], arguments)
@@ -84,11 +101,10 @@ class CredsTools:
 
     async def _providers(self) -> Json:
         provider, facts = self._accounts.provider, self._describe()
-        command = provider.server.command if isinstance(provider.server, StdioServer) else None
         described = {
             "name": provider.name,
             "title": provider.title,
-            "server": {"command": command, **origin(provider), "installed_key": facts.installed_key},
+            "server": {"command": provider.command, **origin(provider), "installed_key": facts.installed_key},
             "variants": [_variant_json(variant) for variant in provider.variants],
             "isolation": facts.isolation,
             "shield": facts.shield,

@@ -1,15 +1,13 @@
 """Why a held CLI's call failed: one reason, worded as a refusal at the door and as a number to a job."""
 
-from dataclasses import dataclass
 from enum import StrEnum, auto
 
 import msgspec
 
 from stdiobox.refusals import Refusal
+from stdiobox.wire.jsonrpc import REFUSED, TOOL_FAILED
 
 LOGIN_REJECTED = 1001
-REFUSED = 1003
-TOOL_FAILED = 1004
 
 
 class Reason(StrEnum):
@@ -79,14 +77,8 @@ class HeldRefusal(Refusal):
     def __init__(self, reason: Reason, message: str, hint: str = "", /, **extra: object) -> None:
         self.reason = reason
         self.job_code = _JOB_CODES.get(reason, REFUSED)
+        self.failed = self.job_code == TOOL_FAILED or reason is Reason.LOGIN_LOST
         super().__init__(_DOOR_CODES[self.job_code], message, hint, reason=reason.value, **extra)
-
-
-@dataclass(frozen=True)
-class JobError:
-    code: int
-    message: str
-    data: dict[str, object]
 
 
 class _Block(msgspec.Struct):
@@ -110,11 +102,3 @@ def refusal_in(result: bytes) -> HeldRefusal | None:
         return HeldRefusal(Reason(reason), message, hint, **body)
     except (msgspec.DecodeError, LookupError, ValueError):
         return None
-
-
-def job_error(result: bytes) -> JobError | None:
-    """The JSON-RPC error that a job gets in place of this result, if any."""
-    refusal = refusal_in(result)
-    if refusal is None:
-        return None
-    return JobError(refusal.job_code, refusal.message, {**refusal.extra, "hint": refusal.hint})

@@ -151,7 +151,7 @@ async def call_through_company_proxy(home, name, host, values, tool, arguments):
             ca_file=write_ca(home), https_proxy=Secret(f"http://127.0.0.1:{company.port}"), **places
         )
         async with (
-            open_spawner(None, Settings(**places), [provider]) as spawner,
+            open_spawner(Settings(**places), [provider]) as spawner,
             open_shield(settings, spawner, audit.append, resolver()) as shield,
         ):
             assert spawner.can_confine

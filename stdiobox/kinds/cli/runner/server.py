@@ -3,10 +3,9 @@
 Only the box speaks to it. It ends, with every run that it started, when stdin closes or on SIGTERM.
 """
 
-import math
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -16,6 +15,9 @@ from stdiobox import __version__
 from stdiobox.kinds.cli import messages
 from stdiobox.kinds.cli.runner.tools import Tools
 from stdiobox.provider import held
+from stdiobox.tasks import background, on_signal
+from stdiobox.wire import jsonrpc
+from stdiobox.wire.direct import Outbox
 from stdiobox.wire.jsonrpc import METHOD_NOT_FOUND
 from stdiobox.wire.lines import LineFramer
 
@@ -23,95 +25,60 @@ PROTOCOL_VERSION = "2025-11-25"
 # Inputs travel as base64, beside a call's other arguments.
 MAX_LINE_BYTES = 2 * held.MAX_CALL_INPUT_BYTES
 
-RequestId = int | str
-
-
-class Message(msgspec.Struct):
-    method: str = ""
-    id: RequestId | None = None
-    params: dict[str, Any] = {}
-
 
 class Holder:
-    def __init__(self, tasks: trio.Nursery, outbox: trio.MemorySendChannel[bytes]) -> None:
+    def __init__(self, tasks: trio.Nursery, send: Callable[[bytes], None]) -> None:
         self._tasks = tasks
-        self._outbox = outbox
+        self._send: Callable[[bytes], None] = lambda message: send(jsonrpc.as_line(message))
         self._tools: Tools | None = None
-        self._calls: dict[RequestId, trio.CancelScope] = {}
+        self._calls: dict[bytes, trio.CancelScope] = {}
 
-    def receive(self, message: Message) -> None:
-        if message.id is not None:
-            self._request(message.id, message.method, message.params)
-        elif message.method == "notifications/cancelled" and message.params["requestId"] in self._calls:
-            self._calls[message.params["requestId"]].cancel()
-
-    def _request(self, request: RequestId, method: str, params: dict[str, Any]) -> None:
-        match method, self._tools:
-            case "initialize", _:
-                about = {"name": "stdio-box-holder", "version": __version__}
-                greeting = {"protocolVersion": PROTOCOL_VERSION, "capabilities": {"tools": {}}}
-                self._send(id=request, result={**greeting, "serverInfo": about})
-            case "ping", _:
-                self._send(id=request, result={})
-            case messages.OPEN_METHOD, None:
-                self._tools = Tools(msgspec.convert(params, messages.Opening), self._tasks, self._report)
-                self._send(id=request, result={})
-            case "tools/list", tools:
-                self._send(id=request, result={"tools": held.tool_definitions(tools.server) if tools else []})
+    def receive(self, message: jsonrpc.Message) -> None:
+        params: dict[str, Any] = msgspec.json.decode(message.params or b"{}")
+        match message.method, self._tools:
+            case "notifications/cancelled", _ if scope := self._calls.get(
+                jsonrpc.encode(params["requestId"])
+            ):
+                scope.cancel()
             case "tools/call", Tools() as tools:
-                self._calls[request] = trio.CancelScope()
-                self._tasks.start_soon(self._call, tools, request, params)
-            case _:
-                self._send(id=request, error={"code": METHOD_NOT_FOUND, "message": "Method not found"})
+                self._calls[bytes(message.id)] = trio.CancelScope()
+                self._tasks.start_soon(self._call, tools, message.id, params)
+            case _ if message.id:
+                self._send(self._response(message, params))
 
-    async def _call(self, tools: Tools, request: RequestId, params: dict[str, Any]) -> None:
-        with self._calls[request]:
-            result = await tools.call(params["name"], params.get("arguments") or {})
-            self._send(id=request, result=msgspec.Raw(result))
-        del self._calls[request]
+    def _response(self, message: jsonrpc.Message, params: dict[str, Any]) -> bytes:
+        result: dict[str, object] = {}
+        if message.method == "initialize":
+            about = {"name": "stdio-box-holder", "version": __version__}
+            result = {"protocolVersion": PROTOCOL_VERSION, "capabilities": {"tools": {}}, "serverInfo": about}
+        elif message.method == messages.OPEN_METHOD and self._tools is None:
+            self._tools = Tools(msgspec.convert(params, messages.Opening), self._tasks, self._report)
+        elif message.method == "tools/list":
+            result = {"tools": held.tool_definitions(self._tools.server) if self._tools else []}
+        elif message.method != "ping":
+            return jsonrpc.error_response(message.id, jsonrpc.RpcError(METHOD_NOT_FOUND, "Method not found"))
+        return jsonrpc.response(message.id, jsonrpc.encode(result))
+
+    async def _call(self, tools: Tools, id: msgspec.Raw, params: dict[str, Any]) -> None:
+        with self._calls[bytes(id)]:
+            self._send(jsonrpc.response(id, await tools.call(params["name"], params.get("arguments") or {})))
+        del self._calls[bytes(id)]
 
     def _report(self, session: messages.SavedLogin) -> None:
-        self._send(method=messages.SESSION_NOTIFICATION, params=session)
-
-    def _send(self, **members: object) -> None:
-        self._outbox.send_nowait(msgspec.json.encode({"jsonrpc": "2.0", **members}) + b"\n")
-
-
-async def serve(stdin: trio.abc.ReceiveStream, stdout: trio.abc.SendStream) -> None:
-    # The limit on calls at once bounds this queue. With one writer, no cancelled call can cut a line short.
-    outbox, lines = trio.open_memory_channel[bytes](math.inf)
-    framer = LineFramer(MAX_LINE_BYTES)
-    async with trio.open_nursery() as tasks:
-        tasks.start_soon(_write, lines, stdout, tasks.cancel_scope)
-        holder = Holder(tasks, outbox)
-        async for chunk in stdin:
-            for line in framer.feed(bytes(chunk)):
-                if isinstance(line, bytes):
-                    holder.receive(msgspec.json.decode(line, type=Message))
-        tasks.cancel_scope.cancel()
-
-
-async def _write(
-    lines: trio.MemoryReceiveChannel[bytes], stdout: trio.abc.SendStream, serving: trio.CancelScope
-) -> None:
-    with suppress(trio.BrokenResourceError):
-        async for line in lines:
-            await stdout.send_all(line)
-    serving.cancel()
-
-
-async def _cancel_on_signal(scope: trio.CancelScope) -> None:
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals:
-        await anext(signals)
-        scope.cancel()
+        self._send(jsonrpc.notification(messages.SESSION_NOTIFICATION, session))
 
 
 async def main() -> None:
     os.umask(0o077)
-    async with trio.open_nursery() as tasks:
-        tasks.start_soon(_cancel_on_signal, tasks.cancel_scope)
-        await serve(trio.lowlevel.FdStream(os.dup(0)), trio.lowlevel.FdStream(os.dup(1)))
-        tasks.cancel_scope.cancel()
+    os.set_blocking(1, False)
+    # The limit on calls at once bounds what waits in the outbox.
+    outbox, framer = Outbox(1), LineFramer(MAX_LINE_BYTES)
+    async with background(outbox.run) as tasks, on_signal(tasks.cancel_scope.cancel, signal.SIGHUP):
+        holder = Holder(tasks, outbox.put)
+        async for chunk in trio.lowlevel.FdStream(os.dup(0)):
+            for line in framer.feed(bytes(chunk)):
+                if isinstance(line, bytes):
+                    holder.receive(jsonrpc.decode(line))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,16 @@
-"""What a child holds instead of a secret, and finding it in a header's value. No I/O."""
+"""What goes into a request in place of the placeholder that its sender holds."""
 
 import re
 import secrets
 from base64 import b64decode, b64encode
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from stdiobox.egress.addresses import Blocked, refused
+from stdiobox.egress.client import Request
+from stdiobox.provider.account import Keyring
+from stdiobox.provider.descriptor import Auth, BasicAuth
 
 MARK = "boxph"
 RANDOM_CHARS = 40
@@ -20,11 +26,53 @@ _BASIC = re.compile(rb"(?i:basic) +([A-Za-z0-9+/]+)=*")
 _BEFORE = re.compile(rb'(?:[A-Za-z][\w-]{0,23} +)?(?:[A-Za-z_][\w-]{0,31}="?)?')
 
 
+class Credential(Protocol):
+    async def apply(self, request: Request) -> Request:
+        """The request, which its policy has allowed, as the vendor is to get it. Raises Blocked."""
+
+
+@dataclass(frozen=True)
+class HeaderSwap:
+    """`fields` goes by the placeholders that this header may carry here. `own` is all the child was given."""
+
+    header: bytes
+    fields: Mapping[bytes, str]
+    own: Collection[bytes]
+    keyring: Keyring
+
+    async def apply(self, request: Request) -> Request:
+        for at, (name, value) in enumerate(request.headers):
+            if name.lower() == self.header:
+                swapped = await self._swap(value)
+                headers = [*request.headers[:at], (name, swapped.value), *request.headers[at + 1 :]]
+                encoded = (*request.encoded, swapped.encoded) if swapped.encoded else request.encoded
+                return replace(request, headers=headers, encoded=encoded)
+        return request
+
+    async def _swap(self, value: bytes) -> "Swapped":
+        now = {
+            each: (await self.keyring.current(name)).reveal().encode() for each, name in self.fields.items()
+        }
+        if swapped := swap(value, now, self.own):
+            return swapped
+        if holds_unknown(value, filter(_SHAPE.search, self.own)):
+            reason = "the placeholder is unknown: it works only for the instance that it was made for"
+            raise Blocked(502, "placeholder_unknown", reason)
+        raise refused("the request carries a credential other than this address's placeholder")
+
+
 @dataclass(frozen=True)
 class Swapped:
     value: bytes
     # For Basic, the end of the base64 that the vendor gets and of the base64 that the child sent.
     encoded: tuple[bytes, bytes] | None = None
+
+
+def auth_header(auth: Auth, values: Mapping[str, str]) -> tuple[str, str]:
+    secret = values[auth.field]
+    if isinstance(auth, BasicAuth):
+        return "Authorization", "Basic " + b64encode(f"{values[auth.user_field]}:{secret}".encode()).decode()
+    return auth.header, f"{auth.scheme} {secret}" if auth.scheme else secret
 
 
 def mint(secret: str = "", keep_prefixes: Iterable[str] = ()) -> str:

@@ -1,0 +1,231 @@
+"""The one HTTP client of the daemon: for checks, for the shield, and for whatever else calls out."""
+
+import math
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import h11
+import trio
+
+from stdiobox import __version__
+from stdiobox.egress.addresses import Origin, UrlRefused
+from stdiobox.egress.bodies import PIECE_BYTES, Inflater, Undecodable, inflater_for
+from stdiobox.egress.channel import FAULTS, Channel, Headers, explain, values_of
+from stdiobox.egress.outbound import Outbound, Unreachable
+
+MAX_FETCHED_BYTES = 1024 * 1024
+MAX_KEPT_CONNECTIONS = 16
+# Firewalls forget an idle connection without telling either end.
+KEPT_SECONDS = 50
+
+_BODY_METHODS = (b"POST", b"PUT", b"PATCH")
+_FRAMING = (b"host", b"content-length", b"transfer-encoding")
+_FETCH_HEADERS = {"User-Agent": f"stdio-box/{__version__}", "Accept": "application/json, */*;q=0.8"}
+
+
+class BadHeader(UrlRefused):
+    pass
+
+
+@dataclass(frozen=True)
+class Request:
+    """The framing in `headers` counts only for the length of a streamed body."""
+
+    method: bytes
+    origin: Origin
+    target: bytes
+    headers: Headers
+    body: bytes | AsyncIterator[bytes] = b""
+    # Pairs of an encoded secret that it carries and what its sender knows that as, for the scrubber.
+    encoded: tuple[tuple[bytes, bytes], ...] = ()
+
+    @property
+    def length(self) -> int | None:
+        if isinstance(self.body, bytes):
+            return len(self.body)
+        declared = values_of(self.headers, b"content-length")
+        return int(declared[0]) if declared and not values_of(self.headers, b"transfer-encoding") else None
+
+
+class Response:
+    """A head, and a body that is still to be read."""
+
+    def __init__(
+        self, channel: Channel, head: h11.Response | h11.InformationalResponse, method: bytes
+    ) -> None:
+        self.channel = channel
+        self.status = head.status_code
+        self.reason = head.reason
+        self.headers = head.headers.raw_items()
+        self.has_body = method != b"HEAD" and self.status not in (101, 204, 304)
+        self.ended = self._received_all = self.status == 101
+
+    @cached_property
+    def inflater(self) -> Inflater | None:
+        return inflater_for(self.headers) if self.has_body else None
+
+    def read_ready(self) -> bytes:
+        """The decoded bytes that are here already. Raises Undecodable or h11.ProtocolError."""
+        if self.inflater is None:
+            plain = self._raw_ready()
+            self.ended = self._received_all
+            return plain
+        while not (plain := self.inflater.take()) and (raw := self._raw_ready()):
+            self.inflater.feed(raw)
+        if not plain and self._received_all:
+            self.inflater.finish()
+            self.ended = True
+        return plain
+
+    def _raw_ready(self) -> bytes:
+        raw = bytearray()
+        while not self._received_all and len(raw) < PIECE_BYTES and (event := self.channel.ready_event()):
+            if isinstance(event, h11.Data):
+                raw += event.data
+            else:
+                # Trailers are dropped with it.
+                self._received_all = True
+        return bytes(raw)
+
+
+@dataclass(frozen=True)
+class _Kept:
+    origin: Origin
+    channel: Channel
+    until: float
+
+
+class HttpClient:
+    """It keeps connections until it is closed. Each one is made under the address policy."""
+
+    def __init__(self, outbound: Outbound, reply_seconds: float) -> None:
+        self.outbound = outbound
+        self._reply_seconds = reply_seconds
+        self._kept: list[_Kept] = []
+        self._closed = False
+
+    @asynccontextmanager
+    async def send(self, request: Request) -> AsyncIterator[Response]:
+        """Raises UrlRefused or Unreachable. No redirect is followed. Leaving before the end hangs up."""
+        response = await self._ask(request, _head(request))
+        try:
+            yield response
+        finally:
+            # A vendor that left our body unread would read it as a request. Our next head, with its secret,
+            # could then pass for that request's body.
+            was_read = request.length == 0 or (request.method in _BODY_METHODS and response.status < 300)
+            await self._release(request.origin, response.channel, reusable=was_read)
+
+    async def aclose(self) -> None:
+        self._closed = True
+        # An instance stops by cancellation. Closing forcefully never waits, so the shield cannot hang.
+        with trio.CancelScope(shield=True):
+            while self._kept:
+                await self._kept.pop().channel.aclose()
+
+    async def _ask(self, request: Request, head: h11.Request) -> Response:
+        if kept := await self._take_kept(request.origin):
+            try:
+                return await self._exchange(kept, request, head)
+            except Unreachable as fault:
+                # The vendor may have closed it just then. Only a plain read is safe to send twice.
+                dropped = isinstance(fault.__cause__, FAULTS)
+                if not dropped or request.method not in (b"GET", b"HEAD") or request.length != 0:
+                    raise
+        channel = Channel(await self.outbound.connect(request.origin), h11.CLIENT)
+        return await self._exchange(channel, request, head)
+
+    async def _exchange(self, channel: Channel, request: Request, head: h11.Request) -> Response:
+        vendor = request.origin.authority
+        try:
+            with trio.move_on_after(self._reply_seconds):
+                await _write(channel, head, request.body)
+                return Response(channel, await channel.response(), request.method)
+            raise Unreachable(f"{vendor} did not answer in {self._reply_seconds:g} s")
+        except BaseException as fault:
+            with trio.CancelScope(shield=True):
+                await channel.aclose()
+            if isinstance(fault, FAULTS):
+                raise Unreachable(f"{vendor} gave no usable answer: {explain(fault)}") from fault
+            raise
+
+    async def _take_kept(self, origin: Origin) -> Channel | None:
+        while kept := next((each for each in reversed(self._kept) if each.origin == origin), None):
+            self._kept.remove(kept)
+            if trio.current_time() < kept.until and not kept.channel.has_unread_input():
+                return kept.channel
+            await kept.channel.aclose()
+        return None
+
+    async def _release(self, origin: Origin, channel: Channel, *, reusable: bool) -> None:
+        if self._closed or not reusable or not channel.recycle():
+            await channel.aclose()
+            return
+        self._kept.append(_Kept(origin, channel, trio.current_time() + KEPT_SECONDS))
+        if len(self._kept) > MAX_KEPT_CONNECTIONS:
+            await self._kept.pop(0).channel.aclose()
+
+
+@dataclass(frozen=True)
+class Fetched:
+    status: int
+    headers: Headers
+    # The first MAX_FETCHED_BYTES of it. A body that breaks off, or cannot be decoded, is empty.
+    body: bytes = b""
+
+
+async def fetch(
+    outbound: Outbound,
+    method: str,
+    url: str,
+    headers: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+    body: bytes = b"",
+    *,
+    allowed_hosts: Sequence[str] = (),
+    timeout_seconds: float,
+) -> Fetched:
+    """One request on a connection of its own. Raises UrlRefused or Unreachable."""
+    parsed = outbound.check_url(url, allowed_hosts)
+    given = [*_FETCH_HEADERS.items(), *dict(headers).items(), ("Connection", "close")]
+    last = {name.lower(): (name, value.strip(" \t")) for name, value in given}.values()
+    encoded = [(name.encode(), value.encode(errors="replace")) for name, value in last]
+    request = Request(method.encode(), parsed.origin, parsed.target.encode(), encoded, body)
+    response = None
+    with trio.move_on_after(timeout_seconds), suppress(Undecodable, *FAULTS):
+        async with aclosing(HttpClient(outbound, math.inf)) as client, client.send(request) as response:
+            read = bytearray()
+            while len(read) < MAX_FETCHED_BYTES and not response.ended:
+                read += (piece := response.read_ready())
+                if not piece and not response.ended:
+                    await response.channel.receive()
+            return Fetched(response.status, response.headers, bytes(read[:MAX_FETCHED_BYTES]))
+    if response is None:
+        raise Unreachable(f"{parsed.origin.authority} did not answer in {timeout_seconds:g} s")
+    return Fetched(response.status, response.headers)
+
+
+def _head(request: Request) -> h11.Request:
+    headers = [(b"Host", request.origin.authority.encode())]
+    headers += [(name, value) for name, value in request.headers if name.lower() not in _FRAMING]
+    if not values_of(headers, b"accept-encoding"):
+        headers.append((b"Accept-Encoding", b"identity"))
+    if request.length is None:
+        headers.append((b"Transfer-Encoding", b"chunked"))
+    elif request.length or request.method in _BODY_METHODS:
+        headers.append((b"Content-Length", b"%d" % request.length))
+    try:
+        return h11.Request(method=request.method, target=request.target, headers=headers)
+    except h11.LocalProtocolError:
+        raise BadHeader("a value holds a character that cannot be sent in an HTTP header") from None
+
+
+async def _write(channel: Channel, head: h11.Request, body: bytes | AsyncIterator[bytes]) -> None:
+    if isinstance(body, bytes):
+        await channel.send(head, h11.Data(body), h11.EndOfMessage())
+        return
+    await channel.send(head)
+    async for piece in body:
+        await channel.send(h11.Data(piece))
+    await channel.send(h11.EndOfMessage())

@@ -1,0 +1,145 @@
+"""What an MCP message gets, whichever transport brought it."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
+
+from stdiobox.calls import Call, Outcome
+from stdiobox.counters import Counters
+from stdiobox.front.auth import Principal
+from stdiobox.instances.instance import ChildError
+from stdiobox.refusals import Refusal
+from stdiobox.wire import eras, jsonrpc, mcp_headers, repair, results
+from stdiobox.wire.eras import Era, Request
+from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, Message, RpcError
+
+# The last revision that allows arrays, and the one meant when there is no version header.
+BATCH_VERSION = "2025-03-26"
+# The methods that take the call path, and how each names its target and arguments. The rest is listed.
+RELAYED: dict[str, Callable[[Request], tuple[str, bytes | None]]] = {"tools/call": eras.read_tool_call}
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+
+Run = Callable[[Call], Awaitable[Outcome]]
+
+
+class Offering:
+    """A provider as one kind of caller gets it: what is listed, and how a call is run."""
+
+    def __init__(self, tools: Iterable[Mapping[str, Any]], run: Run, counters: Counters) -> None:
+        tools = list(tools)
+        self.listings = eras.Listings(tools)
+        self.mirrors = {tool["name"]: tuple(mcp_headers.declared(tool.get("inputSchema"))) for tool in tools}
+        self.run = run
+        self.counters = counters
+
+
+class Client(Protocol):
+    """The sender of one message, as its transport knows it. Only HTTP has `headers`."""
+
+    principal: Principal
+    headers: Mapping[str, str] | None
+
+    def notify(self, message: bytes) -> None:
+        """Send what the client can do without. Never waits or fails."""
+
+    def cancel(self, params: Members) -> None:
+        """The client sent `notifications/cancelled`."""
+
+    async def run(self, request: Request, call: Call, run: Run) -> Outcome | None:
+        """Run the call for as long as the client wants it. None when it is to get no answer."""
+
+
+@dataclass(slots=True)
+class Answer:
+    """An empty body when there is nothing to say."""
+
+    http_status: int = 202
+    body: bytes = b""
+
+
+async def answer(data: bytes, client: Client, offering: Offering) -> Answer:
+    try:
+        data = repair.from_caller(data)
+        if data.lstrip().startswith(b"["):
+            return await _answer_batch(data, client, offering)
+        return await _answer_one(jsonrpc.decode(data), client, offering, alone=True)
+    except RpcError as error:
+        return Answer(400, jsonrpc.error_response(error.id, error))
+
+
+def render(request: Request, outcome: Outcome) -> bytes:
+    """The response to a call. A refusal is a result too, but for a child's -32021 in the stateless era."""
+    if isinstance(outcome, ChildError) and outcome.lacks_capability and request.era is Era.STATELESS:
+        raise outcome.error
+    result = results.refusal(outcome) if isinstance(outcome, Refusal) else outcome
+    return jsonrpc.response(request.id, eras.tool_result(request.era, result))
+
+
+async def _answer_batch(data: bytes, client: Client, offering: Offering) -> Answer:
+    if (items := jsonrpc.batch(data)) is None:
+        raise RpcError(jsonrpc.PARSE_ERROR, "Parse error: the message is not JSON.")
+    version = (client.headers or {}).get("mcp-protocol-version", BATCH_VERSION)
+    if version != BATCH_VERSION or not 0 < len(items) <= MAX_BATCH_MESSAGES:
+        raise RpcError(
+            jsonrpc.INVALID_REQUEST,
+            f"Invalid request: arrays need MCP {BATCH_VERSION} and 1 to {MAX_BATCH_MESSAGES} messages.",
+        )
+    bodies = []
+    for item in items:
+        try:
+            bodies.append((await _answer_one(jsonrpc.decode(item), client, offering, alone=False)).body)
+        except RpcError as error:
+            bodies.append(jsonrpc.error_response(error.id, error))
+    return Answer(200, b"[%b]" % b",".join(filter(None, bodies))) if any(bodies) else Answer()
+
+
+async def _answer_one(message: Message, client: Client, offering: Offering, *, alone: bool) -> Answer:
+    if not message.id and message.method == "notifications/cancelled":
+        client.cancel(jsonrpc.members(message.params) or {})
+    if not (message.id and message.method):
+        return Answer()
+    request = None
+    try:
+        request = eras.read_request(message, (client.headers or {}).get("mcp-protocol-version"))
+        if request.era is Era.STATELESS and client.headers is not None:
+            mcp_headers.check(request, client.headers, offering.mirrors)
+        eras.check_version(request)
+        if request.method not in RELAYED:
+            return Answer(200, jsonrpc.response(request.id, offering.listings.result(request)))
+        outcome = await _relay(request, client, offering, alone)
+        return Answer() if outcome is None else Answer(200, render(request, outcome))
+    except RpcError as error:
+        id = jsonrpc.NULL if error.code == jsonrpc.INVALID_REQUEST else message.id
+        return Answer(_status(request, error), jsonrpc.error_response(id, error))
+
+
+async def _relay(request: Request, client: Client, offering: Offering, alone: bool) -> Outcome | None:
+    target, arguments = RELAYED[request.method](request)
+    try:
+        identity = await client.principal.identify(request.method, target)
+    except Refusal as refusal:
+        offering.counters.count_call("refused", refusal.code)
+        return refusal.copy()
+    call = Call(identity, request.method, target, arguments, request.meta)
+    call.traceparent = _traceparent(request, client.headers or {})
+    if alone and request.wants_progress:
+        call.progress = partial(_report_progress, client, request)
+    return await client.run(request, call, offering.run)
+
+
+def _report_progress(client: Client, request: Request, params: Members) -> None:
+    client.notify(eras.progress_notification(request, params))
+
+
+def _status(request: Request | None, error: RpcError) -> int:
+    if request is not None and request.era is Era.HANDSHAKE:
+        return 200
+    return 404 if error.code == jsonrpc.METHOD_NOT_FOUND else 400
+
+
+def _traceparent(request: Request, headers: Mapping[str, str]) -> str | None:
+    value = jsonrpc.string(request.meta.get("traceparent")) or headers.get("traceparent")
+    return value if value and _TRACEPARENT.fullmatch(value) else None

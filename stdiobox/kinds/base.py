@@ -1,0 +1,115 @@
+"""What the rest of the box may ask of a provider's kind, with the answers that most kinds give."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import TYPE_CHECKING, Protocol
+
+from stdiobox.processes.handover import InstalledServer
+from stdiobox.processes.root.forking import Program
+from stdiobox.settings import ConfigError, Settings
+
+# `launch` asks a kind for its program while it is root, and loads as little as it can.
+if TYPE_CHECKING:
+    from stdiobox.kinds.cli.calls import JobRoot
+    from stdiobox.processes.install.recipe import Recipe
+    from stdiobox.provider.account import Account
+    from stdiobox.provider.catalog import Tool
+    from stdiobox.provider.descriptor import Provider, RemoteServer
+    from stdiobox.provider.snapshot import Definition
+    from stdiobox.refusals import Refusal
+    from stdiobox.store.store import Store
+    from stdiobox.wire.jsonrpc import RpcError
+
+OUR_PROGRAMS = os.path.dirname(sys.executable)
+
+# Calls a tool of the child, by the child's name for it, with raw arguments.
+Send = Callable[[str, bytes | None], Awaitable[bytes]]
+
+
+class ChildRpc(Protocol):
+    """What is needed here of the client toward a child, whose room lies above this one. Nothing is masked."""
+
+    @property
+    def on_notification(self) -> MutableMapping[str, Callable[[bytes], None]]: ...
+
+    async def request(self, method: str, params: bytes, /) -> bytes: ...
+
+
+class Kind:
+    name = ""
+    # Where a job may hold its own conversation with the vendor, through its placeholder.
+    endpoint: RemoteServer | None = None
+    has_login = False
+    installer_programs: tuple[str, ...] = ()
+
+    def __init__(self, provider: Provider, settings: Settings) -> None:
+        self.provider = provider
+        self.settings = settings
+
+    def program(self) -> Program | None:
+        """What the children run, unless it has to be installed first."""
+        if self.settings.debug and self.settings.child_argv_override:
+            return Program(_override(self.settings.child_argv_override), [OUR_PROGRAMS], {})
+        return self._own_program()
+
+    def recipe(self) -> Recipe | None:
+        """What there is to install. Raises Refusal."""
+        return None
+
+    def ensure_installed(self, installer_uid: int | None = None) -> InstalledServer:
+        """Blocks. Raises Refusal, after logging it."""
+        program = self.program()
+        assert program is not None
+        return InstalledServer(program)
+
+    def declared_tools(self) -> list[Definition] | None:
+        """The tools, where the descriptor and not the server has the say."""
+        return None
+
+    def check_host(self) -> None:
+        """Raises Refusal for what this machine lacks, whatever the account."""
+
+    def launch(self, account: Account, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+        """A child's arguments and variables. `values` has the account's fields as the child may see them."""
+        return [], {}
+
+    def session(
+        self, rpc: ChildRpc, account: Account, values: Mapping[str, str], store: Store | None
+    ) -> AbstractAsyncContextManager[object]:
+        """Around a child's life, from the end of its handshake."""
+        return nullcontext()
+
+    async def call(self, send: Send, name: str, arguments: bytes | None, root: JobRoot | None) -> bytes:
+        return await send(name, arguments)
+
+    async def check_login(self, send: Send, *, renew: bool) -> None:
+        """Raises Refusal when a running child's login does not work."""
+
+    def job_definition(self, tool: Tool) -> Definition:
+        return tool.definition
+
+    def job_error(self, refusal: Refusal, *, is_published: bool) -> RpcError | None:
+        """The JSON-RPC error that a job gets in place of this refusal, if any."""
+        return None
+
+    def _own_program(self) -> Program | None:
+        return None
+
+
+def our_module(name: str, *arguments: str, path: tuple[str, ...] = ()) -> Program:
+    # -P: the child's working directory is its home, and no source of modules.
+    return Program([sys.executable, "-P", "-m", name, *arguments], [*path, OUR_PROGRAMS], {})
+
+
+def _override(text: str) -> list[str]:
+    try:
+        program, *arguments = [text] if os.path.exists(text) else shlex.split(text)
+    except ValueError:
+        raise ConfigError(["BOX_CHILD_ARGV_OVERRIDE must be the path of a program"]) from None
+    return [os.path.abspath(shutil.which(program) or program), *arguments]

@@ -1,0 +1,30 @@
+"""A vendor's own MCP server. The child is our bridge, which holds the placeholder and speaks HTTP."""
+
+from collections.abc import Mapping
+
+from stdiobox.bridges import http_settings
+from stdiobox.egress.credentials import auth_header
+from stdiobox.egress.policy import address
+from stdiobox.kinds.base import Kind, our_module
+from stdiobox.processes.root.forking import Program
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import Provider, RemoteServer
+from stdiobox.settings import Settings
+
+
+class Remote(Kind):
+    name = "remote"
+
+    def __init__(self, provider: Provider, settings: Settings, server: RemoteServer) -> None:
+        super().__init__(provider, settings)
+        self._server = self.endpoint = server
+
+    def launch(self, account: Account, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+        return [], {
+            http_settings.URL_VARIABLE: address(self._server.url, values),
+            http_settings.HEADER_VARIABLE: ": ".join(auth_header(self._server.auth, values)),
+            http_settings.LIMIT_VARIABLE: str(self.settings.max_message_bytes),
+        }
+
+    def _own_program(self) -> Program:
+        return our_module("stdiobox.bridges.http_bridge", "--child")
