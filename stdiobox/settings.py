@@ -18,6 +18,7 @@ PACKAGES_DIR = Path("/opt/box/packages")
 PENDING_BASE_URL = "https://public-domain-pending.invalid"
 FIRST_SLOT_UID = 20000
 LAST_SLOT_UID = 59999
+FIELD_PREFIX = "BOX_FIELD_"
 MIN_KEY_BYTES = 32
 MAX_SECRET_FILE_BYTES = 64 * 1024
 YEAR_SECONDS = 31_536_000
@@ -139,6 +140,11 @@ class Settings:
     audit_retention_days: int = _row(30, _integer(1, 3650), "How long audit rows are kept")
     form_ttl_seconds: int = _row(900, _integer(60, 3600), "How long a form link lives")
 
+    self_service: tuple[str, ...] = _row((), NAMES, "The variants that people may connect by themselves")
+    oauth_client_id: str = _row("", TEXT, "The id of the company's OAuth app at the vendor")
+    oauth_client_secret: Secret = _row(UNSET, TOKEN, "That app's secret")
+    # From the variables BOX_FIELD_<NAME>, by NAME.
+    fixed_fields: Mapping[str, str] = field(default_factory=dict)
     max_instances: int = _row(8, _integer(1, 256), "Children that serve at once")
     idle_seconds: int = _row(600, SECONDS, "A child with no calls stops after this")
     start_timeout_seconds: int = _row(60, SECONDS, "How long a child may take to start")
@@ -168,7 +174,9 @@ class Row:
     meaning: str
 
 
-TABLE = tuple(Row(f"BOX_{f.name.upper()}", f.name, f.default, **f.metadata) for f in fields(Settings))
+TABLE = tuple(
+    Row(f"BOX_{f.name.upper()}", f.name, f.default, **f.metadata) for f in fields(Settings) if f.metadata
+)
 SECRET_NAMES = tuple(row.name for row in TABLE if row.kind.secret)
 KNOWN_NAMES = frozenset(row.name for row in TABLE) | {f"{name}_FILE" for name in SECRET_NAMES}
 
@@ -189,6 +197,8 @@ def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings
             problems.append(f"{row.name} must be {row.kind.accepts}")
         except ConfigError as error:
             problems += error.problems
+    fixed = {name: text.strip() for name, text in environ.items() if name.startswith(FIELD_PREFIX)}
+    values["fixed_fields"] = {name.removeprefix(FIELD_PREFIX): text for name, text in fixed.items() if text}
     settings = Settings(**values)
     if settings.ops_port == settings.port:
         problems.append("BOX_OPS_PORT must differ from BOX_PORT")
@@ -202,7 +212,7 @@ def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings
 def unknown_names(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Each `BOX_*` name that means nothing, with the nearest one that does."""
     for name in sorted(environ):
-        if name.startswith("BOX_") and name not in KNOWN_NAMES:
+        if name.startswith("BOX_") and name not in KNOWN_NAMES and not name.startswith(FIELD_PREFIX):
             from difflib import get_close_matches
 
             yield name, get_close_matches(name, KNOWN_NAMES, n=1, cutoff=0)[0]
