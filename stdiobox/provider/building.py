@@ -33,9 +33,10 @@ LOGIN_CHECK_SECONDS = 60
 _LOGIN_CHECK = ToolCheck(held.CHECK_TOOL, {}, LOGIN_CHECK_SECONDS)
 
 
-def provider(raw: Raw, raw_egress: Raw | None, directory: Path) -> Provider:
+def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
+    """`box` is box.yaml, and empty without one."""
     server = _server(raw["server"])
-    fields = tuple(map(_field, raw["fields"]))
+    fields = tuple(_field(each, box.get("fields", {}).get(each["name"], {})) for each in raw["fields"])
     discovery = raw.get("discovery", {"mode": DiscoveryMode.MANUAL})
     return Provider(
         name=raw["name"],
@@ -43,11 +44,11 @@ def provider(raw: Raw, raw_egress: Raw | None, directory: Path) -> Provider:
         directory=directory,
         server=server,
         fields=fields,
-        variants=tuple(_variant(each, fields) for each in raw["variants"]),
+        variants=tuple(_variant(each, fields, box) for each in raw["variants"]),
         naming=_naming(raw.get("tools", {})),
         discovery=Discovery(DiscoveryMode(discovery["mode"]), discovery.get("env", {})),
         identity_to_child=raw.get("identity_to_child") == "meta",
-        egress=_remote_egress(server) if isinstance(server, RemoteServer) else _egress(raw_egress),
+        egress=_remote_egress(server) if isinstance(server, RemoteServer) else _egress(box.get("egress")),
     )
 
 
@@ -59,7 +60,7 @@ def _server(raw: Raw) -> StdioServer | RemoteServer | held.CliServer:
     return StdioServer(raw["command"], raw["bin"], raw["lock"], raw.get("static_env", {}))
 
 
-def _field(raw: Raw) -> Field:
+def _field(raw: Raw, more: Raw) -> Field:
     to = raw.get("to", "env")
     return Field(
         name=raw["name"],
@@ -68,25 +69,28 @@ def _field(raw: Raw) -> Field:
         hint=raw["hint"],
         arg=None if to == "env" else to["arg"],
         max_length=int(raw.get("max_length", DEFAULT_FIELD_CHARACTERS)),
+        label=more.get("label", ""),
+        help_url=more.get("help_url", ""),
     )
 
 
-def _variant(raw: Raw, fields: tuple[Field, ...]) -> Variant:
+def _variant(raw: Raw, fields: tuple[Field, ...], box: Raw) -> Variant:
     return Variant(
         name=raw["name"],
         title=raw.get("title") or raw["name"],
         fields=tuple(field for field in fields if field.name in raw["fields"]),
         tools=tuple(raw.get("tools", ())),
         allowed_hosts=tuple(raw.get("allowed_hosts", ())),
-        checks=tuple(map(_check, raw["checks"])) if "checks" in raw else (_LOGIN_CHECK,),
+        checks=tuple(_check(each, box) for each in raw["checks"]) if "checks" in raw else (_LOGIN_CHECK,),
     )
 
 
-def _check(raw: Raw) -> Check:
+def _check(raw: Raw, box: Raw) -> Check:
     (check,) = raw.values()
     seconds = int(check.get("timeout_seconds", DEFAULT_CHECK_SECONDS))
     if "tool" in raw:
         return ToolCheck(check["name"], check.get("arguments", {}), seconds)
+    rules = [each for each in box.get("checks", ()) if each.get("url", check["url"]) == check["url"]]
     return HttpCheck(
         method=check["method"],
         url=check["url"],
@@ -95,6 +99,9 @@ def _check(raw: Raw) -> Check:
         expect_status=tuple(map(int, check["expect_status"])),
         identity=check.get("identity"),
         timeout_seconds=seconds,
+        require_keys=tuple(key for each in rules for key in each.get("require_keys", ())),
+        require=tuple(pair for each in rules for pair in each.get("require", {}).items()),
+        reject=tuple(pair for each in rules for pair in each.get("reject", {}).items()),
     )
 
 

@@ -37,6 +37,13 @@ class Field:
     hint: str = ""
     arg: str | None = None
     max_length: int = DEFAULT_FIELD_CHARACTERS
+    # For the form: its name in words, and a template for the page where a person makes the value.
+    label: str = ""
+    help_url: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.label or self.name
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,10 @@ class HttpCheck:
     expect_status: tuple[int, ...] = (200,)
     identity: str | None = None
     timeout_seconds: int = DEFAULT_CHECK_SECONDS
+    # Of the reply's JSON object: keys that must be there, values that must, and values that must not.
+    require_keys: tuple[str, ...] = ()
+    require: tuple[tuple[str, object], ...] = ()
+    reject: tuple[tuple[str, object], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,16 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stdiobox.provider import building, egress_rules, held_rules, rules, schemas, shipped, yamlfile
+from stdiobox.provider import (
+    building,
+    egress_rules,
+    form_rules,
+    held_rules,
+    rules,
+    schemas,
+    shipped,
+    yamlfile,
+)
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.problems import Node, Problem, suggestion
 from stdiobox.settings import ConfigError
@@ -41,16 +50,16 @@ def load_provider(directory: Path, *, named_after_directory: bool = False) -> Pr
         found.append(name.problem(f"must equal the name of the directory, {directory.name}"))
     problems = _lines(found, descriptor, DESCRIPTOR_FILE)
 
-    egress = None
+    box = {}
     # A link that leads nowhere must not pass for "no shield wanted".
     if os.path.lexists(directory / BOX_FILE):
         try:
-            egress = _read_box(directory / BOX_FILE, Node(descriptor.data)).value
+            box = _read_box(directory / BOX_FILE, Node(descriptor.data)).value
         except ProviderError as error:
             problems += error.problems
     if problems:
         raise ProviderError(problems)
-    return building.provider(descriptor.data, egress, directory)
+    return building.provider(descriptor.data, box, directory)
 
 
 def _read(path: Path) -> yamlfile.Document:
@@ -83,9 +92,12 @@ def _descriptor_problems(descriptor: Node, directory: Path) -> Iterator[Problem]
 def _read_box(path: Path, descriptor: Node) -> Node:
     document = _read(path)
     box = Node(document.data)
-    if found := [*schemas.problems(box.value, "box-v1"), *egress_rules.problems(box, descriptor)]:
+    found = list(schemas.problems(box.value, "box-v1"))
+    found += egress_rules.problems(box, descriptor)
+    found += form_rules.problems(box, descriptor)
+    if found:
         raise ProviderError(_lines(found, document, BOX_FILE))
-    return box["egress"]
+    return box
 
 
 def _lines(problems: Iterable[Problem], document: yamlfile.Document, file: str) -> list[str]:
