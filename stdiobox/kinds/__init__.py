@@ -1,7 +1,7 @@
 """All that differs between a stdio server, a remote server and a held CLI."""
 
 from stdiobox.kinds.base import Kind
-from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
+from stdiobox.provider.descriptor import ProgramServer, Provider, RemoteServer, StdioServer
 from stdiobox.settings import Settings
 
 
@@ -12,6 +12,10 @@ def kind_of(provider: Provider, settings: Settings) -> Kind:
             from stdiobox.kinds.stdio import Stdio
 
             return Stdio(provider, settings, server)
+        case ProgramServer():
+            from stdiobox.kinds.program import OwnProgram
+
+            return OwnProgram(provider, settings, server)
         case RemoteServer():
             from stdiobox.kinds.remote import Remote
 

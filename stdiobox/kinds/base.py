@@ -10,8 +10,11 @@ from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import TYPE_CHECKING, Protocol
 
-from stdiobox.processes.handover import InstalledServer
+from stdiobox import logs
+from stdiobox.processes import owners
+from stdiobox.processes.handover import Install, InstalledServer
 from stdiobox.processes.root.forking import Program
+from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 
 # `launch` asks a kind for its program while it is root, and loads as little as it can.
@@ -22,11 +25,12 @@ if TYPE_CHECKING:
     from stdiobox.provider.catalog import Tool
     from stdiobox.provider.descriptor import Provider, RemoteServer
     from stdiobox.provider.snapshot import Definition
-    from stdiobox.refusals import Refusal
     from stdiobox.store.store import Store
     from stdiobox.wire.jsonrpc import RpcError
 
 OUR_PROGRAMS = os.path.dirname(sys.executable)
+
+log = logs.get("install")
 
 # Calls a tool of the child, by the child's name for it, with raw arguments.
 Send = Callable[[str, bytes | None], Awaitable[bytes]]
@@ -64,6 +68,13 @@ class Kind:
 
     def ensure_installed(self, installer_uid: int | None = None) -> InstalledServer:
         """Blocks. Raises Refusal, after logging it."""
+        try:
+            recipe = self.recipe()
+            if recipe:
+                return self._install(recipe, installer_uid)
+        except Refusal as refusal:
+            log.error("provider_install_failed", provider=self.provider.name, **refusal.as_json())
+            raise
         program = self.program()
         assert program is not None
         return InstalledServer(program)
@@ -98,8 +109,30 @@ class Kind:
         """The JSON-RPC error that a job gets in place of this refusal, if any."""
         return None
 
+    def _install(self, recipe: Recipe, uid: int | None) -> InstalledServer:
+        # Imported late: the daemon of a launched box never installs, and need not carry this.
+        from stdiobox.processes.install import environment, installer
+
+        settings = self.settings
+        env = environment.install_env(settings, os.environ, own_uid=uid is not None)
+
+        def work() -> Install:
+            return installer.install(recipe, settings.cache_dir, env, settings.install_timeout_seconds)
+
+        done = work() if uid is None else Install(**owners.run_as(uid, lambda: vars(work())))
+        return InstalledServer(recipe.program(installer.tree_of(recipe, settings.cache_dir)), done)
+
     def _own_program(self) -> Program | None:
         return None
+
+
+def field_launch(
+    account: Account, values: Mapping[str, str], static_env: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """A third party's server gets each field as a variable, or after its flag."""
+    given = [field for field in account.variant.fields if field.name in values]
+    arguments = [word for field in given if field.arg for word in (field.arg, values[field.name])]
+    return arguments, {**static_env, **{field.name: values[field.name] for field in given if not field.arg}}
 
 
 def our_module(name: str, *arguments: str, path: tuple[str, ...] = ()) -> Program:

@@ -18,6 +18,7 @@ from stdiobox.provider.descriptor import (
     HeaderAuth,
     HttpCheck,
     Naming,
+    ProgramServer,
     Provider,
     RemoteServer,
     StdioServer,
@@ -31,12 +32,16 @@ Raw = dict[str, Any]
 # A held CLI may declare no checks: then logging in is the check.
 LOGIN_CHECK_SECONDS = 60
 _LOGIN_CHECK = ToolCheck(held.CHECK_TOOL, {}, LOGIN_CHECK_SECONDS)
+_ONLY_VARIANT = {"name": "default", "fields": []}
 
 
 def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
     """`box` is box.yaml, and empty without one."""
     server = _server(raw["server"])
-    fields = tuple(_field(each, box.get("fields", {}).get(each["name"], {})) for each in raw["fields"])
+    fields = tuple(
+        _field(each, box.get("fields", {}).get(each["name"], {})) for each in raw.get("fields", ())
+    )
+    unchecked = (_LOGIN_CHECK,) if isinstance(server, held.CliServer) else ()
     discovery = raw.get("discovery", {"mode": DiscoveryMode.MANUAL})
     return Provider(
         name=raw["name"],
@@ -44,7 +49,9 @@ def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
         directory=directory,
         server=server,
         fields=fields,
-        variants=tuple(_variant(each, fields, box) for each in raw["variants"]),
+        variants=tuple(
+            _variant(each, fields, box, unchecked) for each in raw.get("variants", [_ONLY_VARIANT])
+        ),
         naming=_naming(raw.get("tools", {})),
         discovery=Discovery(DiscoveryMode(discovery["mode"]), discovery.get("env", {})),
         identity_to_child=raw.get("identity_to_child") == "meta",
@@ -52,11 +59,16 @@ def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
     )
 
 
-def _server(raw: Raw) -> StdioServer | RemoteServer | held.CliServer:
+def _server(raw: Raw) -> StdioServer | ProgramServer | RemoteServer | held.CliServer:
     if "cli" in raw:
         return held.parse(raw["cli"])
     if "remote" in raw:
         return RemoteServer(raw["remote"]["url"], _auth(raw["remote"]["auth"]))
+    if "program" in raw:
+        digest = raw["sha256"].lower() if "sha256" in raw else None
+        return ProgramServer(
+            raw["program"], tuple(raw.get("arguments", ())), digest, raw.get("static_env", {})
+        )
     return StdioServer(raw["command"], raw["bin"], raw["lock"], raw.get("static_env", {}))
 
 
@@ -74,14 +86,14 @@ def _field(raw: Raw, more: Raw) -> Field:
     )
 
 
-def _variant(raw: Raw, fields: tuple[Field, ...], box: Raw) -> Variant:
+def _variant(raw: Raw, fields: tuple[Field, ...], box: Raw, unchecked: tuple[Check, ...]) -> Variant:
     return Variant(
         name=raw["name"],
         title=raw.get("title") or raw["name"],
         fields=tuple(field for field in fields if field.name in raw["fields"]),
         tools=tuple(raw.get("tools", ())),
         allowed_hosts=tuple(raw.get("allowed_hosts", ())),
-        checks=tuple(_check(each, box) for each in raw["checks"]) if "checks" in raw else (_LOGIN_CHECK,),
+        checks=tuple(_check(each, box) for each in raw["checks"]) if "checks" in raw else unchecked,
     )
 
 

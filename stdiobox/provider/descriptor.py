@@ -125,6 +125,16 @@ class StdioServer:
 
 
 @dataclass(frozen=True)
+class ProgramServer:
+    """A stdio server that the box does not install. `program` is an absolute path."""
+
+    program: str
+    arguments: tuple[str, ...] = ()
+    sha256: str | None = None
+    static_env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class RemoteServer:
     url: str
     auth: Auth
@@ -178,7 +188,7 @@ class Provider:
     name: str
     title: str
     directory: Path
-    server: StdioServer | RemoteServer | CliServer
+    server: StdioServer | ProgramServer | RemoteServer | CliServer
     fields: tuple[Field, ...]
     variants: tuple[Variant, ...]
     naming: Naming = field(default_factory=Naming)
@@ -195,7 +205,7 @@ class Provider:
 
     def for_discovery(self) -> Provider:
         """With those variables of `discovery.env` that are no field."""
-        if not isinstance(self.server, StdioServer):
+        if not isinstance(self.server, StdioServer | ProgramServer):
             return self
         fields = {each.name for each in self.fields}
         others = {name: value for name, value in self.discovery.env.items() if name not in fields}
@@ -209,7 +219,7 @@ class Provider:
             templates += [*egress.hosts, *egress.env.values(), *(rule.to for rule in egress.swap)]
         if isinstance(self.server, RemoteServer):
             templates.append(self.server.url)
-        elif not isinstance(self.server, StdioServer):
+        elif not isinstance(self.server, StdioServer | ProgramServer):
             # A held CLI logs in with its fields, and nothing tells which of them names the server.
             return [each.name for each in variant.public_fields]
         named = {name for template in templates for name in references(template)}

@@ -78,9 +78,10 @@ def _descriptor_problems(descriptor: Node, directory: Path) -> Iterator[Problem]
         yield version.problem("must be 1 or 2; a later version needs a later stdio-box")
         return
     server = descriptor["server"]
-    needs_v2 = bool(server["remote"] or server["cli"])
+    needs_v2 = bool(server["remote"] or server["cli"] or server["program"])
     if needs_v2 and version.value != 2:
-        yield version.problem("must be 2 for a remote server or a held CLI")
+        what = "server.program" if server["program"] else "a remote server or a held CLI"
+        yield version.problem(f"must be 2 for {what}")
     schema = "provider-v2" if needs_v2 or version.value == 2 else "provider-v1"
     misshapen = schemas.problems(descriptor.value, schema)
     yield from (each for each in misshapen if not (needs_v2 and each.path == version.path))

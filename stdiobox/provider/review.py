@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from stdiobox.provider import held, naming, snapshot
 from stdiobox.provider.catalog import Catalog, load_catalog
 from stdiobox.provider.command import parse_command
-from stdiobox.provider.descriptor import Provider, StdioServer, ToolCheck
+from stdiobox.provider.descriptor import ProgramServer, Provider, StdioServer, ToolCheck
 from stdiobox.provider.loading import ProviderError
 from stdiobox.provider.locks import check_lock
 from stdiobox.provider.problems import Node, suggestion
@@ -24,6 +24,7 @@ def findings(provider: Provider) -> Iterator[str]:
             check_lock(provider, parse_command(provider.server.command))
         except Refusal as refusal:
             yield f"server.lock: {refusal.message}"
+    if isinstance(provider.server, StdioServer | ProgramServer):
         for name in provider.server.static_env:
             if name in SET_BY_THE_BOX:
                 yield f"server.static_env.{name}: has no effect, because the box sets it for each child"

@@ -111,6 +111,7 @@ def problems(descriptor: Node, directory: Path) -> Iterator[Problem]:
     yield from _remote_server(descriptor, scope)
     yield from _fields(descriptor["fields"].each())
     yield from _variants(descriptor["variants"].each(), scope)
+    yield from _missing_checks(descriptor, scope)
     yield from _renames(descriptor["tools"]["rename"])
     yield from _discovery(descriptor, scope)
 
@@ -184,6 +185,16 @@ def _variants(variants: list[Node], scope: Scope) -> Iterator[Problem]:
             yield variant["allowed_hosts"].problem("is only for a variant that has a field of type url")
         for check in variant["checks"].each():
             yield from _http_check(check["http"], scope.within(variant))
+
+
+def _missing_checks(descriptor: Node, scope: Scope) -> Iterator[Problem]:
+    """Version 1's schema asks for checks always, and a held CLI's login is one."""
+    if descriptor["schema_version"].value != 2 or descriptor["server"]["cli"]:
+        return
+    secrets = {name for name, field in scope.declared.items() if field["secret"].value is True}
+    for variant in descriptor["variants"].each():
+        if not variant["checks"] and secrets.intersection(field_names(variant)):
+            yield variant["checks"].problem("is required where there is a secret; write [] to go without")
 
 
 def _http_check(check: Node, scope: Scope) -> Iterator[Problem]:

@@ -1,0 +1,78 @@
+"""A stdio server that is already on the machine, such as a Go binary in the operator's image."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+
+from stdiobox.kinds.base import Kind, field_launch
+from stdiobox.processes.install.recipe import Recipe
+from stdiobox.processes.root.forking import Program
+from stdiobox.provider.account import Account
+from stdiobox.provider.descriptor import ProgramServer, Provider
+from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
+
+
+class OwnProgram(Kind):
+    name = "stdio"
+
+    def __init__(self, provider: Provider, settings: Settings, server: ProgramServer) -> None:
+        super().__init__(provider, settings)
+        self._server = server
+
+    def program(self) -> Program:
+        override = super().program()
+        argv, path = (override.argv, override.path) if override else ([self._server.program], [])
+        return Program([*argv, *self._server.arguments], path, self._server.static_env)
+
+    def recipe(self) -> Recipe | None:
+        self.check_host()
+        return None
+
+    def check_host(self) -> None:
+        if super().program():
+            return
+        _present(self._server.program)
+        if self._server.sha256 and (found := sha256_of(self._server.program)) != self._server.sha256:
+            raise Refusal(
+                "provider_install_failed",
+                f"{self._server.program} is not the program that was reviewed: its SHA-256 is {found}.",
+                "Put the reviewed program back, or review this one with `stdio-box upgrade`.",
+            )
+
+    def launch(self, account: Account, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+        # The file may have been replaced since the box started.
+        self.check_host()
+        return field_launch(account, values, self._server.static_env)
+
+
+def sha256_of(path: str) -> str:
+    """Raises Refusal. The file is read again only when it has changed."""
+    found = _present(path)
+    try:
+        return _digest(path, (found.st_dev, found.st_ino, found.st_size, found.st_ctime_ns))
+    except OSError as error:
+        raise _unusable(path, f"cannot be read ({error.strerror})") from None
+
+
+@lru_cache(64)
+def _digest(path: str, _identity: tuple[int, ...]) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _present(path: str) -> os.stat_result:
+    if not os.path.isfile(path):
+        raise _unusable(path, "does not exist, or is not a file")
+    if not os.access(path, os.X_OK):
+        raise _unusable(path, "is not executable")
+    return os.stat(path)
+
+
+def _unusable(path: str, why: str) -> Refusal:
+    return Refusal(
+        "provider_install_failed",
+        f"The server's program {path} {why}.",
+        "The box does not install server.program: put it there, and let every user read and run it.",
+    )
