@@ -34,6 +34,27 @@ DOOR = (
     *STORE,
     "BOX_COMMAND",
 )
+# These may end in `__<NAME>`, and then hold for that provider alone. So may those of a vendor.
+OF_A_VENDOR = ("BOX_OAUTH_", FIELD_PREFIX)
+OF_A_PROVIDER = (
+    "BOX_BEARER_TOKEN",
+    "BOX_IDENTITY_",
+    "BOX_SELF_SERVICE",
+    "BOX_FORM_TTL_SECONDS",
+    "BOX_MAX_INSTANCES",
+    "BOX_IDLE_SECONDS",
+    "BOX_START_TIMEOUT_SECONDS",
+    "BOX_CALL_TIMEOUT_SECONDS",
+    "BOX_INSTALL_TIMEOUT_SECONDS",
+    "BOX_SHIELD",
+    "BOX_ALLOW_",
+    "BOX_ALLOWED_URL_HOSTS",
+    "BOX_HTTPS_PROXY",
+    "BOX_NO_PROXY",
+    "BOX_PIP_INDEX_URL",
+    "BOX_NPM_REGISTRY",
+    "BOX_CHILD_ARGV_OVERRIDE",
+)
 
 
 class ConfigError(Exception):
@@ -76,13 +97,18 @@ def is_url(text: str, *schemes: str) -> bool:
     return url.scheme in schemes and bool(url.hostname) and url.port != 0 and not re.search(r"\s", text)
 
 
-def _names(text: str) -> tuple[str, ...]:
-    return tuple(name.strip().lower() for name in text.split(",") if name.strip())
+def _items(text: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in text.split(",") if item.strip())
+
+
+def suffix_of(provider_name: str) -> str:
+    return "__" + provider_name.upper().replace("-", "_")
 
 
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 TEXT = ValueType("any text", str)
-NAMES = ValueType("comma-separated names", _names)
+NAMES = ValueType("comma-separated names", lambda text: _items(text.lower()))
+LIST = _kind("a comma-separated list", _items, _items)
 PATH = ValueType("a path", lambda text: Path(text).absolute())
 FILE = _kind("a readable file", lambda t: os.path.isfile(t) and os.access(t, os.R_OK), PATH.parse)
 FLAG = _kind("true or false", lambda text: text.lower() in _BOOLEANS, lambda text: _BOOLEANS[text.lower()])
@@ -97,6 +123,9 @@ BASE_URL = _kind(
     "an https:// URL without a user or a query",
     lambda text: is_url(text, "https") and not re.search("[@?#]", text),
     lambda text: text.rstrip("/"),
+)
+WEB_URL = _kind(
+    "an http:// or https:// URL without a user", lambda t: is_url(t, "http", "https") and "@" not in t, str
 )
 MIRROR = _kind("an https:// URL", lambda text: is_url(text, "https"), Secret)
 PROXY = _kind("an http:// or https:// URL", lambda text: is_url(text, "http", "https"), Secret)
@@ -120,11 +149,24 @@ class Settings:
     provider: str = _row("", PROVIDER, "The provider that this box serves")
     command: str = _row("", TEXT, "The server and its exact version; must match the provider's lock")
     provider_dir: Path = _row(PACKAGES_DIR, PATH, "The provider's directory")
+    providers: tuple[str, ...] = _row(
+        (), LIST, "Several shipped names or directories, in place of those three"
+    )
+
+    auth: str = _row("keystone", _one_of("keystone", "oidc", fold=str.lower), "Who vouches for callers")
+    oidc_issuer: str = _row("", WEB_URL, "The identity provider, exactly as its tokens name it")
+    oidc_audience: tuple[str, ...] = _row((), LIST, "Accepted in `aud`; by default the public `/mcp`")
+    oidc_subject_claim: str = _row("email", TEXT, "The claim that names a person")
+    oidc_roles_claim: str = _row("groups", TEXT, "The claim that lists roles; a dotted path reaches inside")
+    oidc_client_id: str = _row("", TEXT, "The box's own app there, which signs in whoever opens a link")
+    oidc_client_secret: Secret = _row(UNSET, TOKEN, "That app's secret")
+    policy_file: Path | None = _row(None, PATH, "Which role may use which tool, with `BOX_AUTH=oidc`")
 
     host: str = _row("0.0.0.0", TEXT, "Listen address")
     port: int = _row(8081, PORT, "Listen port")
     allowed_hosts: tuple[str, ...] = _row((), NAMES, "More names that `Host` and `Origin` may carry")
     identity_secret_previous: Secret = _row(UNSET, KEY, "Also accepted, during a rotation")
+    identity_jwks_url: str = _row("", WEB_URL, "The door's public keys (ES256), in place of the secret")
     identity_issuer: str = _row("", TEXT, "When set, `iss` must equal it")
     replay_max_entries: int = _row(100_000, _integer(1, 10_000_000), "Spent identities remembered at once")
     max_message_bytes: int = _row(16 * MIB, _integer(1024, 1024 * MIB), "A request body, and a child's line")
@@ -163,6 +205,32 @@ class Settings:
     install_timeout_seconds: int = _row(240, _integer(30, 1800), "How long the install may take")
     debug: bool = _row(False, ValueType("1 to turn it on", lambda text: text == "1"), "Enables `debug-spawn`")
     child_argv_override: str = _row("", TEXT, "With `BOX_DEBUG=1`, a program to run instead of the server")
+    # From the variables that end in `__<NAME>`: by that ending, then by attribute.
+    overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    def of(self, name: str) -> "Settings":
+        """The whole box's settings as they hold for one provider."""
+        suffix = suffix_of(name)
+        fixed = {k.removesuffix(suffix): v for k, v in self.fixed_fields.items() if k.endswith(suffix)}
+        own: dict[str, Any] = {"provider": self.provider or name, "fixed_fields": fixed, "overrides": {}}
+        if not self.providers:
+            own["fixed_fields"] = {
+                k: v for k, v in self.fixed_fields.items() if not k.endswith(suffix)
+            } | fixed
+        else:
+            # The audience is the provider's name. The box's own name is still the host that the door calls.
+            box = self.identity_audience
+            own["identity_audience"] = name
+            own["allowed_hosts"] = (*self.allowed_hosts, *([box, f"{box}-mcp"] if box else []))
+        own |= self.overrides.get(suffix, {})
+        if "identity_secret" in own:
+            own.setdefault("identity_jwks_url", "")
+        return replace(self, **own)
+
+    @property
+    def oauth_callback_path(self) -> str:
+        """Where a vendor sends the browser back to. Ask it of one provider's settings."""
+        return "/creds/oauth/callback" + (f"/{self.provider}" if self.providers else "")
 
 
 @dataclass(frozen=True)
@@ -172,6 +240,11 @@ class Row:
     default: object
     kind: ValueType[Any]
     meaning: str
+    suffix: str = ""
+
+    @property
+    def takes_suffix(self) -> bool:
+        return self.name.startswith(OF_A_VENDOR + OF_A_PROVIDER)
 
 
 TABLE = tuple(
@@ -181,14 +254,30 @@ SECRET_NAMES = tuple(row.name for row in TABLE if row.kind.secret)
 KNOWN_NAMES = frozenset(row.name for row in TABLE) | {f"{name}_FILE" for name in SECRET_NAMES}
 
 
+def rows_in(environ: Mapping[str, str]) -> Iterator[Row]:
+    """The table, and after each row one for every `__<NAME>` that it has in this environment."""
+    names = sorted(
+        {name.removesuffix("_FILE") for name in environ if name.startswith("BOX_") and "__" in name}
+    )
+    for row in TABLE:
+        yield row
+        for name in names:
+            if name.startswith(f"{row.name}__"):
+                yield replace(row, name=name, suffix=name.removeprefix(row.name))
+
+
 def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings:
     """Read every setting, and report all problems at once. No problem quotes a value."""
     values: dict[str, Any] = {}
+    overrides: dict[str, dict[str, Any]] = {}
     problems: list[str] = []
-    for row in TABLE:
+    for row in rows_in(environ):
         try:
             if text := _text(row, environ):
-                values[row.attribute] = row.kind.parse(text)
+                if row.suffix and not row.takes_suffix:
+                    problems.append(f"{row.name}: this setting is the whole box's; leave out {row.suffix}")
+                into = overrides.setdefault(row.suffix, {}) if row.suffix else values
+                into[row.attribute] = row.kind.parse(text)
             elif row.name in required:
                 problems.append(f"{row.name} is required")
             elif row.name == "BOX_OPS_TOKEN" and "ops_port" in values:
@@ -199,9 +288,14 @@ def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings
             problems += error.problems
     fixed = {name: text.strip() for name, text in environ.items() if name.startswith(FIELD_PREFIX)}
     values["fixed_fields"] = {name.removeprefix(FIELD_PREFIX): text for name, text in fixed.items() if text}
-    settings = Settings(**values)
+    settings = Settings(**values, overrides=overrides)
     if settings.ops_port == settings.port:
         problems.append("BOX_OPS_PORT must differ from BOX_PORT")
+    if settings.providers:
+        replaced = (
+            f"BOX_{name.upper()}" for name in ("provider", "provider_dir", "command") if name in values
+        )
+        problems += (f"BOX_PROVIDERS takes the place of {name}; keep one" for name in replaced)
     if problems:
         raise ConfigError(problems)
     if "provider_dir" not in values:
@@ -209,10 +303,32 @@ def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings
     return settings
 
 
+def suffix_problems(settings: Settings, names: Collection[str]) -> Iterator[str]:
+    """What is wrong with the variables' endings, in a box of these several providers."""
+    suffixes = {suffix_of(name): name for name in names}
+    for name in names:
+        if (twin := suffixes[suffix_of(name)]) != name:
+            yield f"the providers {name} and {twin} would share the ending {suffix_of(name)}; rename one"
+    choice = f"end it in one of {', '.join(suffixes)}"
+    plain = [row.name for row in TABLE if row.name.startswith(OF_A_VENDOR) and _is_set(row, settings)]
+    plain += [FIELD_PREFIX + name for name in settings.fixed_fields if not name.endswith(tuple(suffixes))]
+    for name in plain:
+        yield f"{name} must name its provider, or one vendor would get what is another's; {choice}"
+    for suffix in sorted(settings.overrides.keys() - suffixes.keys()):
+        for attribute in settings.overrides[suffix]:
+            yield f"BOX_{attribute.upper()}{suffix} names no provider of this box; {choice}"
+
+
+def _is_set(row: Row, settings: Settings) -> bool:
+    return bool(getattr(settings, row.attribute) != row.default)
+
+
 def unknown_names(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Each `BOX_*` name that means nothing, with the nearest one that does."""
+    own = [row for row in rows_in(environ) if row.suffix]
+    known = KNOWN_NAMES | {row.name for row in own} | {f"{row.name}_FILE" for row in own if row.kind.secret}
     for name in sorted(environ):
-        if name.startswith("BOX_") and name not in KNOWN_NAMES and not name.startswith(FIELD_PREFIX):
+        if name.startswith("BOX_") and name not in known and not name.startswith(FIELD_PREFIX):
             from difflib import get_close_matches
 
             yield name, get_close_matches(name, KNOWN_NAMES, n=1, cutoff=0)[0]
