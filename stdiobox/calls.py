@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Raw
@@ -12,6 +13,7 @@ from stdiobox.accounts.router import Router, refusal_for, tool_refusal
 from stdiobox.accounts.routing import Caller
 from stdiobox.counters import Counters
 from stdiobox.instances.mcp_client import Progress, ToolCall
+from stdiobox.instances.seats import Waiter
 from stdiobox.instances.supervisor import Supervisor
 from stdiobox.kinds.base import Kind
 from stdiobox.provider.account import Account
@@ -140,6 +142,12 @@ class CallPath:
             raise refusal.copy()
         return found.route.account, tool
 
+    async def permit_again(self, call: Call, record: CallRecord) -> Account:
+        """For a call that has waited: its binding may have changed since."""
+        record.revision = await self.replay_guard.revision()
+        record.profile = record.tier = None
+        return (await self.permit(call, record))[0]
+
     async def _admit(self, assertion: Assertion | None) -> int:
         if assertion is not None:
             return await self.replay_guard.spend(assertion.jti, assertion.remember_until)
@@ -154,8 +162,10 @@ class CallPath:
         if self.provider.identity_to_child and call.identity.assertion is not None:
             meta[IDENTITY_META_KEY] = Raw(jsonrpc.encode(call.identity.assertion.token.reveal()))
 
+        waiter = Waiter(call.identity.caller.sub, partial(self.permit_again, call, record))
+
         def send(name: str, arguments: bytes | None) -> Awaitable[bytes]:
-            return self.supervisor.call(account, ToolCall(name, arguments, meta, call.progress))
+            return self.supervisor.call(account, ToolCall(name, arguments, meta, call.progress), waiter)
 
         return await self.kind.call(send, tool.child_name, call.arguments, call.identity.job_root)
 

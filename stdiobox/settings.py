@@ -188,6 +188,7 @@ class Settings:
     # From the variables BOX_FIELD_<NAME>, by NAME.
     fixed_fields: Mapping[str, str] = field(default_factory=dict)
     max_instances: int = _row(8, _integer(1, 256), "Children that serve at once")
+    queue_seconds: int = _row(20, _integer(0, 3600), "How long a call waits for a child when all are busy")
     idle_seconds: int = _row(600, SECONDS, "A child with no calls stops after this")
     start_timeout_seconds: int = _row(60, SECONDS, "How long a child may take to start")
     call_timeout_seconds: int = _row(120, SECONDS, "How long a call may take")

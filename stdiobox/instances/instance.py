@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
+from math import inf
 
 import trio
 from msgspec import Raw
@@ -11,6 +12,7 @@ from stdiobox import logs, stamps
 from stdiobox.instances.mcp_client import McpClient, Progress, ToolCall
 from stdiobox.instances.rules import MAX_MISSED_PINGS, Silence
 from stdiobox.instances.stderr import ChildLog
+from stdiobox.instances.turns import Turns
 from stdiobox.masking import Mask, hide_token_shapes
 from stdiobox.processes.children import Slot
 from stdiobox.provider.account import Account
@@ -24,8 +26,6 @@ PING_TIMEOUT_SECONDS = 5
 MAX_ERROR_CHARS = 2000
 
 log = logs.get("instances")
-CALLS_AT_ONCE = 8
-TURN_WAIT_SECONDS = 30
 
 
 class ChildError(Failure):
@@ -129,8 +129,9 @@ class InstanceView:
 
 
 class Instance:
-    def __init__(self, account: Account, generation: int) -> None:
+    def __init__(self, account: Account, generation: int, turns: Turns) -> None:
         self.account = account
+        self.turns = turns
         self.generation = generation
         self.state = InstanceState.STARTING
         self.running: ReadyChild | None = None
@@ -141,6 +142,9 @@ class Instance:
         self.last_used = trio.current_time()
         # Calls that hold it, whether they run or wait for the start or for a turn.
         self.users = 0
+        self.awaiting_turns = 0
+        self.seated_at = inf
+        self.giving_way_since: float | None = None
         self.draining = False
         self.has_seat = False
         self.scope = trio.CancelScope()
@@ -148,7 +152,6 @@ class Instance:
         self.stop_reason = ""
         self._settled = trio.Event()
         self._failure: Refusal | None = None
-        self._turns = trio.Semaphore(CALLS_AT_ONCE)
 
     def __enter__(self) -> None:
         self.users += 1
@@ -168,13 +171,22 @@ class Instance:
         assert self.running is not None
         return self.running
 
+    def serves(self, account: Account) -> bool:
+        """Whether a call that has waited for it should still go here."""
+        same = (account.profile, account.edition) == (self.account.profile, self.account.edition)
+        return same and self.stop_reason != "evicted"
+
+    async def take_turn(self, caller: str, seconds: float) -> None:
+        self.awaiting_turns += 1
+        try:
+            await self.turns.take(caller, seconds)
+        finally:
+            self.awaiting_turns -= 1
+
     async def call(self, call: ToolCall) -> bytes:
+        """For one who has a turn."""
         self.last_call_at = stamps.now()
         running = await self.ready()
-        try:
-            self._turns.acquire_nowait()
-        except trio.WouldBlock:
-            await self._wait_for_turn()
         try:
             if running.client.closed.is_set():
                 raise unavailable(f"The server for {self.account.profile} ended while this call waited.", 1)
@@ -182,10 +194,20 @@ class Instance:
         finally:
             # Eviction goes by the end of the last call, and what administrators see must agree with it.
             self.last_call_at = stamps.now()
-            self._turns.release()
+
+    def give_way(self) -> None:
+        """Begin no more calls, so that the seat can go to an account that waits."""
+        self.giving_way_since = trio.current_time()
+        self.turns.pause()
+
+    def stay(self) -> None:
+        if self.giving_way_since is not None:
+            self.giving_way_since = None
+            self.turns.resume()
 
     def started(self, running: ReadyChild) -> None:
         self.running, self.state = running, InstanceState.RUNNING
+        self.seated_at = trio.current_time()
         self._settled.set()
 
     def fail_waiters(self, reason: Refusal) -> None:
@@ -210,18 +232,6 @@ class Instance:
             self.last_call_at,
             restarts,
             self.drift,
-        )
-
-    async def _wait_for_turn(self) -> None:
-        with trio.move_on_after(TURN_WAIT_SECONDS):
-            await self._turns.acquire()
-            return
-        raise Refusal(
-            "instance_busy",
-            f"The account {self.account.profile} has had {CALLS_AT_ONCE} calls in flight "
-            f"for {TURN_WAIT_SECONDS} seconds.",
-            "This call did not run. Try again when fewer run at once.",
-            retryable=True,
         )
 
 

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import count
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -13,7 +14,9 @@ from stdiobox import logs
 from stdiobox.instances.instance import Instance, InstanceState, InstanceView, ReadyChild, unavailable
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
+from stdiobox.instances.seats import Seats, Waiter
 from stdiobox.instances.starter import Starter, StartFailed
+from stdiobox.instances.turns import Turns
 from stdiobox.provider import snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog
@@ -56,21 +59,42 @@ class Supervisor:
         self._alive: set[Instance] = set()
         self._backoffs: dict[str, Backoff] = {}
         # Held until a child is really gone, so that an evicted one and its successor never run together.
-        self._seats = trio.Semaphore(self.limit)
+        self._processes = trio.Semaphore(self.limit)
+        self._queue_seconds = starter.settings.queue_seconds
+        self.seats = Seats(self.limit, self._serving, self._evict, queues=self._queue_seconds > 0)
+        self._turns: WeakValueDictionary[tuple[str, str], Turns] = WeakValueDictionary()
+        self._stopping = False
         self._one_offs = trio.Semaphore(ONE_OFFS_AT_ONCE)
         self._generations = count(1)
 
-    async def call(self, account: Account, call: ToolCall) -> bytes:
+    async def call(self, account: Account, call: ToolCall, waiter: Waiter | None = None) -> bytes:
         """The raw result, masked. Raises Refusal."""
-        instance = self._instance_for(account)
-        with instance:
-            return await instance.call(call)
+        waiter = waiter or Waiter()
+        while True:
+            instance = self._instance_for(account) or await self._wait_for_seat(account, waiter)
+            with instance:
+                await instance.ready()
+                began = trio.current_time()
+                await instance.take_turn(waiter.caller, waiter.turn_seconds_left)
+                waiter.turn_seconds_left -= trio.current_time() - began
+                try:
+                    account = (
+                        await waiter.route_again(instance.account) if waiter.is_stale else instance.account
+                    )
+                    if instance.serves(account):
+                        return await instance.call(call)
+                finally:
+                    instance.turns.give_back(waiter.caller)
+
+    def turns(self, account: Account) -> Turns:
+        """They last for as long as someone holds on to them."""
+        return self._turns.setdefault((account.profile, account.edition), Turns(account.profile))
 
     async def probe(self, account: Account) -> InstanceView:
         """Start the child now, whatever went wrong before. A Refusal has the tail of its stderr."""
         if account.profile not in self._serving:
             self._backoffs.pop(account.profile, None)
-        instance = self._instance_for(account)
+        instance = self._instance_for(account) or await self._wait_for_seat(account, Waiter())
         with instance:
             await self._compare_tools(instance, await instance.ready())
             return self._view(instance)
@@ -113,6 +137,9 @@ class Supervisor:
         self._backoffs.pop(profile, None)
 
     def stop_all(self) -> None:
+        """For good: calls that wait, and later ones, are refused."""
+        self._stopping = True
+        self.seats.dismiss()
         for instance in self._alive:
             self._stop(instance, "shutdown")
 
@@ -149,8 +176,28 @@ class Supervisor:
                 if not instance.users and instance.last_used < cutoff:
                     self._stop(instance, "idle")
 
-    def _instance_for(self, account: Account) -> Instance:
-        # Nothing here waits, so twenty callers at once still find one instance.
+    async def _wait_for_seat(self, account: Account, waiter: Waiter) -> Instance:
+        while (seconds := self._queue_seconds - waiter.queued_seconds) > 0:
+            with self.seats.place(account.profile) as called:
+                began = trio.current_time()
+                with trio.move_on_after(seconds):
+                    await called.wait()
+                if not called.is_set():
+                    break
+                waiter.queued_seconds += trio.current_time() - began
+                account = await waiter.route_again(account)
+                if instance := self._instance_for(account):
+                    return instance
+        waited = f" None gave way within {self._queue_seconds} seconds." if self._queue_seconds else ""
+        raise _exhausted(
+            f"All {self.limit} instances of this box have a call in flight.{waited}",
+            "Try again shortly, or ask the operator to raise BOX_MAX_INSTANCES.",
+        )
+
+    def _instance_for(self, account: Account) -> Instance | None:
+        """None when there is no seat. Nothing here waits, so twenty callers at once find one instance."""
+        if self._stopping:
+            raise unavailable("The box is shutting down.", 1)
         if (instance := self._serving.get(account.profile)) is not None:
             current = instance.account
             if current.edition == account.edition:
@@ -166,24 +213,20 @@ class Supervisor:
             backoff = Backoff(account.edition)
         if backoff.gave_up or backoff.not_before > trio.current_time():
             raise _held_back(account.profile, backoff)
-        self._make_room()
+        # A successor inherits its seat.
+        if instance is None and not self.seats.take(account.profile):
+            return None
         self._backoffs[account.profile] = backoff
-        self._serving[account.profile] = instance = Instance(account, next(self._generations))
+        self._serving[account.profile] = instance = Instance(
+            account, next(self._generations), self.turns(account)
+        )
         self._alive.add(instance)
         self._nursery.start_soon(self._live, instance, backoff)
         return instance
 
-    def _make_room(self) -> None:
-        if len(self._serving) < self.limit:
-            return
-        idle = [instance for instance in self._serving.values() if not instance.users]
-        if not idle:
-            raise _exhausted(
-                f"All {self.limit} instances of this box have a call in flight.",
-                "Try again shortly, or ask the operator to raise BOX_MAX_INSTANCES.",
-            )
+    def _evict(self, instance: Instance) -> None:
         self._counters.instance_evictions_total += 1
-        self._stop(min(idle, key=lambda instance: instance.last_used), "evicted")
+        self._stop(instance, "evicted")
 
     def _stop(self, instance: Instance, reason: str) -> None:
         self._withdraw(instance)
@@ -199,6 +242,7 @@ class Supervisor:
         self._leave_seat(instance)
 
     def _withdraw(self, instance: Instance, *, failed: bool = False) -> None:
+        instance.stay()
         profile = instance.account.profile
         if self._serving.get(profile) is instance:
             del self._serving[profile]
@@ -208,14 +252,14 @@ class Supervisor:
     def _leave_seat(self, instance: Instance) -> None:
         if instance.has_seat:
             instance.has_seat = False
-            self._seats.release()
+            self._processes.release()
 
     async def _live(self, instance: Instance, backoff: Backoff) -> None:
         """An instance from start to end. Nothing that goes wrong in it reaches the nursery."""
         failed = partial(self._start_failed, instance, backoff)
         try:
             with instance.scope:
-                await self._seats.acquire()
+                await self._processes.acquire()
                 instance.has_seat = True
                 if instance.draining:
                     self._leave_seat(instance)
@@ -313,6 +357,7 @@ async def open_supervisor(
     async with background() as nursery:
         supervisor = Supervisor(nursery, starter, catalog, record, store)
         nursery.start_soon(supervisor.stop_idle_forever)
+        nursery.start_soon(supervisor.seats.usher_forever)
         yield supervisor
 
 

@@ -26,8 +26,10 @@ async def test_a_new_profile_evicts_the_idle_instance_with_the_oldest_call_and_w
         assert (world.most_alive, world.counters.instance_evictions_total) == (2, 1)
 
 
-async def test_when_every_instance_is_busy_a_new_profile_is_refused(nursery, autojump_clock):
-    async with simulate(max_instances=1) as world:
+async def test_when_every_instance_is_busy_and_there_is_no_queue_a_new_profile_is_refused(
+    nursery, autojump_clock
+):
+    async with simulate(max_instances=1, queue_seconds=0) as world:
         busy = world.call_soon(nursery, ANN, 10)
         await trio.sleep(1)
         refusal = await world.call(BOB)

@@ -124,20 +124,20 @@ class World:
             child.close()
             self.alive.remove(child)
 
-    async def call(self, account, seconds=0):
+    async def call(self, account, seconds=0, waiter=None):
         """The pid that answered, or the refusal."""
         try:
-            raw = await self.supervisor.call(account, ToolCall("work", b'{"seconds":%f}' % seconds))
+            raw = await self.supervisor.call(account, ToolCall("work", b'{"seconds":%f}' % seconds), waiter)
         except Refusal as refusal:
             return refusal
         return json.loads(raw)["pid"]
 
-    def call_soon(self, nursery, account, seconds=0):
+    def call_soon(self, nursery, account, seconds=0, waiter=None):
         """A list that gets the outcome."""
         outcome = []
 
         async def run():
-            outcome.append(await self.call(account, seconds))
+            outcome.append(await self.call(account, seconds, waiter))
 
         nursery.start_soon(run)
         return outcome
