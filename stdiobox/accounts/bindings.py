@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stdiobox.accounts import names
+from stdiobox.accounts import names, ownership
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.routing import Tier, tier_of
 from stdiobox.refusals import Refusal, invalid
@@ -28,7 +28,7 @@ class Bindings:
 
         def write(change: Change) -> dict[str, Any]:
             tx = change.tx
-            self._context.profile(tx, profile_id)
+            ownership.require_bindable(self._context.profile(tx, profile_id), subject)
             before = tx.bindings.get(self._provider, subject)
             if before and not replace:
                 raise _exists(before)

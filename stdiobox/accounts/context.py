@@ -55,7 +55,9 @@ class Change:
         detail = {"action": action, **detail}
         self.rows.append(AuditRow("admin", "ok", self.actor.sub, profile_id=profile_id, detail=detail))
 
-    def add(self, profile_id: str, variant: Variant, public: Mapping[str, str]) -> Profile:
+    def add(
+        self, profile_id: str, variant: Variant, public: Mapping[str, str], owner: str | None = None
+    ) -> Profile:
         provider, _, name = profile_id.partition("/")
         profile = Profile(
             provider=provider,
@@ -63,6 +65,7 @@ class Change:
             variant=variant.name,
             public_fields=public,
             created_by=self.actor.sub,
+            owner=owner,
         )
         self.tx.profiles.add(profile)
         return profile

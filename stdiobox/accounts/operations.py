@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stdiobox.accounts.bindings import Bindings
 from stdiobox.accounts.context import AccountStore, Actor
 from stdiobox.accounts.form_links import FormLinks
+from stdiobox.accounts.personal import PersonalAccounts
 from stdiobox.accounts.probing import check_profile
 from stdiobox.accounts.profiles import Listing, Profiles
 from stdiobox.accounts.snapshots import Snapshots
@@ -43,6 +44,7 @@ class Accounts:
         )
         self.links = FormLinks(self.context)
         self.profiles = Profiles(self.context, self.links)
+        self.personal = PersonalAccounts(self.context)
         self.listing = Listing(self.context)
         self.bindings = Bindings(self.context)
         self.snapshots = Snapshots(self.context)

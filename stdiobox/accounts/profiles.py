@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from stdiobox.accounts import fields, names
+from stdiobox.accounts import fields, names, ownership
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
@@ -103,12 +103,14 @@ class Profiles:
         """Create or rotate from complete values, as an operator does. Returns which, and the verdict."""
         names.name_within(self._provider.name, profile_id)
         described = fields.description(description)
+        await self._context.read(lambda tx: ownership.require_not_personal(tx.profiles.get(profile_id)))
         verdict = await self._accepted(profile_id, values) if check else SKIPPED
 
         def write(change: Change) -> str:
             if if_absent:
                 _require_absent(change.tx, profile_id)
             known = change.tx.profiles.get(profile_id)
+            ownership.require_not_personal(known)
             profile = known or change.add(profile_id, values.variant, values.public)
             if description is not None:
                 profile = replace(profile, description=described)
@@ -143,6 +145,7 @@ class Profiles:
 
         def write(change: Change) -> dict[str, Any]:
             current = self._context.profile(change.tx, profile.id)
+            ownership.require_not_personal(current)
             if current.variant != profile.variant:
                 raise _changed_meanwhile(profile.id)
             change.record("profile_rotate", profile.id, fields=sorted(parked), link=True)
@@ -173,6 +176,7 @@ class Profiles:
 
     def _opened(self, tx: Transaction, profile_id: str) -> tuple[Profile, Account | None]:
         profile = self._context.profile(tx, profile_id)
+        ownership.require_not_personal(profile)
         return profile, open_account(tx, self._provider, profile)
 
     def _unchanged(self, tx: Transaction, before: Profile, account: Account | None) -> Profile:

@@ -1,12 +1,13 @@
 """From a caller to an opened account, and why it is that one."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import trio
 
+from stdiobox.accounts import ownership
 from stdiobox.accounts.routing import Caller, Choice, Tier, choose, subjects_of
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Tool
@@ -81,6 +82,8 @@ class Router:
         with self._store.read() as tx:
             choice = choose(tx.bindings.of_subjects(self.provider.name, subjects_of(caller)), caller)
             profile = tx.profiles.get(choice.profile) if choice else None
+            if choice and profile and profile.owner not in (None, caller.sub):
+                return Resolution(tx.revision, replace(choice, foreign=True), profile)
             account = open_account(tx, self.provider, profile) if profile else None
             route = Route(choice.profile, choice.tier, account) if choice and account else None
             return Resolution(tx.revision, choice, profile, route)
@@ -97,6 +100,8 @@ def open_account(tx: Transaction, provider: Provider, profile: Profile) -> Accou
 
 def refusal_for(provider: Provider, choice: Choice | None) -> Refusal:
     """Why a caller with this choice has no route."""
+    if choice is not None and choice.foreign:
+        return ownership.is_personal(choice.profile)
     if choice is not None:
         return needs_reentry(choice.profile, tier=choice.tier.value)
     return Refusal(

@@ -47,6 +47,8 @@ class Choice:
     tier: Tier
     binding: Binding
     not_used: tuple[Binding, ...] = ()
+    # The profile is someone else's own. An older release, which knows no owners, may have bound it.
+    foreign: bool = False
 
 
 def tier_of(subject: str) -> Tier:

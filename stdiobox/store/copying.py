@@ -37,7 +37,7 @@ def _table(name: str, key: str, rest: str, *, integers: str = "", condition: str
 
 
 def tables(now: int) -> list[Table]:
-    """Parents first. Left out: what running boxes say about themselves, and the form's last minute."""
+    """Parents first. Left out: what running boxes say about themselves, and unfinished connections."""
     return [
         _table("meta", "key", "value"),
         _table(
@@ -46,6 +46,7 @@ def tables(now: int) -> list[Table]:
             "provider name variant description state public_fields version created_at created_by"
             " rotated_at rotated_by last_check_at last_check_ok last_check_identity managed_by",
         ),
+        _table("profile_owners", "profile_id", "owner"),
         _table("profile_secrets", "profile_id version", "nonce ciphertext key_id created_at"),
         _table("held_logins", "profile_id", "edition nonce ciphertext key_id saved_at"),
         _table("bindings", "provider subject", "profile_id position created_at created_by"),

@@ -13,7 +13,8 @@ WITH_SECRETS = "profiles p LEFT JOIN profile_secrets s ON s.profile_id = p.id AN
 _STATE = "CASE WHEN p.version > 0 AND COALESCE(s.key_id, '') <> ? THEN 'needs_reentry' ELSE p.state END"
 _SELECT = f"""SELECT p.provider, p.name, p.variant, p.description, {_STATE}, p.public_fields, p.version,
     p.created_at, p.created_by, p.rotated_at, p.rotated_by, p.managed_by,
-    p.last_check_at, p.last_check_ok, p.last_check_identity FROM {WITH_SECRETS}"""
+    p.last_check_at, p.last_check_ok, p.last_check_identity, o.owner
+    FROM {WITH_SECRETS} LEFT JOIN profile_owners o ON o.profile_id = p.id"""
 
 
 class Profiles:
@@ -30,6 +31,16 @@ class Profiles:
         """By id."""
         statement = f"{_SELECT} WHERE p.provider = COALESCE(?, p.provider) ORDER BY p.id"
         return [_profile(row) for row in self._sql.rows(statement, self._keys.id, provider)]
+
+    def owned_by(self, sub: str) -> list[Profile]:
+        """With every provider, and in any letter case."""
+        statement = f"{_SELECT} WHERE LOWER(o.owner) = LOWER(?) ORDER BY p.id"
+        return [_profile(row) for row in self._sql.rows(statement, self._keys.id, sub)]
+
+    def has_identity(self, provider: str, identity: str) -> bool:
+        """Whether the last check of any profile named this account at the vendor."""
+        statement = "SELECT 1 FROM profiles WHERE provider = ? AND last_check_identity = ? LIMIT 1"
+        return self._sql.row(statement, provider, identity) is not None
 
     def states(self, profile_ids: Iterable[str] | None = None) -> dict[str, ProfileState]:
         statement = f"SELECT p.id, {_STATE} FROM {WITH_SECRETS}"
@@ -53,6 +64,10 @@ class Profiles:
             created_by=profile.created_by,
             **_changeable(profile),
         )
+        # An older release deletes a profile without its owner.
+        self._sql.run("DELETE FROM profile_owners WHERE profile_id = ?", profile.id)
+        if profile.owner is not None:
+            self._sql.insert("profile_owners", profile_id=profile.id, owner=profile.owner)
         self._meta.raise_revision()
 
     def update(self, profile: Profile) -> None:
@@ -70,7 +85,7 @@ class Profiles:
     def delete(self, profile_id: str) -> bool:
         """With its secrets, links and held login. Its bindings must be gone already."""
         # Spelled out, because a store that another box created may lack the cascades.
-        for table in ("held_logins", "form_links", "profile_secrets"):
+        for table in ("held_logins", "form_links", "profile_owners", "profile_secrets"):
             self._sql.run(f"DELETE FROM {table} WHERE profile_id = ?", profile_id)
         deleted = self._sql.run("DELETE FROM profiles WHERE id = ?", profile_id) > 0
         if deleted:
@@ -95,7 +110,7 @@ def _changeable(profile: Profile) -> dict[str, object]:
 
 def _profile(row: Row) -> Profile:
     provider, name, variant, description, state, public_fields, version, *history = row
-    created_at, created_by, rotated_at, rotated_by, managed_by, checked_at, ok, identity = history
+    created_at, created_by, rotated_at, rotated_by, managed_by, checked_at, ok, identity, owner = history
     return Profile(
         provider=provider,
         name=name,
@@ -109,5 +124,6 @@ def _profile(row: Row) -> Profile:
         rotated_at=rotated_at,
         rotated_by=rotated_by,
         managed_by=managed_by,
+        owner=owner,
         last_check=LastCheck(checked_at, None if ok is None else bool(ok), identity),
     )

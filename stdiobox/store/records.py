@@ -45,6 +45,8 @@ class Profile:
     rotated_by: str | None = None
     last_check: LastCheck = field(default_factory=LastCheck)
     managed_by: str | None = None
+    # The subject of the person who connected it. It never changes, and only a personal profile has one.
+    owner: str | None = None
 
     @property
     def id(self) -> str:

@@ -14,6 +14,7 @@ from stdiobox.settings import Settings
 from stdiobox.store import schema
 from stdiobox.store.audit import Audit
 from stdiobox.store.bindings import Bindings
+from stdiobox.store.connections import ConnectLinks, SignIns, WaitingAccounts
 from stdiobox.store.documents import DesiredSets, Snapshots
 from stdiobox.store.keys import Keys
 from stdiobox.store.links import Links
@@ -44,6 +45,9 @@ class Transaction:
         self.logins = Logins(sql, keys)
         self.bindings = Bindings(sql, self.meta)
         self.links = Links(sql)
+        self.connect_links = ConnectLinks(sql)
+        self.sign_ins = SignIns(sql, keys)
+        self.waiting = WaitingAccounts(sql, keys)
         self.snapshots = Snapshots(sql)
         self.desired = DesiredSets(sql)
         self.audit = Audit(sql)

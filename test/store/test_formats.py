@@ -42,7 +42,15 @@ def test_a_new_store_has_the_layout_of_format_4_and_is_private(settings, tmp_pat
 def test_a_copy_knows_every_table_and_column(settings):
     open_store(settings).close()
     present = {name: set(columns) for name, columns in layout(settings.data_dir / "box.sqlite3").items()}
-    for passing in ("status", "replicas", "form_posts"):
+    for passing in (
+        "status",
+        "replicas",
+        "form_posts",
+        "connect_links",
+        "connect_steps",
+        "sign_ins",
+        "waiting_accounts",
+    ):
         del present[passing]
     assert {table.name: set(table.columns) for table in tables(0)} == present
 

@@ -160,17 +160,25 @@ class Sync:
 
 
 def _code(key: bytes, run: _Run, state: StoredState) -> str:
-    """Covers all that a plan follows from. A check's result is not among that."""
+    """Covers all that a plan follows from. A check's result is not among that, nor who has connected."""
+    listed = run.desired.bindings or {}
+    named = {*listed.values(), *(each.id for each in run.desired.profiles)}
+    personal = {each.id for each in state.profiles.values() if each.owner is not None} - named
     facts = [
         run.prune,
         run.desired.sha256,
         [
             (p.id, p.variant, dict(p.public_fields), p.description, p.managed_by, p.version, p.created_at)
             for p in state.profiles.values()
+            if p.id not in personal
         ],
         {profile: unsealed.edition for profile, unsealed in state.secrets.items()},
         state.forms,
-        [(each.subject, each.profile_id) for each in state.bindings],
+        [
+            (each.subject, each.profile_id)
+            for each in state.bindings
+            if each.subject in listed or each.profile_id not in personal
+        ],
     ]
     return hmac.digest(key, json.dumps(facts, sort_keys=True).encode(), "sha256").hex()[:CODE_CHARACTERS]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from stdiobox.accounts import fields, names
+from stdiobox.accounts import fields, names, ownership
 from stdiobox.accounts.fields import Values
 from stdiobox.accounts.form_links import form_unavailable
 from stdiobox.accounts.profiles import in_use
@@ -109,8 +109,10 @@ def make_plan(
     ]
     existing = state.profiles.keys() | {step.wanted.id for step in profiles if step.action is Action.CREATED}
     before = {binding.subject: binding for binding in state.bindings}
-    after = _bindings_after(desired.bindings, before, existing, prune)
-    bindings = [] if desired.bindings is None else list(_binding_steps(desired.bindings, before, after))
+    owners = {each.id: each.owner for each in state.profiles.values() if each.owner is not None}
+    after = _bindings_after(desired.bindings, before, existing, owners, prune)
+    listed = desired.bindings
+    bindings = [] if listed is None else list(_binding_steps(listed, before, after, owners))
     return Plan(profiles, bindings, list(_leftovers(desired, state, after, prune)), after)
 
 
@@ -121,6 +123,8 @@ def role_positions(bindings: Mapping[str, str]) -> dict[str, int]:
 
 def _profile_step(provider: Provider, wanted: Wanted, state: StoredState, from_chat: bool) -> ProfileStep:
     known, stored = state.profiles.get(wanted.id), state.secrets.get(wanted.id)
+    if known and known.owner is not None:
+        return ProfileStep(wanted, Action.SKIPPED, error=ownership.is_personal(known.id))
     if wanted.secrets is None:
         if known and known.variant != wanted.variant.name:
             return ProfileStep(wanted, Action.SKIPPED, error=_other_variant(known))
@@ -165,26 +169,41 @@ def _other_variant(known: Profile) -> Refusal:
 
 
 def _bindings_after(
-    listed: Mapping[str, str] | None, before: Mapping[str, Binding], existing: set[str], prune: bool
+    listed: Mapping[str, str] | None,
+    before: Mapping[str, Binding],
+    existing: set[str],
+    owners: Mapping[str, str],
+    prune: bool,
 ) -> dict[str, str]:
     after = {}
     for subject, profile in (listed or {}).items():
-        if profile in existing:
+        if profile in existing and ownership.may_bind(owners.get(profile), subject):
             after[subject] = profile
         elif subject in before:
             after[subject] = before[subject].profile_id
-    if listed is None or not prune:
-        after |= {subject: each.profile_id for subject, each in before.items() if subject not in after}
+    for subject, each in before.items():
+        if listed is None or not prune or _is_owners(each, owners):
+            after.setdefault(subject, each.profile_id)
     return after
 
 
+def _is_owners(binding: Binding, owners: Mapping[str, str]) -> bool:
+    """A person's binding to their own account is no business of a set that does not name them."""
+    return binding.profile_id in owners and ownership.may_bind(owners[binding.profile_id], binding.subject)
+
+
 def _binding_steps(
-    listed: Mapping[str, str], before: Mapping[str, Binding], after: Mapping[str, str]
+    listed: Mapping[str, str],
+    before: Mapping[str, Binding],
+    after: Mapping[str, str],
+    owners: Mapping[str, str],
 ) -> Iterator[BindingStep]:
     positions = role_positions(after)
     for subject, profile in listed.items():
         was, position = before.get(subject), positions.get(subject)
-        if after.get(subject) != profile:
+        if not ownership.may_bind(owners.get(profile), subject):
+            yield BindingStep(subject, profile, Action.SKIPPED, position, ownership.is_personal(profile))
+        elif after.get(subject) != profile:
             error = Refusal("profile_not_found", f"{subject} was not bound: there is no profile {profile}.")
             yield BindingStep(subject, profile, Action.SKIPPED, position, error)
         elif was is None or was.profile_id != profile:
@@ -192,7 +211,7 @@ def _binding_steps(
         elif was.position != position:
             yield BindingStep(subject, profile, Action.MOVED, position)
     for subject, was in before.items():
-        if subject not in listed:
+        if subject not in listed and not _is_owners(was, owners):
             action = Action.KEPT if subject in after else Action.UNBOUND
             yield BindingStep(subject, was.profile_id, action, positions.get(subject))
 
@@ -205,7 +224,7 @@ def _leftovers(
     for subject, profile_id in after.items():
         bound.setdefault(profile_id, []).append(subject)
     for profile in state.profiles.values():
-        if profile.id in listed:
+        if profile.id in listed or profile.owner is not None:
             continue
         if not prune or profile.managed_by != MANAGER:
             yield Leftover(profile, Action.KEPT)
