@@ -8,3 +8,17 @@ egress:
   env:
     # On a redirect to any other host the server looks the name up itself, and it has no DNS.
     MCP_ALLOWED_URL_DOMAINS: "{JIRA_URL.host},{CONFLUENCE_URL.host}"
+fields:
+  JIRA_URL: {label: Jira address}
+  JIRA_USERNAME: {label: Jira email}
+  JIRA_API_TOKEN: {label: Jira API token, help_url: "https://id.atlassian.com/manage-profile/security/api-tokens"}
+  JIRA_PERSONAL_TOKEN: {label: Jira personal access token, help_url: "{JIRA_URL}/secure/ViewProfile.jspa"}
+  CONFLUENCE_URL: {label: Confluence address}
+  CONFLUENCE_USERNAME: {label: Confluence email}
+  CONFLUENCE_API_TOKEN: {label: Confluence API token, help_url: "https://id.atlassian.com/manage-profile/security/api-tokens"}
+  CONFLUENCE_PERSONAL_TOKEN:
+    label: Confluence personal access token
+    help_url: "{CONFLUENCE_URL}/plugins/personalaccesstokens/usertokens.action"
+checks:
+  # A site that is open to guests answers a wrong token with 200, as the user "Anonymous".
+  - {url: "{CONFLUENCE_URL}/rest/api/user/current", reject: {type: anonymous}}

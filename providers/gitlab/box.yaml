@@ -4,3 +4,8 @@ egress:
     - {field: GITLAB_PERSONAL_ACCESS_TOKEN, to: "{GITLAB_API_URL}"}
     # The CI catalog's tools use /api/graphql, which lies beside /api/v4.
     - {field: GITLAB_PERSONAL_ACCESS_TOKEN, to: "{GITLAB_API_URL}/../graphql", methods: [POST]}
+fields:
+  GITLAB_API_URL: {label: GitLab address}
+  GITLAB_PERSONAL_ACCESS_TOKEN:
+    label: Access token
+    help_url: "{GITLAB_API_URL}/../../-/user_settings/personal_access_tokens"

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
 import trio
 
 from stdiobox import stamps
-from stdiobox.egress.client import fetch
+from stdiobox.egress.client import Fetched, fetch
 from stdiobox.egress.credentials import auth_header
 from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
 from stdiobox.masking import hide_token_shapes
@@ -49,6 +49,13 @@ class Finding:
     http_status: int | None = None
     identity: str | None = None
     reason: str = ""
+    # The secret field that the check sent.
+    field: str | None = None
+
+    @property
+    def vendor_in_trouble(self) -> bool:
+        """The vendor answered, and said nothing about the values."""
+        return self.outcome is Outcome.UNREACHABLE and _is_trouble(self.http_status or 0)
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,9 @@ class Verdict:
     def worst(self) -> Finding:
         order = (Outcome.REJECTED, Outcome.UNREACHABLE, Outcome.OK)
         return min(
-            self.findings, key=lambda each: order.index(each.outcome), default=Finding(Outcome.SKIPPED)
+            self.findings,
+            key=lambda each: (order.index(each.outcome), not each.vendor_in_trouble),
+            default=Finding(Outcome.SKIPPED),
         )
 
     @property
@@ -76,11 +85,18 @@ class Verdict:
         return LastCheck(stamps.now(), self.outcome.ok, self.identity) if self.findings else LastCheck()
 
     def rejection(self, title: str) -> str:
-        why = f"HTTP {self.worst.http_status}" if self.worst.http_status else self.worst.reason
-        return f"{title} did not accept these values ({why})."
+        return (
+            f"{title} did not accept these values ({self.worst.reason or f'HTTP {self.worst.http_status}'})."
+        )
+
+    def trouble(self, title: str) -> str:
+        return f"{title} is having trouble (HTTP {self.worst.http_status}), so the values were not checked."
 
     def require_accepted(self, title: str) -> None:
-        """Only a rejection stops a save: a vendor that is down must not block its own repair."""
+        """A vendor that cannot be reached does not stop a save: the values may be the repair."""
+        if self.worst.vendor_in_trouble:
+            hint, status = "Nothing was saved. Try again in a few minutes.", self.worst.http_status
+            raise Refusal("check_failed", self.trouble(title), hint, http_status=status, retryable=True)
         if self.outcome is Outcome.REJECTED:
             hint = "Nothing was saved. Check the values, and that the token is still valid."
             raise Refusal("check_failed", self.rejection(title), hint, http_status=self.worst.http_status)
@@ -122,11 +138,40 @@ async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> 
         return Finding(Outcome.REJECTED, reason=_reason(account, str(reason)))
     except Unreachable as reason:
         return Finding(Outcome.UNREACHABLE, reason=_reason(account, str(reason)))
-    if reply.status not in check.expect_status:
-        return Finding(Outcome.REJECTED, reply.status)
-    return Finding(
-        Outcome.OK, reply.status, _identity(account, _object(reply.body).get(check.identity or ""))
-    )
+    return replace(_judge(account, check, reply), field=check.auth.field if check.auth else None)
+
+
+def _judge(account: Account, check: HttpCheck, reply: Fetched) -> Finding:
+    status = reply.status
+    if status not in check.expect_status:
+        if _is_trouble(status):
+            return Finding(
+                Outcome.UNREACHABLE, status, reason=f"the vendor is having trouble (HTTP {status})"
+            )
+        return Finding(Outcome.REJECTED, status)
+    said = _object(reply.body)
+    if fault := next(_unmet(check, said), None):
+        # An empty body may have broken off, and says nothing about the values.
+        return Finding(Outcome.REJECTED if reply.body else Outcome.UNREACHABLE, status, reason=fault)
+    # Sign-in pages and error objects come with 200 too.
+    if check.identity and check.identity not in said:
+        return Finding(Outcome.UNREACHABLE, status, reason=f"its answer has no {check.identity}")
+    return Finding(Outcome.OK, status, _identity(account, said.get(check.identity or "")))
+
+
+def _is_trouble(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
+def _unmet(check: HttpCheck, said: Mapping[str, object]) -> Iterator[str]:
+    """In the descriptor's words, never the vendor's. JSON is compared, since to Python `true` is 1."""
+    yield from (f"its answer has no {key}" for key in check.require_keys if key not in said)
+    for key, value in check.require:
+        if json.dumps(said.get(key)) != json.dumps(value):
+            yield f"its answer does not say {key}: {json.dumps(value)}"
+    for key, value in check.reject:
+        if json.dumps(said.get(key)) == json.dumps(value):
+            yield f"its answer says {key}: {json.dumps(value)}"
 
 
 async def _by_tool(account: Account, check: ToolCheck, call_tool: CallTool | None) -> Finding:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from unicodedata import category
 
 from stdiobox.egress.addresses import UrlRefused, parse_url
 from stdiobox.masking import hide_token_shapes
@@ -20,6 +21,10 @@ NAMES_SHOWN = 20
 
 # Line breaks, and whatever else an environment variable or a header cannot carry.
 _NOT_ONE_LINE = re.compile("[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
+# White space, and the invisible marks that chats and wikis put around a word.
+_AROUND_A_PASTE = "".join(
+    letter for letter in map(chr, (*range(0x3001), 0xFEFF)) if letter.isspace() or category(letter) == "Cf"
+)
 _LOOKS_LIKE_A_NAME = re.compile(r"[A-Za-z][A-Za-z_ -]{0,40}|[A-Z][A-Z0-9_]{0,63}|[a-z][a-z0-9_]{0,24}")
 
 
@@ -44,7 +49,7 @@ def complete_values(variant: Variant, given: Mapping[str, str]) -> Values:
 
 def checked(field: Field, text: str) -> str:
     """The value as it is stored: without the spaces and line ends that come with pasting."""
-    value = text.strip()
+    value = trimmed(text)
     if not value:
         raise Refusal("missing_fields", f"{field.name} is empty.", field.hint, fields=[field.name])
     if len(value) > field.max_length:
@@ -57,6 +62,10 @@ def checked(field: Field, text: str) -> str:
         except UrlRefused as reason:
             raise url_refused(field, reason) from None
     return value
+
+
+def trimmed(text: str) -> str:
+    return text.strip(_AROUND_A_PASTE)
 
 
 def url_refused(field: Field, reason: UrlRefused) -> Refusal:

@@ -1,5 +1,7 @@
 """One-time links: issuing one, and saving the secrets that are typed on its form."""
 
+import hmac
+import json
 import secrets
 import time
 from collections.abc import Mapping
@@ -8,6 +10,7 @@ from enum import Enum, auto
 from typing import Any
 from weakref import WeakValueDictionary
 
+import msgspec
 import trio
 
 from stdiobox import stamps
@@ -19,7 +22,7 @@ from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import PENDING_BASE_URL
 from stdiobox.store.links import hash_token
-from stdiobox.store.records import AuditOutcome, AuditRow, FormLink, Profile
+from stdiobox.store.records import AuditOutcome, AuditRow, FormLink, Profile, ProfileState
 from stdiobox.store.store import Transaction
 
 TOKEN_BYTES = 32
@@ -42,6 +45,13 @@ class SubmitResult(Enum):
     # Rejected for the last time: the link is used up.
     EXHAUSTED = auto()
     NOT_LIVE = auto()
+    # These two save nothing and cost no attempt.
+    VENDOR_IN_TROUBLE = auto()
+    KEPT_OLD_SECRETS = auto()
+
+    @property
+    def ends_link(self) -> bool:
+        return self in (SubmitResult.SAVED, SubmitResult.EXHAUSTED)
 
 
 @dataclass(frozen=True)
@@ -51,6 +61,19 @@ class Submission:
     fate: SubmitResult
     verdict: Verdict = SKIPPED
     attempts_left: int = 0
+
+
+@dataclass(frozen=True, repr=False)
+class _Post:
+    token_hash: str
+    browser: str
+    typed: str
+    unchecked: bool
+
+    def repeated(self, tx: Transaction) -> Submission:
+        """For a link that is not live."""
+        last = _receipt(tx, self.browser, self.typed)
+        return last if last and last.fate.ends_link else Submission(SubmitResult.NOT_LIVE)
 
 
 class FormLinks:
@@ -93,41 +116,73 @@ class FormLinks:
         """None for a link that is unknown, expired or used up. Looking does not use it up."""
         return await self._context.read(lambda tx: self._live(tx, hash_token(token)))
 
-    async def submit(self, token: str, typed: Mapping[str, Secret]) -> Submission:
+    async def ending(self, browser: str) -> Submission | None:
+        """How this browser used its link up, if it did."""
+        last = await self._context.read(lambda tx: _receipt(tx, browser))
+        return last if last and last.fate.ends_link else None
+
+    async def submit(
+        self, token: str, typed: Mapping[str, Secret], browser: str = "", *, unchecked: bool = False
+    ) -> Submission:
         """Check the secrets, then save them and use the link up in one transaction.
 
+        `browser` is a secret that names one browser on one link: its repeated post gets the same answer.
+        `unchecked` lets secrets that could not be checked replace working ones.
         Raises `invalid_argument` or `missing_fields`, and counts no attempt, for values that no field takes.
         """
-        token_hash = hash_token(token)
+        post = _Post(hash_token(token), browser, self._digest(browser, typed), unchecked)
         # The store alone decides who saves. Taking turns spares the vendor the checks of the losers.
-        async with self._turns.setdefault(token_hash, trio.Lock()):
+        async with self._turns.setdefault(post.token_hash, trio.Lock()):
             live = await self.find(token)
             if live is None:
-                return Submission(SubmitResult.NOT_LIVE)
+                return await self._context.read(post.repeated)
             values = _values(live, typed)
             verdict = await self._context.try_out(live.profile.id, values)
+            actor = Actor(live.link.created_by)
             submission = await self._context.change(
-                Actor(live.link.created_by), lambda change: self._settle(change, token_hash, values, verdict)
+                actor, lambda change: self._settle(change, post, values, verdict)
             )
-        self._context.counters.forms_submitted_total += submission.fate is SubmitResult.SAVED
+        self._context.counters.forms_submitted_total += (
+            actor.audited and submission.fate is SubmitResult.SAVED
+        )
         return submission
 
-    def _settle(self, change: Change, token_hash: str, values: fields.Values, verdict: Verdict) -> Submission:
-        live = self._live(change.tx, token_hash)
+    def _digest(self, browser: str, typed: Mapping[str, Secret]) -> str:
+        text = json.dumps([browser, {name: each.reveal() for name, each in typed.items()}], sort_keys=True)
+        return hmac.digest(self._context.store.keys.form_csrf, text.encode(), "sha256").hex()
+
+    def _settle(self, change: Change, post: _Post, values: fields.Values, verdict: Verdict) -> Submission:
+        live = self._live(change.tx, post.token_hash)
         if live is None:
-            return Submission(SubmitResult.NOT_LIVE)
-        if verdict.outcome is not Outcome.REJECTED:
-            change.tx.links.consume(token_hash)
+            return post.repeated(change.tx)
+        if verdict.worst.vendor_in_trouble:
+            return Submission(SubmitResult.VENDOR_IN_TROUBLE, verdict)
+        works = live.profile.state is ProfileState.READY
+        if verdict.outcome is Outcome.UNREACHABLE and works and not post.unchecked:
+            return Submission(SubmitResult.KEPT_OLD_SECRETS, verdict)
+        if verdict.outcome is Outcome.REJECTED:
+            submission = self._reject(change, post, live, verdict)
+        else:
             # Read again, because a field that names no address may have changed during the check.
             change.save(live.profile, replace(values, public=live.public), verdict)
             change.rows.append(_row(live, "saved", verdict))
-            return Submission(SubmitResult.SAVED, verdict)
-        attempts_left = MAX_ATTEMPTS - change.tx.links.count_attempt(token_hash)
-        change.rows.append(_row(live, "rejected", verdict))
-        if attempts_left > 0:
-            return Submission(SubmitResult.REJECTED, verdict, attempts_left)
-        change.tx.links.consume(token_hash)
-        return Submission(SubmitResult.EXHAUSTED, verdict)
+            submission = Submission(SubmitResult.SAVED, verdict)
+        if submission.fate.ends_link:
+            change.tx.links.consume(post.token_hash)
+        if post.browser:
+            until = stamps.stamp(time.time() + self._context.settings.form_ttl_seconds)
+            change.tx.links.put_receipt(
+                post.browser, post.typed, msgspec.json.encode(submission).decode(), until
+            )
+        return submission
+
+    def _reject(self, change: Change, post: _Post, live: LiveLink, verdict: Verdict) -> Submission:
+        attempts = live.link.attempts
+        if _receipt(change.tx, post.browser, post.typed) is None:
+            attempts = change.tx.links.count_attempt(post.token_hash)
+            change.rows.append(_row(live, "rejected", verdict))
+        left = MAX_ATTEMPTS - attempts
+        return Submission(SubmitResult.REJECTED if left > 0 else SubmitResult.EXHAUSTED, verdict, left)
 
     def _live(self, tx: Transaction, token_hash: str) -> LiveLink | None:
         provider = self._context.provider
@@ -148,6 +203,11 @@ def form_unavailable(profile_id: str) -> Refusal:
         f"The profile is kept. An operator enters them with credsctl profile import {profile_id}.",
         profile=profile_id,
     )
+
+
+def _receipt(tx: Transaction, browser: str, typed: str | None = None) -> Submission | None:
+    row = tx.links.receipt(browser)
+    return msgspec.json.decode(row[1], type=Submission) if row and typed in (None, row[0]) else None
 
 
 def _values(live: LiveLink, typed: Mapping[str, Secret]) -> fields.Values:

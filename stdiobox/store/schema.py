@@ -82,6 +82,9 @@ ADDITIONS = {
         PRIMARY KEY (provider, owner))""",
     "box_connect_links_by_owner": "CREATE INDEX box_connect_links_by_owner ON connect_links (owner)",
     "box_sign_ins_by_link": "CREATE INDEX box_sign_ins_by_link ON sign_ins (link_hash)",
+    "form_receipts": """CREATE TABLE form_receipts (
+        browser {text} PRIMARY KEY, typed {text} NOT NULL, body {text} NOT NULL,
+        expires_at {text} NOT NULL)""",
     "box_audit_by_time": "CREATE INDEX box_audit_by_time ON audit (at, id)",
     "box_audit_by_profile": "CREATE INDEX box_audit_by_profile ON audit (profile_id, at, id)",
     "box_bindings_by_profile": "CREATE INDEX box_bindings_by_profile ON bindings (profile_id, subject)",

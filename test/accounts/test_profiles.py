@@ -216,7 +216,7 @@ async def test_the_first_rejection_ends_the_checks_and_a_redirect_is_one(tmp_pat
 
 @pytest.mark.parametrize(
     ("body", "identity"),
-    [({"name": "x" * 300}, "x" * 120), ({"name": "a\x1b\nb"}, "a  b"), ({"name": 5}, None), (b"<p>", None)],
+    [({"name": "x" * 300}, "x" * 120), ({"name": "a\x1b\nb"}, "a  b"), ({"name": 5}, None)],
 )
 async def test_the_identity_is_one_short_line_or_nothing(desk, vendor, body, identity):
     vendor.answer = lambda exchange: exchange.reply(body)
@@ -226,7 +226,7 @@ async def test_the_identity_is_one_short_line_or_nothing(desk, vendor, body, ide
 
 async def test_a_check_trusts_a_private_ca_only_when_told_to(tmp_path):
     outcomes = []
-    with Vendor() as vendor:
+    with Vendor(lambda exchange: exchange.reply({"name": "Ann"})) as vendor:
         for name, env in (("plain", {}), ("trusting", {"BOX_CA_FILE": str(write_ca(tmp_path))})):
             with Desk(tmp_path / name, LOOPBACK_ALLOWED | env) as desk:
                 outcomes.append((await desk.submit(await create(desk, vendor), "good")).verdict.outcome)

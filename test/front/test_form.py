@@ -13,7 +13,6 @@ from support.forms import DESCRIPTOR, LOOPBACK_VENDORS, OWNER, Visitor, loopback
 from support.waiting import free_port
 
 NOT_VALID = "This link is not valid. Ask the administrator for a new one."
-NOT_ACCEPTED = "The form could not be accepted. Open the link again."
 SAFETY_HEADERS = {
     "content-security-policy": "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; "
     "frame-ancestors 'none'; base-uri 'none'",
@@ -21,6 +20,13 @@ SAFETY_HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
     "x-content-type-options": "nosniff",
+}
+BOX_YAML = {
+    "schema_version": 1,
+    "fields": {
+        "FAKE_URL": {"label": "Address"},
+        "FAKE_TOKEN": {"label": "Access token", "help_url": "{FAKE_URL}/settings/tokens"},
+    },
 }
 numbers = count()
 
@@ -33,7 +39,9 @@ def vendor():
 
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
-    with Box(tmp_path_factory.mktemp("form"), env=LOOPBACK_VENDORS, **DESCRIPTOR) as running:
+    with Box(
+        tmp_path_factory.mktemp("form"), env=LOOPBACK_VENDORS, box_yaml=BOX_YAML, **DESCRIPTOR
+    ) as running:
         yield running
 
 
@@ -78,7 +86,7 @@ def test_the_page_shows_the_account_and_where_its_token_goes(visitor, vendor):
     assert f"Will be sent to <strong>127.0.0.1:{vendor.server_port} (not encrypted)" in visitor.page.text
     name, _, attributes = visitor.page.headers["set-cookie"].partition(";")
     assert name.startswith("__Host-box_form=")
-    assert attributes == " Secure; HttpOnly; SameSite=Strict; Path=/"
+    assert attributes == " Secure; HttpOnly; SameSite=Lax; Path=/"
 
 
 def test_a_pasted_token_is_trimmed_checked_saved_and_used(box, visitor, vendor):
@@ -167,7 +175,7 @@ BAD_POSTS = {
 
 @pytest.mark.parametrize("post", BAD_POSTS.values(), ids=BAD_POSTS)
 def test_a_post_that_breaks_a_rule_reaches_no_vendor_and_costs_no_attempt(box, visitor, vendor, post):
-    assert_page(post(visitor), 400, NOT_ACCEPTED)
+    assert_page(post(visitor), 400, "The form could not be accepted.")
     assert vendor.tokens == []
     assert "4 attempts are left" in visitor.post("wrong-1").text
 
@@ -210,7 +218,7 @@ def test_the_sixty_first_post_of_a_minute_waits_and_keeps_its_link(box, visitor,
     for _ in range(15):
         other = invite(box, vendor.url)
         assert other.post("no-origin", {"Origin": None}).status_code == 400
-        assert [other.post("wrong").status_code for _ in range(4)] == [422] * 4
+        assert [other.post(f"wrong-{n}").status_code for n in range(4)] == [422] * 4
         # On a slow machine the first posts must not leave the window before the last is made.
         sql(box, "UPDATE form_posts SET at_ms = at_ms + 60000")
 
@@ -263,3 +271,58 @@ def test_neither_the_link_nor_what_was_typed_is_kept_in_the_clear(box, visitor):
         "creds_profile_create", {"name": "control", "fields": {"FAKE_URL": "http://127.0.0.1:1/planted"}}
     )
     assert found("/planted")
+
+
+def test_the_page_is_in_words_and_links_to_where_the_token_is_made(visitor, vendor):
+    text = visitor.page.text
+    assert '<label for="FAKE_TOKEN">Access token</label>' in text and "<dt>Address</dt>" in text
+    assert f'<a href="{vendor.url}/settings/tokens"' in text
+    assert escape("The vendor's address") not in text
+    assert_page(visitor.post("wrong"), 422, "What failed is: Access token. Check that you copied all of it")
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_vendor_in_trouble_saves_nothing_and_costs_no_attempt(box, visitor, status):
+    for attempt in range(6):
+        assert_page(page := visitor.post(f"status-{status}-{attempt}"), 503, "Fake Vendor is having trouble")
+        assert 'name="FAKE_TOKEN"' in page.text and "aria-invalid=" not in page.text
+    assert profile_of(box, visitor)["state"] == "awaiting_secrets"
+    assert "4 attempts are left" in visitor.post("wrong").text
+
+
+def test_an_unchecked_token_replaces_a_working_one_only_by_choice(box, visitor):
+    visitor.post("good-old")
+    again = Visitor(box.value("creds_profile_rotate", {"profile": visitor.profile})["form_url"], box.port)
+    assert 'type="checkbox"' not in again.page.text
+    assert_page(again.post("silent-typo"), 503, '<input type="checkbox" name="unchecked"')
+    assert token_in_use(box, visitor) == "good-old"
+    assert_page(again.post("wrong", unchecked="yes"), 422)
+    assert_page(again.post("silent-new", unchecked="yes"), 200, "could not be reached")
+    assert token_in_use(box, visitor) == "silent-new"
+
+
+def test_only_the_browser_that_saved_sees_its_confirmation_again(box, visitor, vendor):
+    stranger = Visitor(f"https://box.example.com/creds/{visitor.token}", box.port)
+    saved = visitor.post("good-1\u200b")
+    assert_page(saved, 200, "Account connected")
+    assert visitor.post("good-1\u200b").text == visitor.request("GET", visitor.headers).text == saved.text
+    for page in stranger.request("GET", stranger.headers), stranger.post("good-1"), visitor.post("good-2"):
+        assert_page(page, 404, "cut off")
+    assert vendor.tokens == ["good-1"]
+    assert sql(box, "SELECT version FROM profiles WHERE id = ?", visitor.profile) == [(1,)]
+
+
+def test_a_repeated_post_costs_no_second_attempt(visitor):
+    assert all("4 attempts are left" in visitor.post("wrong").text for _ in range(3))
+    statuses = [visitor.post(f"wrong-{number}").status_code for number in (1, 2, 3, 4, 4)]
+    assert statuses == [422, 422, 422, 410, 410]
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [(" ", "Access token is empty"), ("x" * 65, "longer than 64"), ("x" * 20_000, "far too long")],
+    ids=["empty", "long", "huge"],
+)
+def test_a_value_that_no_field_takes_gets_the_form_again(visitor, typed, words):
+    assert_page(page := visitor.post(typed), 400, words)
+    assert f'name="csrf" value="{visitor.csrf}"' in page.text

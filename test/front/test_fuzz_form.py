@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from stdiobox.front.form import page
 from stdiobox.front.form.page import Entry, Problem, Tone
-from stdiobox.front.form.rules import MEDIA_TYPE, FormRules, Unacceptable
+from stdiobox.front.form.rules import MEDIA_TYPE, FormRules, Unacceptable, checked
 from stdiobox.provider.descriptor import (
     Egress,
     Field,
@@ -51,17 +51,17 @@ def skeleton(page):
 @given(st.sampled_from([b"", f"csrf={CSRF}&".encode(), f"csrf={CSRF}&TOKEN=".encode()]), st.binary())
 def test_any_body_is_refused_or_gives_one_line_for_each_secret(start, rest):
     try:
-        typed = RULES.typed_secrets("link", VARIANT, HEADERS, start + rest)
+        typed = checked(VARIANT.secret_fields, RULES.posted("link", HEADERS, start + rest))
     except Unacceptable:
         return
     assert list(typed) == ["TOKEN"]
-    assert len(typed["TOKEN"].reveal().splitlines()) == 1
+    assert len(typed["TOKEN"].splitlines()) == 1
 
 
 @given(st.text(st.characters(categories=["L", "N", "P", "S"]), min_size=1))
 def test_a_secret_arrives_as_it_was_typed(secret):
     body = urlencode({"csrf": CSRF, "TOKEN": secret}).encode()
-    assert RULES.typed_secrets("link", VARIANT, HEADERS, body)["TOKEN"].reveal() == secret
+    assert checked(VARIANT.secret_fields, RULES.posted("link", HEADERS, body))["TOKEN"] == secret
 
 
 @given(markup)
@@ -85,7 +85,7 @@ def test_no_text_adds_an_element_or_an_attribute_to_a_page(text):
 )
 def test_the_origin_is_compared_as_browsers_write_it(base_url, origin):
     rules, body = FormRules(base_url, b"key"), f"csrf={CSRF}&TOKEN=t".encode()
-    assert rules.typed_secrets("link", VARIANT, HEADERS | {"origin": origin}, body)
+    assert rules.posted("link", HEADERS | {"origin": origin}, body)
     assert rules.is_directed_here({"host": origin.removeprefix("https://")})
 
 

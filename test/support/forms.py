@@ -49,7 +49,10 @@ class _Vendor(BaseHTTPRequestHandler):
     def do_GET(self):
         token = self.headers["Authorization"].removeprefix("Bearer ")
         self.server.tokens.append(token)
-        self.send_response(200 if token.startswith("good-") else 401)
+        if token.startswith("silent-"):
+            return
+        asked = int(token.split("-")[1]) if token.startswith("status-") else 401
+        self.send_response(200 if token.startswith("good-") else asked)
         self.end_headers()
         self.wfile.write(json.dumps({"name": OWNER}).encode())
 
@@ -59,7 +62,10 @@ class _Vendor(BaseHTTPRequestHandler):
 
 @contextmanager
 def loopback_vendor():
-    """Accepts a token that starts with `good-`. Has `.url`, and `.tokens`: every token that it was shown."""
+    """Accepts a token that starts with `good-`. Has `.url`, and `.tokens`: every token that it was shown.
+
+    `status-503-…` gets that status, and `silent-…` no answer.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Vendor) as server:
         server.tokens, server.url = [], f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
@@ -10,6 +11,9 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from stdiobox.provider.descriptor import Field, FieldType, HttpCheck, Provider, Variant, fill
+
+# Not a field's name, which is in capitals.
+UNCHECKED = "unchecked"
 
 
 class Tone(Enum):
@@ -34,8 +38,12 @@ class Entry:
 
 @dataclass(frozen=True)
 class Problem:
+    """`field` is the one at fault, where that is known."""
+
     message: str
     advice: str
+    field: str | None = None
+    offers_unchecked: bool = False
 
 
 def notice(tone: Tone, heading: str, message: str, advice: str = "") -> bytes:
@@ -61,7 +69,8 @@ def form(entry: Entry, problem: Problem | None = None) -> bytes:
         problem=_html(_PROBLEM, message=problem.message, advice=problem.advice) if problem else _NONE,
         facts=_facts(entry),
         csrf=entry.csrf,
-        fields=_join(_input(entry, each, problem is not None) for each in entry.variant.secret_fields),
+        fields=_join(_input(entry, each, problem) for each in entry.variant.secret_fields),
+        unchecked=_html(_UNCHECKED, name=UNCHECKED) if problem and problem.offers_unchecked else _NONE,
         lifetime=f"{minutes} minutes" if minutes > 1 else "a minute",
     )
     # A screen reader says the title first, and announces no alert that was there when the page loaded.
@@ -98,17 +107,34 @@ def _host(address: str) -> tuple[str, str]:
 
 def _facts(entry: Entry) -> "_Markup":
     rows = [("Account", entry.profile, entry.variant.title)]
-    rows += [(each.name, entry.public.get(each.name, ""), each.hint) for each in entry.variant.public_fields]
-    return _join(_html(_FACT, name=name, value=value, hint=hint) for name, value, hint in rows)
+    rows += [(each.title, entry.public.get(each.name, ""), "") for each in entry.variant.public_fields]
+    return _join(_html(_FACT, name=name, value=value, note=note) for name, value, note in rows)
 
 
-def _input(entry: Entry, secret: Field, rejected: bool) -> "_Markup":
+def _input(entry: Entry, secret: Field, problem: Problem | None) -> "_Markup":
     if hosts := destinations(entry, secret):
         where = _html("Will be sent to <strong>{hosts}</strong>", hosts=", ".join(hosts))
     else:
         where = _html("Will be given to the <strong>{title}</strong> connector", title=entry.provider.title)
-    invalid = _Markup(' aria-invalid="true"' if rejected else "")
-    return _html(_INPUT, name=secret.name, hint=secret.hint, where=where, invalid=invalid)
+    invalid = _Markup(' aria-invalid="true"' if problem and problem.field in (None, secret.name) else "")
+    return _html(
+        _INPUT,
+        name=secret.name,
+        label=secret.title,
+        help=_help(entry, secret),
+        hint=secret.hint,
+        where=where,
+        invalid=invalid,
+    )
+
+
+def _help(entry: Entry, secret: Field) -> "_Markup":
+    # A template may name a field of another variant, and an administrator may have imported any value.
+    with suppress(KeyError, ValueError):
+        url = fill(secret.help_url, entry.public, quote=True)
+        if urlsplit(url).scheme in ("https", "http"):
+            return _html(_HELP, url=url, host=_host(url)[1])
+    return _NONE
 
 
 class _Markup(str):
@@ -162,7 +188,7 @@ _FORM = """<h1>{heading}</h1>
 {facts}</dl>
 <form method="post" autocomplete="off" accept-charset="utf-8">
 <input type="hidden" name="csrf" value="{csrf}">
-{fields}<button type="submit">Check and save</button>
+{fields}{unchecked}<button type="submit">Check and save</button>
 </form>
 <p class="quiet">This link works once and expires in {lifetime}.
 If you did not expect it, or do not know an address above, close this page.</p>"""
@@ -170,13 +196,20 @@ If you did not expect it, or do not know an address above, close this page.</p>"
 _PROBLEM = """<div class="problem" role="alert"><p>{message}</p><p>{advice}</p></div>
 """
 
-_FACT = """<div><dt>{name}</dt><dd><strong>{value}</strong></dd><dd class="quiet">{hint}</dd></div>
+_HELP = """
+<p class="quiet"><a href="{url}" target="_blank" rel="noreferrer">Make one at {host}</a></p>"""
+
+_UNCHECKED = """<label class="choice"><input type="checkbox" name="{name}" value="yes">
+Save without a check, in place of the token that works now</label>
+"""
+
+_FACT = """<div><dt>{name}</dt><dd><strong>{value}</strong></dd><dd class="quiet">{note}</dd></div>
 """
 
 # No maxlength: a browser would cut a pasted token without a word.
 _INPUT = """<div class="field">
-<label for="{name}">{name}</label>
-<p class="quiet" id="{name}-hint">{hint}</p>
+<label for="{name}">{label}</label>
+<p class="quiet" id="{name}-hint">{hint}</p>{help}
 <input type="password" autocomplete="off" id="{name}" name="{name}" required spellcheck="false"
  autocapitalize="off" aria-describedby="{name}-hint {name}-where"{invalid}>
 <p class="quiet" id="{name}-where">{where}</p>

@@ -3,16 +3,15 @@
 import hmac
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from urllib.parse import parse_qsl, urlsplit
 
 from stdiobox.accounts import fields
 from stdiobox.egress.addresses import DEFAULT_PORTS
 from stdiobox.front.auth.gate import host_name
-from stdiobox.provider.descriptor import Variant
+from stdiobox.provider.descriptor import Field
 from stdiobox.refusals import Refusal
-from stdiobox.secret import Secret
 
 NONCE_BYTES = 32
 MEDIA_TYPE = "application/x-www-form-urlencoded"
@@ -23,10 +22,11 @@ _NONCE = re.compile(r"[A-Za-z0-9_-]{43}")
 class Unacceptable(Exception):
     """A post that the vendor will never see. `advice` is for the page and quotes no value."""
 
-    def __init__(self, reason: str, advice: str = "") -> None:
+    def __init__(self, reason: str, advice: str = "", field: str | None = None) -> None:
         super().__init__(reason)
         self.reason = reason
         self.advice = advice
+        self.field = field
 
 
 class FormRules:
@@ -52,16 +52,15 @@ class FormRules:
         return self._sent_nonce(headers) or secrets.token_urlsafe(NONCE_BYTES)
 
     def cookie(self, nonce: str) -> str:
-        return f"{self._cookie}={nonce};{self._secure} HttpOnly; SameSite=Strict; Path=/"
+        # A Strict cookie does not come with a click on another site, and a new one would spoil an open tab.
+        return f"{self._cookie}={nonce};{self._secure} HttpOnly; SameSite=Lax; Path=/"
 
     def csrf(self, token: str, nonce: str) -> str:
         """Good for one link in one browser, at every replica."""
         return hmac.digest(self._csrf_key, f"{token}|{nonce}".encode(), "sha256").hex()
 
-    def typed_secrets(
-        self, token: str, variant: Variant, headers: Mapping[str, str], body: bytes
-    ) -> dict[str, Secret]:
-        """The secrets of a post that passes every rule, in the order in which they are tried."""
+    def posted(self, token: str, headers: Mapping[str, str], body: bytes) -> dict[str, str]:
+        """The fields of a post that comes from this link's page in this browser."""
         if headers.get("origin") != self._origin:
             raise Unacceptable("origin", f"The address of the page has to begin with {self._origin}.")
         if (nonce := self._sent_nonce(headers)) is None:
@@ -69,14 +68,7 @@ class FormRules:
         posted = _parse(headers.get("content-type", ""), body)
         if not hmac.compare_digest(posted.pop("csrf", "").encode(), self.csrf(token, nonce).encode()):
             raise Unacceptable("csrf", "It may have been opened again in another tab.")
-        if posted.keys() != {field.name for field in variant.secret_fields}:
-            raise Unacceptable("fields")
-        try:
-            return {
-                each.name: Secret(fields.checked(each, posted[each.name])) for each in variant.secret_fields
-            }
-        except Refusal as refusal:
-            raise Unacceptable("value", refusal.message) from None
+        return posted
 
     def _sent_nonce(self, headers: Mapping[str, str]) -> str | None:
         # Not http.cookies: it gives up on the whole header when a neighbour's cookie is odd.
@@ -84,6 +76,19 @@ class FormRules:
         return next(
             (value for name, _, value in pairs if name == self._cookie and _NONCE.fullmatch(value)), None
         )
+
+
+def checked(wanted: Iterable[Field], posted: Mapping[str, str]) -> dict[str, str]:
+    """Each of these fields, and no other, as it is to be stored."""
+    by_name, values = {field.name: field for field in wanted}, {}
+    if posted.keys() != by_name.keys():
+        raise Unacceptable("fields")
+    for name, field in by_name.items():
+        try:
+            values[name] = fields.checked(field, posted[name])
+        except Refusal as refusal:
+            raise Unacceptable("value", refusal.message.replace(name, field.title, 1), name) from None
+    return values
 
 
 def _parse(content_type: str, body: bytes) -> dict[str, str]:
