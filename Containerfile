@@ -26,7 +26,7 @@ COPY stdiobox stdiobox
 # Only a provider's data goes in: its manifest pins the digest of this very image.
 RUN --mount=type=secret,id=ca \
     find providers -mindepth 2 -type f ! -name provider.yaml ! -name box.yaml ! -name tools.snapshot.json \
-        ! -name requirements.txt ! -name package.json ! -name package-lock.json -delete \
+        ! -name extras.snapshot.json ! -name requirements.txt ! -name package.json ! -name package-lock.json -delete \
     && sh /usr/local/bin/box-pip . \
     && mkdir /opt/box/packages \
     && for file in providers/*/provider.yaml; do cp -r "${file%/*}" /opt/box/packages/; done \

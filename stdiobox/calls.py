@@ -19,19 +19,20 @@ from stdiobox.kinds.base import Kind
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog, Tool
 from stdiobox.provider.descriptor import Provider
-from stdiobox.refusals import Refusal, invalid
+from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.records import AuditOutcome, AuditRow
 from stdiobox.store.replay_guard import ReplayGuard
 from stdiobox.store.sql import Outage
-from stdiobox.wire import jsonrpc, results
+from stdiobox.wire import eras, jsonrpc, results
 
 if TYPE_CHECKING:
     from stdiobox.kinds.cli.calls import JobRoot
 
 IDENTITY_META_KEY = "keystone-mcp/identity"
 MAX_SHOWN_TOOL_CHARS = 128
+MAX_CAUSE_CHARS = 300
 
 log = logs.get("calls")
 
@@ -59,7 +60,7 @@ class Identity:
 
 @dataclass(slots=True)
 class Call:
-    """`target` is the published name of what the method acts on."""
+    """`target` is the published name of what the method acts on, or a resource's URI."""
 
     identity: Identity
     method: str
@@ -68,6 +69,27 @@ class Call:
     meta: Mapping[str, Raw] = field(default_factory=dict)
     progress: Progress | None = None
     traceparent: str | None = None
+
+    @property
+    def tool(self) -> str | None:
+        """Ask this and not `target` whether a tool is meant: a prompt may have any name."""
+        return self.target if self.method == eras.CALL_TOOL else None
+
+
+class NotListed(Refusal):
+    def __init__(self, call: Call) -> None:
+        what, where = _LISTED_IN[call.method]
+        super().__init__(
+            "invalid_argument", f"This box has no {what} {_shown(call.target)}.", f"Use {where}."
+        )
+
+
+_LISTED_IN = {
+    eras.CALL_TOOL: ("tool named", "a name from tools/list"),
+    eras.GET_PROMPT: ("prompt named", "a name from prompts/list"),
+    eras.READ_RESOURCE: ("resource", "a URI from resources/list, or one that fits resources/templates/list"),
+    eras.COMPLETE: ("prompt or template", "one from prompts/list or resources/templates/list"),
+}
 
 
 @dataclass(slots=True)
@@ -81,6 +103,8 @@ class CallRecord:
     profile: str | None = None
     tier: str | None = None
     reason: object = None
+    # A refusal's words, where the caller may never see them: of an error, the door shows only the code.
+    cause: str | None = None
     # An account change writes its own row, in its own transaction.
     written: bool = False
 
@@ -115,6 +139,7 @@ class CallPath:
             told = for_callers(refusal)
             record.outcome = "error" if told.failed else "refused"
             record.code, record.reason = told.code, told.extra.get("reason")
+            record.cause = told.message[:MAX_CAUSE_CHARS] if call.tool is None else None
             return told
         except Exception:
             record.code = "internal_error"
@@ -127,8 +152,8 @@ class CallPath:
 
     async def permit(self, call: Call, record: CallRecord) -> tuple[Account, Tool]:
         """Decide whether the call may run, and as which account. Raises Refusal."""
-        if (tool := self.catalog.tools.get(call.target)) is None:
-            raise invalid(f"This box has no tool named {_shown(call.target)}.", "Use a name from tools/list.")
+        if (tool := self.catalog.find(call.method, call.target)) is None:
+            raise NotListed(call)
         if refusal := tool_refusal(self.provider, tool, call.identity.tool_patterns):
             raise refusal.copy()
         assert record.revision is not None
@@ -165,8 +190,13 @@ class CallPath:
         waiter = Waiter(call.identity.caller.sub, partial(self.permit_again, call, record))
 
         def send(name: str, arguments: bytes | None) -> Awaitable[bytes]:
-            return self.supervisor.call(account, ToolCall(name, arguments, meta, call.progress), waiter)
+            progress = call.progress if self.provider.progress else None
+            return self.supervisor.call(
+                account, ToolCall(name, arguments, meta, progress, call.method), waiter
+            )
 
+        if call.tool is None:
+            return await send(call.target, call.arguments)
         return await self.kind.call(send, tool.child_name, call.arguments, call.identity.job_root)
 
     def _audit(self, call: Call, record: CallRecord, seconds: float) -> None:
@@ -174,6 +204,8 @@ class CallPath:
         detail: dict[str, object] = {"job": identity.job} if identity.job else {}
         if record.reason:
             detail["reason"] = record.reason
+        if call.tool is None:
+            detail |= {"method": call.method, **({"cause": record.cause} if record.cause else {})}
         row = AuditRow(
             "refusal" if record.outcome == "refused" else "call",
             record.outcome,

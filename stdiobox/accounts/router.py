@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Any
 
 import trio
@@ -126,7 +125,7 @@ def tool_refusal(
     provider: Provider, tool: Tool, patterns: Sequence[str] = (), account: Account | None = None
 ) -> Refusal | None:
     """The one tool rule. `patterns` are the published names that a job was given; none means all."""
-    if patterns and not any(fnmatchcase(tool.name, pattern) for pattern in patterns):
+    if patterns and not tool.is_named_by(patterns):
         hint = "Ask the operator to attach the job with that tool."
         return Refusal("tool_not_in_profile", f"This job was not given {tool.name}.", hint)
     if account is None or account.variant.allows(tool.child_name):

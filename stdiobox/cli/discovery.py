@@ -1,4 +1,4 @@
-"""Starts a provider's server once, with no store, to read its tool list."""
+"""Starts a provider's server once, with no store, to read its lists."""
 
 import os
 import sys
@@ -13,6 +13,7 @@ import trio
 from stdiobox.accounts.envfile import MAX_ENV_FILE_BYTES, parse_env
 from stdiobox.daemon.core import open_starter
 from stdiobox.kinds import kind_of
+from stdiobox.provider import extras_snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import DiscoveryMode, Provider
 from stdiobox.provider.snapshot import Definition
@@ -20,6 +21,7 @@ from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.wire import lossless_json
+from stdiobox.wire.extras import NO_EXTRAS, Extras
 
 
 def read_env_file(path: str, provider: Provider, unquote: bool = False) -> dict[str, str]:
@@ -37,18 +39,26 @@ def read_env_file(path: str, provider: Provider, unquote: bool = False) -> dict[
 
 
 def list_tools(settings: Settings, provider: Provider, real: Mapping[str, str] | None) -> list[Definition]:
+    return list_all(settings, provider, real, with_extras=False)[0]
+
+
+def list_all(
+    settings: Settings, provider: Provider, real: Mapping[str, str] | None, *, with_extras: bool = True
+) -> tuple[list[Definition], Extras]:
     """Under `real` values if there are any, else the descriptor's placeholders. Raises Refusal."""
     if (declared := kind_of(provider, settings).declared_tools()) is not None:
-        return declared
+        return declared, NO_EXTRAS
     account, provider = _account(provider, real), provider.for_discovery()
     with _cache(settings) as cache, ungrouped():
         # The snapshot will name the descriptor's command, so BOX_COMMAND must have no say.
-        tools = trio.run(_ask, replace(settings, cache_dir=cache, command=""), provider, account)
+        settings = replace(settings, cache_dir=cache, command="")
+        tools, extras = trio.run(_ask, settings, provider, account, with_extras)
     if real is None:
-        return tools
-    # The list is going to be committed.
-    mask = account.keyring.mask()
-    return list(lossless_json.loads(mask.json(lossless_json.dumps(tools))))
+        return tools, extras
+    # The lists are going to be committed.
+    both = lossless_json.dumps([tools, extras_snapshot.document(provider, extras)])
+    tools, doc = lossless_json.loads(account.keyring.mask().json(both))
+    return tools, extras_snapshot.extras_of(doc)
 
 
 def report_failure(refusal: Refusal) -> None:
@@ -84,6 +94,8 @@ def _cache(settings: Settings) -> Iterator[Path]:
         yield Path(temporary)
 
 
-async def _ask(settings: Settings, provider: Provider, account: Account) -> list[Definition]:
+async def _ask(
+    settings: Settings, provider: Provider, account: Account, with_extras: bool
+) -> tuple[list[Definition], Extras]:
     async with open_starter(settings, provider) as starter, starter.start(account) as running:
-        return await running.list_tools()
+        return await running.list_tools(), await running.list_extras() if with_extras else NO_EXTRAS

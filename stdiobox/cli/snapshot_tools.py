@@ -12,10 +12,12 @@ from typing import Any
 from stdiobox import logs
 from stdiobox import settings as table
 from stdiobox.cli import discovery, options
-from stdiobox.provider import changes, snapshot
+from stdiobox.provider import changes, extras_snapshot, snapshot
 from stdiobox.provider.catalog import build_catalog
+from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import ProviderError
 from stdiobox.refusals import Refusal
+from stdiobox.wire.extras import Extras
 
 EXIT_DIFFERENT = 1
 EXIT_FAILED = 3
@@ -26,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_provider_dir(parser)
     parser.add_argument(
         "--out", metavar="FILE", help=f"or - for stdout; default: the provider's {snapshot.FILE}"
+    )
+    parser.add_argument(
+        "--all",
+        action="store_true",
+        help=f"also prompts, resources and instructions, in {extras_snapshot.FILE} beside FILE",
     )
     parser.add_argument("--check", action="store_true", help="write nothing, and show how FILE differs")
     parser.add_argument("--env-file", metavar="FILE", help="a real account's fields, for manual discovery")
@@ -38,13 +45,19 @@ def run(args: argparse.Namespace) -> int:
     provider = options.provider(args)
     real = discovery.read_env_file(args.env_file, provider, args.unquote) if args.env_file else None
     path = provider.directory / snapshot.FILE if args.out in (None, STDOUT) else Path(args.out)
+    second = path.with_name(extras_snapshot.FILE)
+    if args.all and not args.check and (args.out == STDOUT or second == path):
+        raise table.ConfigError([f"--all writes two files, so --out must be a file, and not {second.name}"])
+    # What is pinned is always checked.
+    with_extras = args.all or (args.check and os.path.lexists(second))
     try:
-        live = snapshot.document(provider, discovery.list_tools(settings, provider, real))
+        tools, extras = discovery.list_all(settings, provider, real, with_extras=with_extras)
     except Refusal as refusal:
         discovery.report_failure(refusal)
         return EXIT_FAILED
+    live = snapshot.document(provider, tools)
     if args.check:
-        return _check(path, live)
+        return max(_check(path, live), _check_extras(second, provider, extras) if with_extras else 0)
     try:
         build_catalog(provider, live["tools"])
     except ProviderError as error:
@@ -54,12 +67,17 @@ def run(args: argparse.Namespace) -> int:
     if args.out == STDOUT:
         sys.stdout.buffer.write(text)
         return 0
-    try:
-        _replace(path, text)
-    except OSError as error:
-        print(f"error: cannot write {path}: {error.strerror}. Try --out -.", file=sys.stderr)
-        return EXIT_FAILED
-    print(f"wrote {len(live['tools'])} tools to {path}", file=sys.stderr)
+    files = {path: (text, f"{len(tools)} tools")}
+    if args.all:
+        rendered = snapshot.render(extras_snapshot.document(provider, extras)).encode()
+        files[second] = rendered, extras_snapshot.summary(extras)
+    for file, (content, what) in files.items():
+        try:
+            _replace(file, content)
+        except OSError as error:
+            print(f"error: cannot write {file}: {error.strerror}. Try --out -.", file=sys.stderr)
+            return EXIT_FAILED
+        print(f"wrote {what} to {file}", file=sys.stderr)
     return 0
 
 
@@ -68,9 +86,24 @@ def _check(path: Path, live: dict[str, Any]) -> int:
         lines = changes.describe(snapshot.read(path), live)
     except ProviderError as error:
         lines = error.problems
-    report = "\n".join(lines or [f"{path} matches the server's {len(live['tools'])} tools"])
+    return _report(lines, f"{path} matches the server's {len(live['tools'])} tools")
+
+
+def _check_extras(path: Path, provider: Provider, live: Extras) -> int:
+    try:
+        doc = extras_snapshot.read(path)
+        lines = extras_snapshot.describe(extras_snapshot.extras_of(doc), live)
+        if doc.get("server") != snapshot.origin(provider):
+            lines.insert(0, f"changed the server of {path.name}")
+    except ProviderError as error:
+        lines = error.problems
+    return _report(lines, f"{path} matches the server: {extras_snapshot.summary(live)}")
+
+
+def _report(differences: list[str], otherwise: str) -> int:
+    report = "\n".join(differences or [otherwise])
     sys.stdout.buffer.write(f"{report}\n".encode(errors="backslashreplace"))
-    return EXIT_DIFFERENT if lines else 0
+    return EXIT_DIFFERENT if differences else 0
 
 
 def _replace(path: Path, text: bytes) -> None:

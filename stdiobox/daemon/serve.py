@@ -52,7 +52,7 @@ async def open_box(
         creds = CredsTools(host.accounts, host.router, partial(_facts, daemon, provider))
 
         def run(call: Call) -> Awaitable[Outcome]:
-            return host.calls.run(call, creds.work if call.target in NAMES else None)
+            return host.calls.run(call, creds.work if call.tool in NAMES else None)
 
         offering = site.offering(host.catalog, run, daemon.counters)
         endpoint = McpEndpoint(authenticator, offering, settings.max_message_bytes)

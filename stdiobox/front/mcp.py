@@ -4,21 +4,38 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from stdiobox.calls import Call, Outcome
+from stdiobox.calls import Call, NotListed, Outcome
 from stdiobox.counters import Counters
 from stdiobox.front.auth import Principal
 from stdiobox.instances.instance import ChildError
 from stdiobox.refusals import Refusal
 from stdiobox.wire import eras, jsonrpc, mcp_headers, repair, results
 from stdiobox.wire.eras import Era, Request
+from stdiobox.wire.extras import NO_EXTRAS, Extras
 from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, Message, RpcError
 
 # The last revision that allows arrays, and the one meant when there is no version header.
 BATCH_VERSION = "2025-03-26"
-# The methods that take the call path, and how each names its target and arguments. The rest is listed.
-RELAYED: dict[str, Callable[[Request], tuple[str, bytes | None]]] = {"tools/call": eras.read_tool_call}
+# The handshake era's code for it. The stateless one says INVALID_PARAMS.
+RESOURCE_NOT_FOUND = -32002
+
+
+class Relayed(NamedTuple):
+    """`read` gives a request's target and arguments. Without `capability`, the method is not found."""
+
+    capability: str
+    read: Callable[[Request], tuple[str, bytes | None]]
+
+
+# The methods that take the call path. The rest is listed.
+RELAYED = {
+    eras.CALL_TOOL: Relayed("tools", eras.read_named),
+    eras.GET_PROMPT: Relayed("prompts", eras.read_named),
+    eras.READ_RESOURCE: Relayed("resources", eras.read_uri),
+    eras.COMPLETE: Relayed("completions", eras.read_completion),
+}
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
@@ -28,12 +45,18 @@ Run = Callable[[Call], Awaitable[Outcome]]
 class Offering:
     """A provider as one kind of caller gets it: what is listed, and how a call is run."""
 
-    def __init__(self, tools: Iterable[Mapping[str, Any]], run: Run, counters: Counters) -> None:
-        tools = list(tools)
-        self.listings = eras.Listings(tools)
+    def __init__(
+        self, tools: Iterable[Mapping[str, Any]], run: Run, counters: Counters, extras: Extras = NO_EXTRAS
+    ) -> None:
+        self.tools = tools = list(tools)
+        self.extras = extras
+        self.listings = eras.Listings(tools, extras)
         self.mirrors = {tool["name"]: tuple(mcp_headers.declared(tool.get("inputSchema"))) for tool in tools}
         self.run = run
         self.counters = counters
+
+    def relays(self, method: str) -> bool:
+        return method in RELAYED and RELAYED[method].capability in self.listings.capabilities
 
 
 class Client(Protocol):
@@ -71,11 +94,30 @@ async def answer(data: bytes, client: Client, offering: Offering) -> Answer:
 
 
 def render(request: Request, outcome: Outcome) -> bytes:
-    """The response to a call. A refusal is a result too, but for a child's -32021 in the stateless era."""
+    """The response to a call. A tool's refusal is a result too, but for a child's -32021 when stateless."""
     if isinstance(outcome, ChildError) and outcome.lacks_capability and request.era is Era.STATELESS:
         raise outcome.error
+    if isinstance(outcome, Refusal) and request.method != eras.CALL_TOOL:
+        return jsonrpc.error_response(request.id, _as_error(request, outcome))
     result = results.refusal(outcome) if isinstance(outcome, Refusal) else outcome
-    return jsonrpc.response(request.id, eras.tool_result(request.era, result))
+    return jsonrpc.response(request.id, eras.result_for(request.era, request.method, result))
+
+
+def _as_error(request: Request, refusal: Refusal) -> RpcError:
+    """Only a tool's result can say that it failed."""
+    if isinstance(refusal, ChildError):
+        error = RpcError(refusal.error.code, refusal.error.message, refusal.error.data)
+    else:
+        error = RpcError(jsonrpc.TOOL_FAILED if refusal.failed else jsonrpc.REFUSED, refusal.message)
+        error.data = refusal.as_json()
+    if refusal.code == "invalid_argument":
+        error.code = jsonrpc.INVALID_PARAMS
+    if request.method == eras.READ_RESOURCE and (
+        isinstance(refusal, NotListed) or error.code == RESOURCE_NOT_FOUND
+    ):
+        error.code = RESOURCE_NOT_FOUND if request.era is Era.HANDSHAKE else jsonrpc.INVALID_PARAMS
+        error.data = {**refusal.as_json(), "uri": request.params["uri"]}
+    return error
 
 
 async def _answer_batch(data: bytes, client: Client, offering: Offering) -> Answer:
@@ -107,7 +149,7 @@ async def _answer_one(message: Message, client: Client, offering: Offering, *, a
         if request.era is Era.STATELESS and client.headers is not None:
             mcp_headers.check(request, client.headers, offering.mirrors)
         eras.check_version(request)
-        if request.method not in RELAYED:
+        if not offering.relays(request.method):
             return Answer(200, jsonrpc.response(request.id, offering.listings.result(request)))
         outcome = await _relay(request, client, offering, alone)
         return Answer() if outcome is None else Answer(200, render(request, outcome))
@@ -117,7 +159,7 @@ async def _answer_one(message: Message, client: Client, offering: Offering, *, a
 
 
 async def _relay(request: Request, client: Client, offering: Offering, alone: bool) -> Outcome | None:
-    target, arguments = RELAYED[request.method](request)
+    target, arguments = RELAYED[request.method].read(request)
     try:
         identity = await client.principal.identify(request.method, target)
     except Refusal as refusal:

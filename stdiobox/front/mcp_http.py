@@ -66,7 +66,7 @@ class _HttpClient:
 
     async def run(self, request: Request, call: Call, run: mcp.Run) -> Outcome:
         # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
-        if request.era is Era.HANDSHAKE or call.target in creds_tools.NAMES:
+        if request.era is Era.HANDSHAKE or call.tool in creds_tools.NAMES:
             return await run(call)
         with self._exchange.cancel_on_hangup():
             return await run(call)

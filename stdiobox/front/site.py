@@ -67,7 +67,9 @@ def without_store(settings: Settings, catalog: Catalog, reason: Refusal) -> Site
 
 def offering(catalog: Catalog, run: Run, counters: Counters) -> Offering:
     """Over HTTP the `creds_*` tools stand beside the provider's. Jobs never get them."""
-    return Offering([*(tool.definition for tool in catalog.tools.values()), *DEFINITIONS], run, counters)
+    return Offering(
+        [*(tool.definition for tool in catalog.tools.values()), *DEFINITIONS], run, counters, catalog.extras
+    )
 
 
 async def _probe(exchange: Exchange, status: int, details: Mapping[str, object]) -> None:

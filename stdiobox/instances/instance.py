@@ -1,9 +1,11 @@
 """One profile's child as its callers meet it: its start, taking turns, calls, pings and its end."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from math import inf
+from typing import TypeVar
 
 import trio
 from msgspec import Raw
@@ -18,12 +20,15 @@ from stdiobox.processes.children import Slot
 from stdiobox.provider.account import Account
 from stdiobox.provider.snapshot import Definition, Drift
 from stdiobox.refusals import Failure, Refusal
-from stdiobox.wire import jsonrpc
+from stdiobox.wire import blobs, eras, jsonrpc
+from stdiobox.wire.extras import Extras
 from stdiobox.wire.jsonrpc import Members, RpcError
 
 PING_EVERY_SECONDS = 15
 PING_TIMEOUT_SECONDS = 5
 MAX_ERROR_CHARS = 2000
+
+Listed = TypeVar("Listed")
 
 log = logs.get("instances")
 
@@ -65,7 +70,9 @@ class ReadyChild:
         progress = None if call.progress is None else partial(self._masked_progress, call.progress)
         deadline = trio.current_time() + self.call_timeout_seconds
         try:
-            return self.mask.json(await self.client.call_tool(call, progress, deadline))
+            result = self.mask.json(await self.client.call_tool(call, progress, deadline))
+            has_files = call.method != eras.CALL_TOOL or b'"blob"' in result
+            return blobs.masked(result, self.mask) if has_files else result
         except RpcError as error:
             raise ChildError(masked_error(error, self.mask)) from None
         except trio.TooSlowError:
@@ -77,9 +84,16 @@ class ReadyChild:
 
     async def list_tools(self) -> list[Definition]:
         """Unmasked. Raises Refusal."""
+        return await self._listed("tools", self.client.list_tools)
+
+    async def list_extras(self) -> Extras:
+        """Unmasked. Raises Refusal."""
+        return await self._listed("prompts and resources", self.client.list_extras)
+
+    async def _listed(self, what: str, ask: Callable[[], Awaitable[Listed]]) -> Listed:
         with trio.move_on_after(self.call_timeout_seconds):
-            return list(await self.client.list_tools())
-        message = f"The server did not list its tools within {self.call_timeout_seconds} seconds."
+            return await ask()
+        message = f"The server did not list its {what} within {self.call_timeout_seconds} seconds."
         raise Failure("upstream_timeout", message, "Raise BOX_CALL_TIMEOUT_SECONDS if it is only slow.")
 
     async def keep_pinging(self) -> None:

@@ -13,6 +13,7 @@ from msgspec import Raw
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.wire import direct, eras, jsonrpc, lossless_json, repair
+from stdiobox.wire.extras import EXTRA_LISTINGS, TOOLS, Extras, Listing
 from stdiobox.wire.jsonrpc import Members, Message, RpcError, encode
 from stdiobox.wire.lines import LineFramer, Overlong
 
@@ -26,8 +27,16 @@ MAX_ECHOED_ID_BYTES = 1024
 Progress = Callable[[Members], None]
 MAX_STATE_ROUNDS = 10
 STATE_ROUND_SECONDS = 0.05
-MAX_TOOL_PAGES = 10_000
+MAX_LIST_PAGES = 10_000
+# The methods that run for a caller, each with the member that its result must have.
+_CALLS = {
+    eras.CALL_TOOL: "content",
+    eras.GET_PROMPT: "messages",
+    eras.READ_RESOURCE: "contents",
+    eras.COMPLETE: "completion",
+}
 
+_FORMS: dict[str, object] = {"elicitation": {"form": {}}}
 _ENVELOPE = {
     eras.VERSION_KEY: eras.STATELESS_VERSION,
     eras.CAPABILITIES_KEY: {},
@@ -79,7 +88,7 @@ class RpcPipe:
                 await pending.done.wait()
         finally:
             unanswered = self._pending.pop(key, None) is not None
-            if unanswered and not self.outbox.withdraw(line) and method == "tools/call":
+            if unanswered and not self.outbox.withdraw(line) and method in _CALLS:
                 self.notify("notifications/cancelled", {"requestId": id})
         if (answer := pending.answer) is None:
             assert self.reason is not None
@@ -178,16 +187,19 @@ def _unreadable(fault: str) -> Refusal:
 
 @dataclass(slots=True)
 class ToolCall:
-    """`name` is the child's own. `meta` is the caller's `_meta`, of either era."""
+    """`name` is the child's own, or a resource's URI. `meta` is the caller's `_meta`, of either era."""
 
     name: str
     arguments: bytes | None = None
     meta: Mapping[str, Raw] = field(default_factory=dict)
     progress: Progress | None = None
+    method: str = eras.CALL_TOOL
 
 
 class McpClient(RpcPipe):
     era = eras.Era.HANDSHAKE
+    # Whether the child is told that it may ask questions. Set before the handshake.
+    elicitation = False
     # The child's answer to the handshake, unmasked.
     greeting = b"{}"
 
@@ -195,7 +207,7 @@ class McpClient(RpcPipe):
         # `initialize` goes first: some servers fix their era on the first request, and others hate a probe.
         opening = {
             "protocolVersion": eras.HANDSHAKE_VERSIONS[-1],
-            "capabilities": {},
+            "capabilities": _FORMS if self.elicitation else {},
             "clientInfo": eras.BOX_INFO,
         }
         try:
@@ -217,7 +229,7 @@ class McpClient(RpcPipe):
 
     async def call_tool(self, call: ToolCall, progress: Progress | None, deadline: float) -> bytes:
         """The raw, unmasked result. `progress` stands in for the call's own."""
-        params: dict[str, object] = {"name": call.name, "arguments": Raw(call.arguments or b"{}")}
+        params = eras.params_of(call.method, call.name, call.arguments)
         meta: dict[str, object] = {
             key: value
             for key, value in call.meta.items()
@@ -227,11 +239,11 @@ class McpClient(RpcPipe):
             id = self.next_id()
             if progress is not None:
                 meta["progressToken"] = id
-            result = await self.exchange(id, "tools/call", self._params(params, meta), progress, deadline)
-            found = _tool_result(result)
+            result = await self.exchange(id, call.method, self._params(params, meta), progress, deadline)
+            found = _opened(call.method, result)
             kind = jsonrpc.string(found.get("resultType")) or "complete"
             if kind != "input_required":
-                if kind != "complete" and "content" not in found:
+                if kind != "complete" and _CALLS[call.method] not in found:
                     raise _unusable("has a resultType that the box does not know")
                 return result
             if jsonrpc.members(found.get("inputRequests")) or "requestState" not in found:
@@ -242,25 +254,48 @@ class McpClient(RpcPipe):
 
     async def list_tools(self) -> list[dict[str, Any]]:
         """Every page. Raises Refusal."""
-        tools: list[dict[str, Any]] = []
+        try:
+            return await self._list(TOOLS)
+        except RpcError as error:
+            if "tools" not in (declared := self._declared()) and declared & {"prompts", "resources"}:
+                return []
+            raise _unusable(f"to tools/list is the error {error.code}") from None
+
+    async def list_extras(self) -> Extras:
+        """Raises Refusal. A list that the child refuses is empty: many need a working account for it."""
+        lists: dict[Listing, tuple[dict[str, Any], ...]] = dict.fromkeys(EXTRA_LISTINGS, ())
+        for listing in (each for each in EXTRA_LISTINGS if each.capability in self._declared()):
+            try:
+                entries = await self._list(listing)
+                lists[listing] = tuple({**each, "name": _name(each, listing)} for each in entries)
+            except RpcError as error:
+                if error.code != jsonrpc.METHOD_NOT_FOUND:
+                    self._log.warning(f"list_refused: {listing.method} gave the error {error.code}")
+        instructions = jsonrpc.string((jsonrpc.members(self.greeting) or {}).get("instructions"))
+        prompts, resources, templates = lists.values()
+        return Extras(prompts, resources, templates, instructions or "", "completions" in self._declared())
+
+    def _declared(self) -> set[str]:
+        capabilities = jsonrpc.members((jsonrpc.members(self.greeting) or {}).get("capabilities")) or {}
+        return {name for name, value in capabilities.items() if value != jsonrpc.NULL}
+
+    async def _list(self, listing: Listing) -> list[dict[str, Any]]:
+        entries: list[dict[str, Any]] = []
         cursors: set[str] = set()
         params: dict[str, object] = {}
         size = 0
-        while len(cursors) < MAX_TOOL_PAGES and size <= self._max_line_bytes:
-            try:
-                raw = await self.request("tools/list", self._params(params))
-            except RpcError as error:
-                raise _unusable(f"to tools/list is the error {error.code}") from None
-            listed, cursor = _tool_page(raw)
-            tools += listed
+        while len(cursors) < MAX_LIST_PAGES and size <= self._max_line_bytes:
+            raw = await self.request(listing.method, self._params(params))
+            listed, cursor = _page(listing, raw)
+            entries += listed
             size += len(raw)
             if not cursor:
-                return tools
+                return entries
             if cursor in cursors:
-                raise _unusable("to tools/list repeats a cursor")
+                raise _unusable(f"to {listing.method} repeats a cursor")
             cursors.add(cursor)
             params = {"cursor": cursor}
-        raise _unusable(f"to tools/list passes {MAX_TOOL_PAGES} pages or {self._max_line_bytes} bytes")
+        raise _unusable(f"to {listing.method} passes {MAX_LIST_PAGES} pages or {self._max_line_bytes} bytes")
 
     def _params(self, params: dict[str, object], meta: dict[str, object] | None = None) -> bytes:
         if self.era is eras.Era.STATELESS:
@@ -268,22 +303,34 @@ class McpClient(RpcPipe):
         return encode({**params, "_meta": meta} if meta else params)
 
 
-def _tool_result(raw: bytes) -> Members:
+def _opened(method: str, raw: bytes) -> Members:
     found = jsonrpc.members(raw) if raw.startswith(b"{") else None
-    if found is None or ("content" in found and jsonrpc.first_byte(found["content"]) != b"["):
+    if method != eras.CALL_TOOL:
+        if found is None or not found.keys() & {_CALLS[method], "resultType"}:
+            raise _unusable(f"is not a result of {method}")
+    elif found is None or ("content" in found and jsonrpc.first_byte(found["content"]) != b"["):
         raise _unusable("is not a tool result")
     return found
 
 
-def _tool_page(raw: bytes) -> tuple[list[dict[str, Any]], str | None]:
+def _page(listing: Listing, raw: bytes) -> tuple[list[dict[str, Any]], str | None]:
     with suppress(ValueError):
-        match page := lossless_json.loads(raw):
-            case {"tools": list(tools)} if all(
-                isinstance(t, dict) and isinstance(t.get("name"), str) for t in tools
+        if isinstance(page := lossless_json.loads(raw), dict):
+            # Go writes an empty list as null.
+            entries = page.get(listing.member) if listing is TOOLS else page.get(listing.member) or []
+            cursor = page.get("nextCursor")
+            if (
+                isinstance(entries, list)
+                and all(isinstance(each, dict) and isinstance(each.get(listing.key), str) for each in entries)
+                and isinstance(cursor, str | None)
             ):
-                if isinstance(cursor := page.get("nextCursor"), str | None):
-                    return tools, cursor
-    raise _unusable("to tools/list is not a list of named tools")
+                return entries, cursor
+    raise _unusable(f"to {listing.method} is not a list of named {listing.noun}s")
+
+
+def _name(entry: Mapping[str, Any], listing: Listing) -> str:
+    """Clients reject a whole list for one resource without a name."""
+    return name if isinstance(name := entry.get("name"), str) and name else entry[listing.key]
 
 
 def _unusable(fault: str) -> Refusal:

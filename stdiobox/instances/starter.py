@@ -86,6 +86,7 @@ class Starter:
                 )
                 stdin, stdout = direct.descriptor(child.stdin), direct.descriptor(child.stdout)
                 client = McpClient(stdin, stdout, log, self.settings.max_message_bytes)
+                client.elicitation = self.provider.elicitation
                 until_gone.start_soon(log.drain, child.stderr)
                 until_gone.start_soon(log.report_suppressed)
                 tasks.start_soon(_run_client, client, child, log)

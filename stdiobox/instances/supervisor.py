@@ -17,7 +17,7 @@ from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
 from stdiobox.instances.seats import Seats, Waiter
 from stdiobox.instances.starter import Starter, StartFailed
 from stdiobox.instances.turns import Turns
-from stdiobox.provider import snapshot
+from stdiobox.provider import extras_snapshot, snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
@@ -319,16 +319,17 @@ class Supervisor:
 
     async def _compare_tools(self, instance: Instance, running: ReadyChild) -> None:
         try:
-            live = await running.list_tools()
+            pinned, live = list(self._catalog.listed), await running.list_tools()
+            instance.tools = len(live)
+            if self._catalog.pinned is not None:
+                pinned += extras_snapshot.labelled(self._catalog.pinned)
+                live += extras_snapshot.labelled(await running.list_extras())
         except Refusal as refusal:
             log.warning("tools_list_failed", **_labels(instance), reason=refusal.message)
             raise
         # A server may list only the tools that its account's variant can use.
         allows = instance.account.variant.allows
-        instance.tools = len(live)
-        found = snapshot.drift(
-            *([t for t in tools if allows(t["name"])] for tools in (self._catalog.listed, live))
-        )
+        found = snapshot.drift(*([t for t in tools if allows(t["name"])] for tools in (pinned, live)))
         if found:
             instance.drift = snapshot.Drift(
                 *(tuple(map(running.mask.text, names)) for names in asdict(found).values())

@@ -67,7 +67,7 @@ class Forwarder:
 
     async def _call(self, exchange: Exchange, outgoing: Outgoing, request: Request) -> None:
         """The call path decides and audits. Its own refusals are results, as on the socket."""
-        name, arguments = eras.read_tool_call(request)
+        name, arguments = eras.read_named(request)
         # A name that the vendor does not have must not pass for the published name of another tool.
         tool = self._published.get(name) or (
             f"{name} (at the vendor)" if name in self._calls.catalog.tools else name

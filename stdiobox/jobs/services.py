@@ -17,6 +17,7 @@ from stdiobox.jobs.job import DEFAULT_SUBJECT, AttachRequest
 from stdiobox.kinds.base import Kind
 from stdiobox.processes.children import Spawner
 from stdiobox.provider.account import Account
+from stdiobox.provider.catalog import Tool
 from stdiobox.refusals import Refusal
 from stdiobox.store.store import Store
 
@@ -56,11 +57,12 @@ class Service:
             return self._whole_offering
         provider, tools = self.calls.provider, self.calls.catalog.tools
         given = [each for each in self.tools if not tool_refusal(provider, tools[each["name"]], order.tools)]
-        return Offering(given, self._run, self.calls.counters)
+        extras = self.calls.catalog.extras.only(lambda each: Tool.of_extra(each).is_named_by(order.tools))
+        return Offering(given, self._run, self.calls.counters, extras)
 
     @cached_property
     def _whole_offering(self) -> Offering:
-        return Offering(self.tools, self._run, self.calls.counters)
+        return Offering(self.tools, self._run, self.calls.counters, self.calls.catalog.extras)
 
     async def _run(self, call: Call) -> Outcome:
         outcome, is_published = await self.calls.run(call), call.target in self.calls.catalog.tools

@@ -55,6 +55,8 @@ def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
         naming=_naming(raw.get("tools", {})),
         discovery=Discovery(DiscoveryMode(discovery["mode"]), discovery.get("env", {})),
         identity_to_child=raw.get("identity_to_child") == "meta",
+        elicitation=box.get("elicitation", False),
+        progress=box.get("progress", True),
         egress=_remote_egress(server) if isinstance(server, RemoteServer) else _egress(box.get("egress")),
     )
 

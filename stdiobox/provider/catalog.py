@@ -1,21 +1,40 @@
-"""The tools that callers see. It comes from the snapshot, never from a running child."""
+"""What callers see. It comes from the snapshots, never from a running child."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
 
-from stdiobox.provider import held, naming, snapshot
+from stdiobox.provider import extras_snapshot, held, naming, snapshot
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import ProviderError
+from stdiobox.provider.problems import Node
 from stdiobox.provider.snapshot import Definition
+from stdiobox.wire import eras, uri_templates
+from stdiobox.wire.extras import NO_EXTRAS, PROMPTS, RESOURCES, TEMPLATES, Entry, Extras, Listing
 
 
 @dataclass(frozen=True)
 class Tool:
-    """`definition` is the child's, under the published name."""
+    """`definition` is the child's, under the published name.
+
+    A prompt, a resource or a template falls under the same rules, and keeps the child's name.
+    """
 
     name: str
     child_name: str
     definition: Definition
+    # Of a resource or a template.
+    uri: str = ""
+
+    @classmethod
+    def of_extra(cls, entry: Entry) -> "Tool":
+        uri = entry.get(RESOURCES.key) or entry.get(TEMPLATES.key) or ""
+        return cls(entry["name"], entry["name"], dict(entry), str(uri))
+
+    def is_named_by(self, patterns: Sequence[str]) -> bool:
+        names = (self.name, self.uri) if self.uri else (self.name,)
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns for name in names)
 
 
 @dataclass(frozen=True)
@@ -24,9 +43,43 @@ class Catalog:
 
     tools: Mapping[str, Tool]
     listed: tuple[Definition, ...]
+    # None for a provider without the second snapshot.
+    pinned: Extras | None = None
+    # Why each of these tools, by published name, cannot be served.
+    left_out: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def extras(self) -> Extras:
+        return self.pinned or NO_EXTRAS
+
+    def find(self, method: str, target: str) -> Tool | None:
+        """What a call acts on. For a URI that is not listed, it is the first template that fits."""
+        if method == eras.CALL_TOOL:
+            return self.tools.get(target)
+        prompts, resources, templates = (self._by_key[each] for each in (PROMPTS, RESOURCES, TEMPLATES))
+        if method == eras.GET_PROMPT:
+            return prompts.get(target)
+        if method == eras.COMPLETE:
+            return prompts.get(target) or templates.get(target) or resources.get(target)
+        fitting = (each for template, each in templates.items() if uri_templates.fits(template, target))
+        return resources.get(target) or next(fitting, None)
+
+    @cached_property
+    def _by_key(self) -> dict[Listing, dict[str, Tool]]:
+        return {
+            listing: {entry[listing.key]: Tool.of_extra(entry) for entry in entries}
+            for listing, entries in self.extras.lists.items()
+        }
 
 
-def build_catalog(provider: Provider, definitions: Iterable[Definition]) -> Catalog:
+def needs_task(definition: Definition) -> bool:
+    """The box relays no tasks, so every call of such a tool would fail."""
+    return Node(definition)["execution"]["taskSupport"].text == "required"
+
+
+def build_catalog(
+    provider: Provider, definitions: Iterable[Definition], extras: Extras | None = None
+) -> Catalog:
     """Raises ProviderError for names that cannot be published."""
     listed = tuple(definitions)
     published, problems = naming.publish(provider.naming, [each["name"] for each in listed])
@@ -34,19 +87,12 @@ def build_catalog(provider: Provider, definitions: Iterable[Definition]) -> Cata
         raise ProviderError([f"{path}: {message}" for path, message in problems])
     own = snapshot.by_name(listed)
     tools = {name: Tool(name, child, own[child] | {"name": name}) for name, child in published.items()}
-    return Catalog(tools, listed)
+    return Catalog(tools, listed, extras)
 
 
 def load_catalog(provider: Provider) -> Catalog:
     if isinstance(provider.server, held.CliServer):
         return build_catalog(provider, held.tool_definitions(provider.server))
     doc = snapshot.read(provider.directory / snapshot.FILE)
-    for key, wanted in snapshot.origin(provider).items():
-        if (found := doc["server"].get(key)) != wanted:
-            raise ProviderError(
-                [
-                    f"{snapshot.FILE}: server.{key} is {found!r}, but provider.yaml has {wanted!r}; "
-                    "write it again with stdio-box snapshot-tools"
-                ]
-            )
-    return build_catalog(provider, doc["tools"])
+    snapshot.check_origin(provider, doc, snapshot.FILE, snapshot.COMMAND)
+    return build_catalog(provider, doc["tools"], extras_snapshot.load(provider))

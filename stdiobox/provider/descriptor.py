@@ -194,6 +194,9 @@ class Provider:
     naming: Naming = field(default_factory=Naming)
     discovery: Discovery = field(default_factory=Discovery)
     identity_to_child: bool = False
+    # Whether the server may ask the caller questions, and report progress.
+    elicitation: bool = False
+    progress: bool = True
     egress: Egress | None = None
 
     def variant(self, name: str) -> Variant | None:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from stdiobox.provider.problems import Node
 from stdiobox.wire import lossless_json
 
 FILE = "tools.snapshot.json"
+COMMAND = "stdio-box snapshot-tools"
 MAX_BYTES = 16 * 1024 * 1024
 
 Definition = dict[str, Any]
@@ -75,6 +76,11 @@ def by_name(tools: Iterable[Definition]) -> dict[str, Definition]:
 
 def read(path: Path) -> dict[str, Any]:
     """Raises ProviderError unless the file has the shape of a snapshot."""
+    return read_checked(path, _faults, COMMAND)
+
+
+def read_checked(path: Path, faults_of: Callable[[Node], Iterable[str]], command: str) -> dict[str, Any]:
+    """Either snapshot file. `command` is the one that writes it."""
     try:
         doc = lossless_json.loads(textfile.decode(textfile.read(path, MAX_BYTES)))
     except textfile.UnreadableFile as error:
@@ -82,17 +88,22 @@ def read(path: Path) -> dict[str, Any]:
     except ValueError as error:
         faults = [f"is not valid JSON ({error})"]
     else:
-        faults = _faults(Node(doc))
+        known = Node(doc)["schema_version"].value == 1
+        faults = list(faults_of(Node(doc))) if known else ["schema_version must be 1"]
     if faults:
-        raise ProviderError(
-            [f"{path.name}: {fault}; write it with stdio-box snapshot-tools" for fault in faults]
-        )
+        raise ProviderError([f"{path.name}: {fault}; write it with {command}" for fault in faults])
     return dict(doc)
 
 
+def check_origin(provider: Provider, doc: Mapping[str, Any], file: str, command: str) -> None:
+    """Raises ProviderError for a snapshot of another server, or of another release."""
+    for key, wanted in origin(provider).items():
+        if (found := Node(doc)["server"][key].value) != wanted:
+            fault = f"server.{key} is {found!r}, but provider.yaml has {wanted!r}"
+            raise ProviderError([f"{file}: {fault}; write it again with {command}"])
+
+
 def _faults(doc: Node) -> list[str]:
-    if doc["schema_version"].value != 1:
-        return ["schema_version must be 1"]
     if not isinstance(doc["tools"].value, list) or not isinstance(doc["server"].value, dict):
         return ["must have the object server and the list tools"]
     return [f"{tool.path} has no name" for tool in doc["tools"].each() if not tool["name"].text]

@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from stdiobox import __version__
 from stdiobox.wire import jsonrpc
+from stdiobox.wire.extras import NO_EXTRAS, Extras
 from stdiobox.wire.jsonrpc import INVALID_PARAMS, Members, RpcError, encode
 
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -20,13 +21,26 @@ CAPABILITIES_KEY = RESERVED + "clientCapabilities"
 CLIENT_INFO_KEY = RESERVED + "clientInfo"
 SERVER_INFO_KEY = RESERVED + "serverInfo"
 
+CALL_TOOL = "tools/call"
+GET_PROMPT = "prompts/get"
+READ_RESOURCE = "resources/read"
+COMPLETE = "completion/complete"
+
 BOX_INFO = {"name": "stdio-box", "version": __version__}
 # The list changes only with a restart, and it is the same for everyone behind the bearer.
 LIST_TTL_MS = 60_000
 
-_CAPABILITIES = {"tools": {"listChanged": False}}
+_CAPABILITIES = {
+    "tools": {"listChanged": False},
+    "prompts": {"listChanged": False},
+    "resources": {"listChanged": False, "subscribe": False},
+    "completions": {},
+}
 _CACHING = {"ttlMs": LIST_TTL_MS, "cacheScope": "private"}
+# What one account read must not be kept for another, whatever the child allows its only client.
+_NOT_CACHED = {"ttlMs": Raw(b"0"), "cacheScope": Raw(b'"private"')}
 _COMPLETE = Raw(b'"complete"')
+_REFERENCES = {"ref/prompt": "name", "ref/resource": "uri"}
 _BOX_INFO = Raw(encode(BOX_INFO))
 _BOX_META = Raw(encode({SERVER_INFO_KEY: BOX_INFO}))
 
@@ -72,13 +86,45 @@ def check_version(request: Request) -> None:
             raise RpcError(jsonrpc.UNSUPPORTED_VERSION, "Unsupported protocol version.", data)
 
 
-def read_tool_call(request: Request) -> tuple[str, bytes | None]:
-    """The name and raw arguments of a `tools/call`."""
+def read_named(request: Request) -> tuple[str, bytes | None]:
+    """The name and raw arguments of a tool's call or a prompt's."""
     name = jsonrpc.string(request.params.get("name"))
     arguments = request.params.get("arguments", jsonrpc.NULL)
     if name is None or jsonrpc.first_byte(arguments) not in (b"{", b"n"):
-        raise RpcError(INVALID_PARAMS, "Invalid params: tools/call takes a name and an object of arguments.")
+        raise _takes(request, "a name and an object of arguments")
     return name, None if arguments == jsonrpc.NULL else bytes(arguments)
+
+
+def read_uri(request: Request) -> tuple[str, None]:
+    if (uri := jsonrpc.string(request.params.get("uri"))) is None:
+        raise _takes(request, "a uri")
+    return uri, None
+
+
+def read_completion(request: Request) -> tuple[str, bytes]:
+    """The prompt's name or the template, and the rest of the request as its arguments."""
+    ref = jsonrpc.members(request.params.get("ref")) or {}
+    key = _REFERENCES.get(jsonrpc.string(ref.get("type")) or "")
+    target = jsonrpc.string(ref.get(key)) if key else None
+    if target is None or not jsonrpc.members(request.params.get("argument")):
+        raise _takes(request, "a ref to a prompt or a resource, and an argument")
+    rest = {name: request.params[name] for name in ("argument", "context") if name in request.params}
+    return target, encode({"ref": {"type": ref["type"]}, **rest})
+
+
+def params_of(method: str, target: str, arguments: bytes | None) -> dict[str, object]:
+    """The reverse of the three readers above. Nothing that they did not read reaches a child."""
+    if method == READ_RESOURCE:
+        return {"uri": target}
+    if method != COMPLETE:
+        return {"name": target, "arguments": Raw(arguments or b"{}")}
+    rest = jsonrpc.members(arguments) or {}
+    type = jsonrpc.string((jsonrpc.members(rest["ref"]) or {})["type"]) or ""
+    return {**rest, "ref": {"type": type, _REFERENCES[type]: target}}
+
+
+def _takes(request: Request, what: str) -> RpcError:
+    return RpcError(INVALID_PARAMS, f"Invalid params: {request.method} takes {what}.")
 
 
 def progress_notification(request: Request, params: Members) -> bytes:
@@ -87,14 +133,14 @@ def progress_notification(request: Request, params: Members) -> bytes:
     return jsonrpc.notification("notifications/progress", {**params, "progressToken": token})
 
 
-def tool_result(era: Era, result: bytes) -> bytes:
+def result_for(era: Era, method: str, result: bytes) -> bytes:
     """A result from a child of either era, as a caller of this era must get it."""
     found = jsonrpc.members(result) or {}
     if era is Era.STATELESS:
         meta = jsonrpc.members(found.get("_meta"))
         found["_meta"] = Raw(encode({**meta, SERVER_INFO_KEY: _BOX_INFO})) if meta else _BOX_META
         found["resultType"] = _COMPLETE
-        return encode(found)
+        return encode(found | _NOT_CACHED if method == READ_RESOURCE else found)
     # Handshake clients reject structured content that is not an object. Its schema is dropped as well.
     if "structuredContent" in found and jsonrpc.first_byte(found["structuredContent"]) != b"{":
         del found["structuredContent"]
@@ -103,26 +149,39 @@ def tool_result(era: Era, result: bytes) -> bytes:
 
 
 class Listings:
-    """The result of every request but `tools/call`, for one list of tools, encoded once."""
+    """The result of every request that needs no child, encoded once."""
 
-    def __init__(self, tools: Iterable[Mapping[str, Any]]) -> None:
+    def __init__(self, tools: Iterable[Mapping[str, Any]], extras: Extras = NO_EXTRAS) -> None:
         tools = list(tools)
-        discovery = {"supportedVersions": [STATELESS_VERSION], "capabilities": _CAPABILITIES, **_CACHING}
-        listing = {"tools": [_without(tool, "execution") for tool in tools], **_CACHING}
-        self._results = {
-            (Era.HANDSHAKE, "ping"): b"{}",
-            (Era.HANDSHAKE, "tools/list"): encode({"tools": [_for_handshake(tool) for tool in tools]}),
-            (Era.STATELESS, "server/discover"): tool_result(Era.STATELESS, encode(discovery)),
-            (Era.STATELESS, "tools/list"): tool_result(Era.STATELESS, encode(listing)),
+        self.capabilities = {"tools", *extras.capabilities}
+        self._greeting: dict[str, object] = {
+            "capabilities": {name: each for name, each in _CAPABILITIES.items() if name in self.capabilities},
+            **({"instructions": extras.instructions} if extras.instructions else {}),
         }
+        lists: dict[str, Mapping[str, object]] = {
+            listing.method: {listing.member: entries}
+            for listing, entries in extras.lists.items()
+            if listing.capability in self.capabilities
+        }
+        handshake = {"ping": {}, "tools/list": {"tools": [_for_handshake(tool) for tool in tools]}, **lists}
+        stateless: dict[str, Mapping[str, object]] = {
+            "server/discover": {"supportedVersions": [STATELESS_VERSION], **self._greeting},
+            "tools/list": {"tools": [_without(tool, "execution") for tool in tools]},
+            **lists,
+        }
+        self._results = {(Era.HANDSHAKE, method): encode(result) for method, result in handshake.items()}
+        for method, result in stateless.items():
+            cached = encode({**result, **_CACHING})
+            self._results[Era.STATELESS, method] = result_for(Era.STATELESS, method, cached)
 
     def result(self, request: Request) -> bytes:
         if request.era is Era.HANDSHAKE and request.method == "initialize":
             asked = jsonrpc.string(request.params.get("protocolVersion"))
             version = asked if asked in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[-1]
-            return encode({"protocolVersion": version, "capabilities": _CAPABILITIES, "serverInfo": BOX_INFO})
+            return encode({"protocolVersion": version, **self._greeting, "serverInfo": BOX_INFO})
         if (result := self._results.get((request.era, request.method))) is None:
-            raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found: this server offers tools only.")
+            offered = ", ".join(name for name in _CAPABILITIES if name in self.capabilities)
+            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: this server offers {offered} only.")
         return result
 
 

@@ -31,7 +31,7 @@ def test_a_tool_call_reaches_the_vendor_only_as_a_request_that_will_be_judged(bo
         outgoing = message_filter.read_outgoing(body, {})
         sent = json.loads(outgoing.body)
         if sent.get("method") == "tools/call":
-            assert eras.read_tool_call(outgoing.request)[0] == sent["params"]["name"]
+            assert eras.read_named(outgoing.request)[0] == sent["params"]["name"]
 
 
 @given(BODIES)

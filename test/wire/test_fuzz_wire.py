@@ -46,7 +46,7 @@ def test_a_callers_message_gets_an_answer_that_is_json(data, version):
             mcp_headers.check(request, HEADERS, {"t": (("Mcp-Param-A", ("a",)),)})
             eras.check_version(request)
         if request.method == "tools/call":
-            eras.read_tool_call(request)
+            eras.read_named(request)
         answer = jsonrpc.response(request.id or jsonrpc.NULL, eras.Listings([]).result(request))
     except jsonrpc.RpcError as error:
         answer = jsonrpc.error_response(jsonrpc.NULL, error)
@@ -63,7 +63,7 @@ def test_a_childs_line_is_noise_or_becomes_strict_json(line, era):
     if jsonrpc.first_byte(message.result) == b"{":
         masked = Mask(["123456"]).json(bytes(message.result))
         results.is_error(masked)
-        parsed = json.loads(eras.tool_result(era, masked), parse_constant=lambda word: 1 / 0)
+        parsed = json.loads(eras.result_for(era, "tools/call", masked), parse_constant=lambda word: 1 / 0)
         assert "123456" not in json.dumps(parsed, ensure_ascii=False).encode().decode()
 
 
