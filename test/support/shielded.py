@@ -80,12 +80,13 @@ def shielded(home, egress, account, resolve=None, **changes):
     handed, done, audit = queue.Queue(), threading.Event(), []
 
     async def run():
-        async with (
-            open_shield(settings, spawner_facts(home), audit.append, resolve or resolver()) as shield,
-            shield.guard(provider_of(egress, account), account) as guard,
-        ):
-            handed.put(Shielded(guard.env, guard.values, guard.proxy_port, shield.own_ports, audit))
-            await trio.to_thread.run_sync(done.wait)
+        async with open_shield(settings, spawner_facts(home), audit.append, resolve or resolver()) as shield:
+            # An instance stops by cancellation.
+            with trio.CancelScope() as instance:
+                async with shield.guard(provider_of(egress, account), account) as guard:
+                    handed.put(Shielded(guard.env, guard.values, guard.proxy_port, shield.own_ports, audit))
+                    await trio.to_thread.run_sync(done.wait)
+                    instance.cancel()
 
     thread = threading.Thread(target=trio.run, args=(run,), daemon=True)
     thread.start()

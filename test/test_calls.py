@@ -1,0 +1,131 @@
+"""The call path in a daemon of this process: what callers are told, and what is audited."""
+
+import json
+import time
+from contextlib import asynccontextmanager, closing
+from sqlite3 import connect
+
+import pytest
+import trio
+
+from stdiobox.accounts.routing import Caller
+from stdiobox.calls import Assertion, Call, Identity
+from stdiobox.daemon.core import open_daemon
+from stdiobox.daemon.spawning import open_spawner
+from stdiobox.provider.loading import load_provider
+from stdiobox.refusals import Failure, Refusal
+from stdiobox.secret import Secret
+from stdiobox.settings import Settings
+from stdiobox.store import audit_writer
+from support import providers
+from support.stores import KEY, audit_rows
+
+RESULT = b'{"content":[]}'
+
+
+@asynccontextmanager
+async def serving(home, **changes):
+    provider = load_provider(providers.write_provider(home))
+    settings = Settings(store_key=KEY, data_dir=home / "data", run_dir=home / "run", **changes)
+    async with (
+        open_spawner(settings, [provider]) as spawner,
+        open_daemon(settings, spawner) as daemon,
+        daemon.host(provider) as served,
+    ):
+        yield daemon, served.calls
+
+
+def call(jti=None, tool="whoami"):
+    assertion = jti and Assertion(Secret("assertion"), jti, time.time() + 270)
+    return Call(Identity(Caller("ann@example.com"), assertion), "tools/call", tool)
+
+
+async def succeed(_call, _record):
+    return RESULT
+
+
+def logged(capsys, event):
+    lines = map(json.loads, capsys.readouterr().err.splitlines())
+    return [line for line in lines if line["event"] == event]
+
+
+def rows(daemon):
+    return [(row["tool"], row["outcome"], row["code"]) for row in audit_rows(daemon.store)]
+
+
+@pytest.mark.parametrize(
+    ("raised", "outcome"),
+    [(Failure("upstream_timeout", "Late."), "error"), (Refusal("instance_busy", "Busy."), "refused")],
+)
+async def test_a_refusal_is_an_outcome_without_the_servers_stderr(tmp_path, raised, outcome):
+    raised.stderr_tail = ["last words"]
+
+    async def refuse(_call, _record):
+        raise raised
+
+    async with serving(tmp_path) as (daemon, calls):
+        told = await calls.run(call(), refuse)
+        await daemon.audit_writer.flush()
+        assert rows(daemon) == [("whoami", outcome, raised.code)]
+    assert "last words" in str(raised.as_json()) and "last words" not in str(told.as_json())
+    assert told.__traceback__ is None
+
+
+async def test_a_cancelled_call_is_audited(tmp_path):
+    async def cancelled(_call, _record):
+        scope.cancel()
+        await trio.sleep_forever()
+
+    async with serving(tmp_path) as (daemon, calls):
+        with trio.CancelScope() as scope:
+            await calls.run(call(), cancelled)
+        await daemon.audit_writer.flush()
+        assert rows(daemon) == [("whoami", "error", "cancelled")]
+
+
+async def test_the_stores_own_words_go_to_the_log_and_not_to_the_caller(tmp_path, capsys):
+    async with serving(tmp_path) as (_, calls):
+        with closing(connect(tmp_path / "data/box.sqlite3", timeout=60)) as database:
+            database.execute("ALTER TABLE bindings RENAME TO elsewhere")
+        told = (await calls.run(call())).as_json()
+    assert (told["code"], told["retryable"]) == ("not_available", True)
+    assert str(tmp_path) not in str(told) and "bindings" not in str(told)
+    assert str(tmp_path) in logged(capsys, "store_unavailable")[0]["message"]
+
+
+async def test_refused_calls_leave_the_audit_reserve_to_those_that_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(audit_writer, "ADMIT_ROWS", 3)
+    monkeypatch.setattr(audit_writer, "QUEUE_ROWS", 5)
+    monkeypatch.setattr(audit_writer, "GATHER_SECONDS", 600)
+
+    async def meanwhile(_call, _record):
+        outcomes = [await calls.run(call(), succeed) for _ in range(20)]
+        assert [getattr(each, "code", None) for each in outcomes] == [None] * 3 + ["not_available"] * 17
+        return RESULT
+
+    async with serving(tmp_path) as (daemon, calls):
+        await calls.run(call(tool="slow"), meanwhile)
+        await daemon.audit_writer.flush()
+        assert rows(daemon) == [("whoami", "ok", None)] * 3 + [("slow", "ok", None)]
+        assert daemon.counters.refusals_total["not_available"] == 17
+
+
+async def test_a_full_replay_memory_is_logged_once(tmp_path, capsys):
+    async with serving(tmp_path, replay_max_entries=1) as (_, calls):
+        outcomes = [await calls.run(call(f"jti-{number}"), succeed) for number in range(5)]
+    assert [each == RESULT for each in outcomes] == [True, False, False, False, False]
+    assert len(logged(capsys, "replay_memory_full")) == 1
+
+
+async def test_the_status_of_several_providers_is_no_single_ones(tmp_path):
+    async with serving(tmp_path) as (daemon, _):
+        assert daemon.status()["instances"]["limit"] == 8
+        box_yaml = {"schema_version": 1, "egress": {}}
+        shielded = load_provider(providers.write_provider(tmp_path, name="other", box_yaml=box_yaml))
+        async with daemon.host(shielded):
+            status = daemon.status()
+    assert (status["shield"], status["instances"]["limit"]) == ("mixed", 16)
+    assert {name: each["shield"] for name, each in status["providers"].items()} == {
+        "fake": "off",
+        "other": "proxy_only",
+    }
