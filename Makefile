@@ -7,10 +7,10 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
-QUICK := test --ignore test/real --ignore test/image
-INSTALL := env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/.venv" .poetry/bin/poetry install --no-interaction --compile
+QUICK := test --ignore test/real --ignore test/image --ignore test/upgrade
+install = env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/$(1)" .poetry/bin/poetry install --no-interaction --compile
 
-.PHONY: help demo demo-jobs test lint test-real test-replicas test-image test-kill property fuzz soak \
+.PHONY: help demo demo-jobs test test-pythons test-upgrade lint test-real test-replicas test-image test-kill property fuzz soak \
 	bench check-providers image bridges clean
 
 help: ## List the targets
@@ -24,6 +24,16 @@ demo-jobs: .venv/.main ## Let a job use a CLI whose login it never sees
 
 test: .venv/.dev ## The tests that need nothing but Python
 	$(PYTEST) $(QUICK)
+
+test-pythons: .venv/.dev ## The same tests on Debian's Python and on 3.13 (root, Debian)
+	pythons=$$($(BIN)/python -m tools.testbed) && for python in $$pythons; do \
+		$$python -V && $$python -m venv --clear --without-pip .venv/other && \
+		$(call install,.venv/other) --all-extras --quiet && \
+		$(subst $(BIN),.venv/other/bin,$(PYTEST)) $(QUICK) || exit 1; \
+	done
+
+test-upgrade: .venv/.dev ## The last release beside the present code (root, Debian)
+	$(PYTEST) --timeout 900 test/upgrade
 
 lint: .venv/.dev ## ruff, mypy and the import rules
 	$(BIN)/ruff check .
@@ -75,9 +85,9 @@ clean: ## Remove the environments and build output
 	$(PYTHON) -m venv --without-pip .venv
 
 .venv/.main: poetry.lock pyproject.toml | .poetry/bin/poetry .venv/bin/python
-	$(INSTALL) --only main
+	$(call install,.venv) --only main
 	@touch $@
 
 .venv/.dev: poetry.lock pyproject.toml | .poetry/bin/poetry .venv/bin/python
-	$(INSTALL) --all-extras
+	$(call install,.venv) --all-extras
 	@touch $@ .venv/.main

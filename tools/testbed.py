@@ -141,3 +141,9 @@ def _run(*argv: str, cwd: Path | None = None, env: dict[str, str] | None = None)
     )
     if done.returncode:
         raise RuntimeError(f"{' '.join(argv)} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
+
+
+if __name__ == "__main__":
+    # The oldest and the newest Python that the box supports, for `make test-pythons`.
+    apt("python3")
+    print(SYSTEM_PYTHON, conda_env("python313", "python=3.13") / "bin/python")
