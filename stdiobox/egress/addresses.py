@@ -43,6 +43,10 @@ class Origin:
         """The value for a `Host` header."""
         return self.endpoint.removesuffix(f":{DEFAULT_PORTS[self.scheme]}")
 
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.authority}"
+
 
 @dataclass(frozen=True)
 class Url:
@@ -136,17 +140,21 @@ def _in_network(address: str, network: str) -> bool:
 
 
 class Blocked(Exception):
-    """The shield's answer instead of the vendor's. `reason` holds nothing but our words and a host."""
+    """The shield's answer instead of the vendor's. `reason` holds nothing but our words and a host.
 
-    def __init__(self, status: int, code: str, reason: str) -> None:
+    `allow` is the line of box.yaml that would let the request pass, after the key under which it goes.
+    """
+
+    def __init__(self, status: int, code: str, reason: str, allow: str = "") -> None:
         super().__init__(reason)
         self.status = status
         self.code = code
         self.reason = reason
+        self.allow = allow
 
 
-def refused(reason: str) -> Blocked:
-    return Blocked(403, "egress_refused", reason)
+def refused(reason: str, allow: str = "") -> Blocked:
+    return Blocked(403, "egress_refused", reason, allow)
 
 
 def vendor_failed(reason: str) -> Blocked:

@@ -27,6 +27,9 @@ _BEFORE = re.compile(rb'(?:[A-Za-z][\w-]{0,23} +)?(?:[A-Za-z_][\w-]{0,31}="?)?')
 
 
 class Credential(Protocol):
+    def reads_body(self, request: Request) -> bool:
+        """Whether `apply` needs the body whole, not as a stream. Raises Blocked."""
+
     async def apply(self, request: Request) -> Request:
         """The request, which its policy has allowed, as the vendor is to get it. Raises Blocked."""
 
@@ -39,6 +42,9 @@ class HeaderSwap:
     fields: Mapping[bytes, str]
     own: Collection[bytes]
     keyring: Keyring
+
+    def reads_body(self, request: Request) -> bool:
+        return False
 
     async def apply(self, request: Request) -> Request:
         for at, (name, value) in enumerate(request.headers):
@@ -55,10 +61,7 @@ class HeaderSwap:
         }
         if swapped := swap(value, now, self.own):
             return swapped
-        if holds_unknown(value, filter(_SHAPE.search, self.own)):
-            reason = "the placeholder is unknown: it works only for the instance that it was made for"
-            raise Blocked(502, "placeholder_unknown", reason)
-        raise refused("the request carries a credential other than this address's placeholder")
+        raise not_ours(value, self.own)
 
 
 @dataclass(frozen=True)
@@ -105,9 +108,22 @@ def swap(value: bytes, secret_of: Mapping[bytes, bytes], own: Container[bytes]) 
     return None
 
 
+def not_ours(value: bytes, own: Iterable[bytes]) -> Blocked:
+    """The refusal of a value that stands where only a rule's placeholder may."""
+    if holds_unknown(value, filter(_SHAPE.search, own)):
+        reason = "the placeholder is unknown: it works only for the instance that it was made for"
+        return Blocked(502, "placeholder_unknown", reason)
+    return refused("the request carries a credential other than this address's placeholder")
+
+
+def readable(value: bytes) -> bytes:
+    """A header's value, and after it the login that it holds as Basic."""
+    return value + b" " + (_basic_login(value) or b"")
+
+
 def holds_unknown(value: bytes, known: Iterable[bytes]) -> bool:
     """Whether the value has something shaped like a placeholder that is none of the known ones."""
-    text = value + b" " + (_basic_login(value) or b"")
+    text = readable(value)
     return _SHAPE.search(text) is not None and not any(each in text for each in known)
 
 

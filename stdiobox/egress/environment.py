@@ -1,4 +1,4 @@
-"""The variables and the CA bundle that send a child's HTTP clients the right way."""
+"""What a child starts with: the variables and files of box.yaml, and those that lead it to the proxy."""
 
 import ssl
 import tempfile
@@ -7,10 +7,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stdiobox.egress.outbound import certificates_in
-from stdiobox.provider.descriptor import Egress, fill, references
+from stdiobox.provider import filling
+from stdiobox.provider.descriptor import Egress, references
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 
+CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "HTTPLIB2_CA_CERTS",
+    "AWS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+)
 # Where distributions keep their bundle, for a Python whose own default is missing.
 _SYSTEM_BUNDLES = (
     "/etc/ssl/certs/ca-certificates.crt",
@@ -20,7 +30,7 @@ _SYSTEM_BUNDLES = (
 
 
 def trust(bundle: Path) -> dict[str, str]:
-    return dict.fromkeys(("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS"), str(bundle))
+    return dict.fromkeys(CA_VARIABLES, str(bundle))
 
 
 def shield_proxy(url: str) -> dict[str, str]:
@@ -38,9 +48,22 @@ def declared(egress: Egress, values: Mapping[str, str]) -> dict[str, str]:
     """`egress.env`. Of a comma-separated value, the items whose fields this variant lacks are left out."""
     found = {}
     for name, template in egress.env.items():
-        items = [item for item in template.split(",") if values.keys() >= set(references(item))]
-        if items:
-            found[name] = fill(",".join(items), values)
+        items = [template] if filling.is_json(template) else template.split(",")
+        if items := [item for item in items if filling.has_all(item, values)]:
+            found[name] = filling.text(",".join(items), values)
+    return found
+
+
+def files(egress: Egress, values: Mapping[str, str]) -> dict[str, str]:
+    """`egress.files`, by path. A file that names a field which this variant lacks is left out."""
+    found = {}
+    for name, template in egress.files.items():
+        if filling.has_all(name + template, values):
+            if (path := filling.home_path(name, values)) is None:
+                fields = " or ".join(references(name))
+                message = f"The account's {fields} cannot be part of a file's name, as box.yaml wants."
+                raise Refusal("instance_unavailable", message, "Give it a short value without a slash.")
+            found[path] = filling.text(template, values)
     return found
 
 

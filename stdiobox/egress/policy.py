@@ -2,21 +2,35 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from stdiobox.egress import credentials, paths
-from stdiobox.egress.addresses import DEFAULT_PORTS, Origin, Url, UrlRefused, matches, parse_url, refused
+from stdiobox.egress import aws, credentials, paths
+from stdiobox.egress.addresses import (
+    DEFAULT_PORTS,
+    Blocked,
+    Origin,
+    Url,
+    UrlRefused,
+    matches,
+    parse_url,
+    refused,
+)
 from stdiobox.egress.channel import Headers
 from stdiobox.egress.client import Request
 from stdiobox.egress.credentials import Credential, HeaderSwap
+from stdiobox.egress.parameters import ParameterSwap
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import Egress, SwapRule, fill, references
+from stdiobox.provider.descriptor import Egress, Place, SignRule, SwapRule, fill, references
+from stdiobox.provider.filling import address, as_url, has_all
+
+__all__ = ["Destination", "Permit", "Policy", "address"]
 
 # Frameworks let these replace the method, the path or the host that the rule was matched against.
 _OVERRIDES = frozenset(
     b"x-http-method-override x-http-method x-method-override x-original-url x-rewrite-url"
     b" x-forwarded-host".split()
 )
+_AWS_HOST = re.compile(r"([a-z0-9-]+)\.(?:([a-z]{2}(?:-[a-z]+)+-[0-9])\.)?amazonaws\.com")
 
 
 @dataclass(frozen=True)
@@ -42,10 +56,6 @@ class _Pin:
     destination: Destination
     prefix: paths.Prefix
 
-    @property
-    def header(self) -> bytes:
-        return self.rule.header.lower().encode()
-
     def covers(self, method: bytes, target: bytes) -> bool:
         methods = self.rule.methods
         return (not methods or method.decode() in methods) and paths.is_within(target, self.prefix)
@@ -57,9 +67,10 @@ class Policy:
         real = account.revealed()
         rules = [rule for rule in egress.swap if real.get(rule.field)]
         # A field with a rule is hidden even if the rule's address turns out to be unusable.
-        minted = {rule.field: _mint(rule.field, rules, real) for rule in rules}
-        self._placeholders = {field: (given or {}).get(field, new) for field, new in minted.items()}
-        self.values = real | self._placeholders
+        minted = {field: _mint(field, egress, real[field]) for field in egress.hidden if real.get(field)}
+        self.placeholders = {field: (given or {}).get(field, new) for field, new in minted.items()}
+        self.values = real | self.placeholders
+        self._public = account.public
         self._own = {value.encode() for value in self.values.values()}
         self._keyring = account.keyring
         self._pins = [
@@ -67,61 +78,96 @@ class Policy:
             for rule in rules
             for url, hosts in _located(rule.to, account)
         ]
+        self._signers = [
+            (replace(rule, region=fill(rule.region, real)), Destination(url.origin, hosts, swaps=True))
+            for rule in egress.sign
+            if rule.access_key in real and rule.secret_key in real and has_all(rule.region, real)
+            for entry in rule.hosts
+            for url, hosts in _located(as_url(entry), account)
+        ]
         self._patterns = [entry for entry in egress.hosts if "/" not in entry and not references(entry)]
-        self._listed = [pin.destination for pin in self._pins] + [
+        self._listed = [pin.destination for pin in self._pins] + [each for _, each in self._signers]
+        self._listed += [
             Destination(url.origin, hosts)
             for entry in egress.hosts
             if entry not in self._patterns
             for url, hosts in _located(entry, account)
         ]
 
-    def destination(self, host: str, port: int) -> Destination:
-        """What a CONNECT to this host and port means. It names no scheme."""
+    def destination(self, host: str, port: int, scheme: str = "") -> Destination:
+        """What a request to this host and port means. A CONNECT names no scheme."""
         for listed in self._listed:
             if (listed.origin.host, listed.origin.port) == (host, port):
                 return listed
         origin = Origin("https", host, port)
         if port == DEFAULT_PORTS["https"] and matches(host, self._patterns):
             return Destination(origin)
-        raise refused(f"{origin.endpoint} is not listed under egress in the provider's box.yaml")
+        raise self._not_listed(
+            Origin(scheme or ("http" if port == DEFAULT_PORTS["http"] else "https"), host, port)
+        )
 
     def judge(self, request: Request) -> Permit:
         """Raises Blocked. It looks at no secret."""
         origin = request.origin
-        destination = self.destination(origin.host, origin.port)
+        destination = self.destination(origin.host, origin.port, origin.scheme)
         if destination.origin != origin:
             raise refused(f"{origin.endpoint} is listed for {destination.origin.scheme} only")
         if not destination.swaps:
             return Permit(destination)
         here = [pin for pin in self._pins if pin.destination.origin == origin]
         covering = [pin for pin in here if pin.covers(request.method, request.target)]
+        signing = [rule for rule, where in self._signers if where.origin == origin]
+        if signing and (not covering or _is_signed(request)):
+            _check_header_names(request.headers, set(aws.GUARDED_HEADERS))
+            return Permit(destination, (aws.AwsSignature(signing, self.values, self._public, self._keyring),))
         if not covering:
-            raise refused(f"the path or the method is outside the swap rule for {origin.endpoint}")
-        guarded = {pin.header for pin in here}
-        _check_header_names(request.headers, guarded)
-        return Permit(destination, tuple(self._swap(header, covering) for header in guarded))
+            reason = f"the path or the method is outside the swap rule for {origin.endpoint}"
+            raise refused(reason, allow=swap_line(here[0].rule.field, here[0].rule.places, request))
+        # A header is guarded at the whole origin. A key may mean something else under another path.
+        headers = {pin.rule.header.lower() for pin in here if pin.rule.header}
+        _check_header_names(request.headers, {header.encode() for header in headers})
+        places = {(Place.HEADER, header) for header in headers}
+        places |= {(place, name.lower()) for pin in covering for place, name in pin.rule.places}
+        return Permit(destination, tuple(self._swap(*each, covering) for each in sorted(places)))
 
     def stand_ins(self) -> tuple[tuple[bytes, bytes], ...]:
         """Each value that a swapped field has had, with its placeholder."""
-        known = (pair for pair in self._keyring.revealed() if pair[0] in self._placeholders)
-        return tuple((secret.encode(), self._placeholders[field].encode()) for field, secret in known)
+        known = (pair for pair in self._keyring.revealed() if pair[0] in self.placeholders)
+        return tuple((secret.encode(), self.placeholders[field].encode()) for field, secret in known)
 
-    def _swap(self, header: bytes, pins: list[_Pin]) -> Credential:
-        fields = [pin.rule.field for pin in pins if pin.header == header]
-        due = {self._placeholders[field].encode(): field for field in fields}
-        return HeaderSwap(header, due, self._own, self._keyring)
+    def _swap(self, place: Place, name: str, pins: list[_Pin]) -> Credential:
+        rules = [pin.rule for pin in pins if dict(pin.rule.places).get(place, "").lower() == name]
+        due = {self.placeholders[rule.field].encode(): rule.field for rule in rules}
+        if place is Place.HEADER:
+            return HeaderSwap(name.encode(), due, self._own, self._keyring)
+        return ParameterSwap(place, name, due, self._own, self._keyring)
+
+    def _not_listed(self, origin: Origin) -> Blocked:
+        reason = f"{origin.endpoint} is not listed under egress in the provider's box.yaml"
+        if self._signers and (named := _AWS_HOST.fullmatch(origin.host)):
+            like: SignRule = self._signers[0][0]
+            return refused(reason, aws.rule_line(like, named[1], named[2] or "us-east-1", origin.url))
+        entry = origin.host if origin.url == f"https://{origin.host}" else origin.url
+        return refused(reason, f'egress.hosts: - "{entry}"')
 
 
-def address(template: str, values: Mapping[str, str]) -> str:
-    """A destination, in which a url field stands as it was entered. A path after it replaces its query."""
-    if not template.endswith("}"):
-        values = {name: re.split("[?#]", value)[0].rstrip("/") for name, value in values.items()}
-    return fill(template, values)
+def swap_line(field: str, places: tuple[tuple[Place, str], ...], request: Request) -> str:
+    """The rule that would cover this request. Of its path only a first, plain word is repeated."""
+    first = re.match(rb"/[A-Za-z0-9_][\w.-]{0,31}(?=[/?]|$)", request.target)
+    to = request.origin.url + (first[0].decode() if first else "")
+    where = "".join(f', {place}: "{name}"' for place, name in places)
+    return f'egress.swap: - {{field: {field}, to: "{to}"{where}}}'
 
 
-def _mint(field: str, rules: list[SwapRule], real: Mapping[str, str]) -> str:
-    prefixes = [prefix for rule in rules if rule.field == field for prefix in rule.keep_prefixes]
-    return credentials.mint(real[field], prefixes)
+def _is_signed(request: Request) -> bool:
+    return any(name.lower() == b"authorization" and value[:4] == b"AWS4" for name, value in request.headers)
+
+
+def _mint(field: str, egress: Egress, secret: str) -> str:
+    prefixes = [prefix for rule in egress.swap if rule.field == field for prefix in rule.keep_prefixes]
+    if any(rule.access_key == field for rule in egress.sign):
+        prefixes += aws.KEY_PREFIXES
+    return credentials.mint(secret, prefixes)
 
 
 def _located(template: str, account: Account) -> Iterator[tuple[Url, tuple[str, ...]]]:

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import trio
 
 from stdiobox import logs
 from stdiobox.egress.addresses import Blocked
+from stdiobox.egress.strays import Stray
 from stdiobox.store.records import AuditRow
 
 PERIOD_SECONDS = 60
@@ -30,8 +31,25 @@ class RefusalLog:
         self._record = record
         self._sums: dict[tuple[str, str, str], _Sum] = {}
         self._hosts: Counter[str] = Counter()
+        self._advised: dict[str, set[object]] = {}
 
     def add(self, profile: str, host: str, blocked: Blocked) -> None:
+        self._count(profile, host, blocked)
+        if blocked.allow and self._is_news(profile, blocked.allow):
+            log.info("egress_advice", profile=profile, allow=blocked.allow)
+
+    def add_stray(self, profile: str, host: str, stray: Stray) -> None:
+        """Only a warning: nothing was refused."""
+        if self._is_news(profile, (host, stray)):
+            log.warning("placeholder_not_swapped", profile=profile, host=host, **asdict(stray))
+
+    def _is_news(self, profile: str, advice: object) -> bool:
+        given = self._advised.setdefault(profile, set())
+        if is_news := advice not in given and len(given) < MAX_HOSTS_A_PERIOD:
+            given.add(advice)
+        return is_news
+
+    def _count(self, profile: str, host: str, blocked: Blocked) -> None:
         key, reason = (profile, host, blocked.code), blocked.reason
         if key not in self._sums and self._hosts[profile] >= MAX_HOSTS_A_PERIOD:
             key = (profile, OTHER_HOSTS, blocked.code)
@@ -45,6 +63,7 @@ class RefusalLog:
 
     def flush(self) -> None:
         sums, self._sums, self._hosts = self._sums, {}, Counter()
+        self._advised.clear()
         for key, total in sums.items():
             if total.repeats:
                 self._write(*key, total.reason, total.repeats)

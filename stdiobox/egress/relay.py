@@ -1,21 +1,25 @@
 """Forward and scrub: judge one request, put the secret in, send it, and take the secret out of the reply."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from typing import Self
 
 import trio
 
-from stdiobox.egress.addresses import Blocked, UrlRefused, refused, vendor_failed
+from stdiobox.egress.addresses import Blocked, Origin, UrlRefused, refused, vendor_failed
 from stdiobox.egress.channel import words_of
 from stdiobox.egress.client import BadHeader, HttpClient, Request
 from stdiobox.egress.outbound import Unreachable
-from stdiobox.egress.policy import Destination, Policy
+from stdiobox.egress.policy import Destination, Permit, Policy
 from stdiobox.egress.replies import Reply, without_hop_headers
 from stdiobox.egress.scrubber import Patterns
+from stdiobox.egress.strays import Stray, StraySearch
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
+# Of the bodies that a rule has to read whole, all that one instance has under way.
+MAX_HELD_BYTES = 16 * 1024 * 1024
 BASIC_LOGINS_REMEMBERED = 8
 # A compressed reply is held whole, and a child must not be able to fill the box's memory with them.
 MAX_SETTLED_REPLIES = 2
@@ -27,9 +31,13 @@ _REPLACED = (b"host", b"expect", b"accept-encoding", b"sec-websocket-extensions"
 class Relay:
     """One account's way out. It keeps connections to the vendor until it is closed."""
 
-    def __init__(self, policy: Policy, client: HttpClient) -> None:
+    def __init__(
+        self, policy: Policy, client: HttpClient, on_stray: Callable[[Origin, Stray], None] = lambda *_: None
+    ) -> None:
         self.policy = policy
         self._client = client
+        self._on_stray = on_stray
+        self._held_bytes = 0
         self._settling = trio.Semaphore(MAX_SETTLED_REPLIES)
         self._patterns = lru_cache(BASIC_LOGINS_REMEMBERED)(Patterns)
 
@@ -49,11 +57,10 @@ class Relay:
         permit = self.policy.judge(request)
         self.admit(permit.destination)
         _check_size(request.length or 0)
-        for credential in permit.credentials:
-            request = await credential.apply(request)
-        with _as_blocked():
-            async with self._client.send(request) as response:
-                reply = Reply(response, self._patterns(self.policy.stand_ins(), request.encoded))
+        with _as_blocked(), ExitStack() as held:
+            if any(credential.reads_body(request) for credential in permit.credentials):
+                request = await self._with_whole_body(request, held)
+            async with self._send(request, permit) as reply:
                 if reply.must_settle:
                     async with self._settling:
                         await reply.settle()
@@ -63,6 +70,38 @@ class Relay:
 
     async def aclose(self) -> None:
         await self._client.aclose()
+
+    @asynccontextmanager
+    async def _send(self, request: Request, permit: Permit) -> AsyncIterator[Reply]:
+        for credential in permit.credentials:
+            request = await credential.apply(request)
+        search = StraySearch(request, self.policy.placeholders)
+        if isinstance(request.body, bytes):
+            search.feed(request.body)
+        else:
+            request = replace(request, body=_WatchedBody(request.body, search.feed))
+        async with self._client.send(request) as response:
+            for stray in search.found():
+                self._on_stray(request.origin, stray)
+            yield Reply(response, self._patterns(self.policy.stand_ins(), request.encoded))
+
+    async def _with_whole_body(self, request: Request, held: ExitStack) -> Request:
+        if isinstance(request.body, bytes):
+            return request
+        body, size = bytearray(), 0
+
+        def release() -> None:
+            self._held_bytes -= size
+
+        held.callback(release)
+        async for piece in request.body:
+            size += len(piece)
+            self._held_bytes += len(piece)
+            if self._held_bytes > MAX_HELD_BYTES:
+                reason = f"the bodies that a rule has to read are over {MAX_HELD_BYTES >> 20} MiB together"
+                raise Blocked(413, "request_too_large", reason)
+            body += piece
+        return replace(request, body=bytes(body))
 
 
 @contextmanager
@@ -84,15 +123,14 @@ def _for_vendor(request: Request) -> Request:
     ]
     if b"websocket" in words_of(request.headers, b"upgrade"):
         headers += [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
-    body = request.body if isinstance(request.body, bytes) else _BoundedBody(request.body)
-    return Request(request.method, request.origin, request.target, headers, body)
+    return Request(request.method, request.origin, request.target, headers, request.body)
 
 
-class _BoundedBody:
+class _WatchedBody:
     """Not a generator, which would need closing when a vendor leaves the body unread."""
 
-    def __init__(self, pieces: AsyncIterator[bytes]) -> None:
-        self._pieces, self._size = pieces, 0
+    def __init__(self, pieces: AsyncIterator[bytes], watch: Callable[[bytes], None]) -> None:
+        self._pieces, self._watch, self._size = pieces, watch, 0
 
     def __aiter__(self) -> Self:
         return self
@@ -100,6 +138,7 @@ class _BoundedBody:
     async def __anext__(self) -> bytes:
         self._size += len(piece := await anext(self._pieces))
         _check_size(self._size)
+        self._watch(piece)
         return piece
 
 

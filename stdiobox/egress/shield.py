@@ -12,16 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stdiobox.egress import environment
-from stdiobox.egress.addresses import Blocked
+from stdiobox.egress.addresses import Blocked, Origin
 from stdiobox.egress.client import HttpClient
 from stdiobox.egress.outbound import Outbound, Resolver
 from stdiobox.egress.policy import Policy
 from stdiobox.egress.refusal_log import RefusalLog
 from stdiobox.egress.relay import Relay
+from stdiobox.egress.strays import Stray
 from stdiobox.masking import Mask
 from stdiobox.processes.children import Isolation, Spawner
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import Egress, Provider
+from stdiobox.provider.descriptor import Egress, Provider, references
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.store.records import AuditRow
@@ -50,6 +51,8 @@ class Guard:
     env: Mapping[str, str] = field(repr=False)
     # The one loopback port to which the child is to be confined.
     proxy_port: int | None = None
+    # By path below the child's home.
+    files: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 class Shield:
@@ -85,7 +88,9 @@ class Shield:
         """Run one instance's proxy. Leaving ends its placeholders, its port and its open streams."""
         if (egress := _egress(self._settings, provider)) is None:
             trust = environment.trust(self._company_bundle) if self._settings.ca_file else {}
-            yield Guard(account.revealed(), trust | environment.company_proxy(self._settings))
+            values, egress = account.revealed(), _delivering(provider)
+            env = environment.declared(egress, values) | trust | environment.company_proxy(self._settings)
+            yield Guard(values, env, files=environment.files(egress, values))
             return
         from stdiobox.egress.proxy import Proxy
 
@@ -94,8 +99,9 @@ class Shield:
             values = relay.policy.values
             env = environment.declared(egress, values) | environment.trust(self._shield_bundle)
             env |= environment.shield_proxy(proxy.url(port))
+            files = environment.files(egress, values)
             async with background(partial(proxy.serve, listener)):
-                yield Guard(values, env, None if self._settings.shield == "off" else port)
+                yield Guard(values, env, None if self._settings.shield == "off" else port, files)
 
     def relay(
         self, provider: Provider, account: Account, placeholders: Mapping[str, str] | None = None
@@ -103,14 +109,20 @@ class Shield:
         """The swap without a proxy in front, for a caller that reads the requests itself."""
         policy = Policy(provider.egress or Egress(), account, placeholders)
         seconds = max(MIN_REPLY_SECONDS, self._settings.call_timeout_seconds)
-        return aclosing(Relay(policy, HttpClient(self.outbound, seconds)))
+        return aclosing(
+            Relay(policy, HttpClient(self.outbound, seconds), partial(self._report_stray, account))
+        )
 
     def report(self, account: Account, host: str, blocked: Blocked) -> None:
         """Audit a refusal. A child chooses the host, and could spell an unswapped secret in it."""
-        hide = Mask(secret.lower() for _, secret in account.keyring.revealed()).text
-        self._refusals.add(
-            account.profile, hide(host), Blocked(blocked.status, blocked.code, hide(blocked.reason))
-        )
+        hide = _hider(account)
+        told = Blocked(blocked.status, blocked.code, hide(blocked.reason), hide(blocked.allow))
+        self._refusals.add(account.profile, hide(host), told)
+
+    def _report_stray(self, account: Account, origin: Origin, stray: Stray) -> None:
+        hide = _hider(account)
+        told = Stray(stray.field, hide(stray.place), hide(stray.allow))
+        self._refusals.add_stray(account.profile, hide(origin.endpoint), told)
 
     @property
     def _isolated(self) -> bool:
@@ -175,7 +187,7 @@ def shortfalls(
         )
     for name in _unswapped(provider, provider.egress) if provider.egress else []:
         faults[f"the secret field {name} has no swap rule in box.yaml"] = (
-            "Add one under egress.swap, if the server sends that secret in a header and nowhere else."
+            "Add one under egress.swap or egress.sign; docs/shield.md shows how."
         )
     if not can_confine:
         faults["children cannot be confined (that takes Linux 5.14 on x86_64)"] = (
@@ -193,6 +205,19 @@ def _egress(settings: Settings, provider: Provider) -> Egress | None:
     return egress if egress and (settings.shield != "off" or egress.always) else None
 
 
+def _hider(account: Account) -> Callable[[str], str]:
+    secrets = [secret for _, secret in account.keyring.revealed()]
+    return Mask([*secrets, *map(str.lower, secrets)]).text
+
+
+def _delivering(provider: Provider) -> Egress:
+    """With the shield off, `env` and `files` still count where they are how the server gets its secret."""
+    egress = provider.egress or Egress()
+    named = {name for template in egress.env.values() for name in references(template)}
+    delivers = egress.files or any(each.secret and each.name in named for each in provider.fields)
+    return egress if delivers else Egress()
+
+
 def _unswapped(provider: Provider, egress: Egress | None) -> list[str]:
-    swapped = {rule.field for rule in egress.swap} if egress else set()
+    swapped = egress.hidden if egress else ()
     return [each.name for each in provider.fields if each.secret and each.name not in swapped]

@@ -103,7 +103,9 @@ class Starter:
 
     def _launch(self, account: Account, guard: Guard) -> ChildLaunch:
         arguments, env = self.kind.launch(account, guard.values)
-        return ChildLaunch(self.provider.name, tuple(arguments), {**env, **guard.env}, guard.proxy_port)
+        return ChildLaunch(
+            self.provider.name, tuple(arguments), {**env, **guard.env}, guard.proxy_port, guard.files
+        )
 
     def _own_secrets(self) -> list[str]:
         """An unshielded child is given the company proxy's URL, and its password with it."""

@@ -78,6 +78,8 @@ class ChildLaunch:
     arguments: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     proxy_port: int | None = None
+    # By path below the child's home.
+    files: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 class Process(Protocol):

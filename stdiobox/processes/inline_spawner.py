@@ -66,7 +66,7 @@ class InlineSpawner:
         confined = launch.proxy_port is not None and self.can_confine
         try:
             os.makedirs(seat.home, 0o700)
-            started = start_child(program, seat, launch.arguments, launch.env, confined)
+            started = start_child(program, seat, launch.arguments, launch.env, confined, launch.files)
             process = _OwnProcess(started, lambda: self._homes.vacate(slot.number))
         except StartError as error:
             raise cannot_start(str(error)) from None

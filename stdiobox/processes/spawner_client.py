@@ -81,9 +81,10 @@ class SpawnerClient:
     async def child(self, slot: Slot, launch: ChildLaunch) -> AsyncIterator[Child]:
         await self.prepare(launch.provider)
         confined = launch.proxy_port is not None and self.can_confine
-        packet = Request(slot.number, launch.provider, launch.arguments, dict(launch.env), confined).encode()
+        env, files = dict(launch.env), dict(launch.files)
+        packet = Request(slot.number, launch.provider, launch.arguments, env, confined, files).encode()
         if len(packet) > protocol.MAX_REQUEST_BYTES:
-            raise cannot_start(f"its environment is over {protocol.MAX_REQUEST_BYTES} bytes")
+            raise cannot_start(f"its environment and files are over {protocol.MAX_REQUEST_BYTES} bytes")
         try:
             ours, theirs = trio.socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         except OSError as error:

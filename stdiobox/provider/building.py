@@ -18,9 +18,11 @@ from stdiobox.provider.descriptor import (
     HeaderAuth,
     HttpCheck,
     Naming,
+    Place,
     ProgramServer,
     Provider,
     RemoteServer,
+    SignRule,
     StdioServer,
     SwapRule,
     ToolCheck,
@@ -85,6 +87,7 @@ def _field(raw: Raw, more: Raw) -> Field:
         max_length=int(raw.get("max_length", DEFAULT_FIELD_CHARACTERS)),
         label=more.get("label", ""),
         help_url=more.get("help_url", ""),
+        multiline=more.get("multiline", False),
     )
 
 
@@ -141,7 +144,11 @@ def _egress(raw: Raw | None) -> Egress | None:
     if raw is None:
         return None
     return Egress(
-        tuple(raw.get("hosts", ())), tuple(map(_swap_rule, raw.get("swap", ()))), raw.get("env", {})
+        hosts=tuple(raw.get("hosts", ())),
+        swap=tuple(map(_swap_rule, raw.get("swap", ()))),
+        env=raw.get("env", {}),
+        sign=tuple(SignRule(**each | {"hosts": tuple(each["hosts"])}) for each in raw.get("sign", ())),
+        files=raw.get("files", {}),
     )
 
 
@@ -149,7 +156,10 @@ def _swap_rule(raw: Raw) -> SwapRule:
     return SwapRule(
         field=raw["field"],
         to=raw["to"],
-        header=raw.get("header", SwapRule.header),
+        header=raw.get("header", "" if raw.keys() & set(Place) else SwapRule.header),
+        query=raw.get("query", ""),
+        json=raw.get("json", ""),
+        form=raw.get("form", ""),
         methods=tuple(raw.get("methods", ())),
         keep_prefixes=tuple(raw.get("keep_prefixes", ())),
     )

@@ -40,6 +40,8 @@ class Field:
     # For the form: its name in words, and a template for the page where a person makes the value.
     label: str = ""
     help_url: str = ""
+    # A PEM key, or a JSON document.
+    multiline: bool = False
 
     @property
     def title(self) -> str:
@@ -163,6 +165,19 @@ class Discovery:
     env: Mapping[str, str] = field(default_factory=dict)
 
 
+class Place(StrEnum):
+    """The parts of a request in which a secret can be swapped, by their keys in a swap rule."""
+
+    HEADER = "header"
+    QUERY = "query"
+    JSON = "json"
+    FORM = "form"
+
+    def describe(self, name: str) -> str:
+        kinds = {"query": "query parameter", "json": "JSON key", "form": "form field"}
+        return f"{kinds.get(self, self)} {name}"
+
+
 @dataclass(frozen=True)
 class SwapRule:
     """Where a secret may go. `to` is a template; no `methods` means every method."""
@@ -172,6 +187,26 @@ class SwapRule:
     header: str = "Authorization"
     methods: tuple[str, ...] = ()
     keep_prefixes: tuple[str, ...] = ()
+    query: str = ""
+    json: str = ""
+    form: str = ""
+
+    @property
+    def places(self) -> tuple[tuple[Place, str], ...]:
+        names = zip(Place, (self.header, self.query, self.json, self.form), strict=True)
+        return tuple((place, name) for place, name in names if name)
+
+
+@dataclass(frozen=True)
+class SignRule:
+    """Where requests are signed for AWS. The keys are names of fields; `region` and `hosts` are templates."""
+
+    access_key: str
+    secret_key: str
+    service: str
+    region: str
+    hosts: tuple[str, ...]
+    session_token: str = ""
 
 
 @dataclass(frozen=True)
@@ -181,6 +216,24 @@ class Egress:
     env: Mapping[str, str] = field(default_factory=dict)
     # The child knows no way out but the proxy, so it has one also where BOX_SHIELD is off.
     always: bool = False
+    sign: tuple[SignRule, ...] = ()
+    # Templates, by the templates of their paths below the child's home.
+    files: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def hidden(self) -> set[str]:
+        """The fields for which the child gets a placeholder."""
+        keys = (key for rule in self.sign for key in (rule.access_key, rule.secret_key, rule.session_token))
+        return {*(rule.field for rule in self.swap), *filter(None, keys)}
+
+    def destinations(self, secret: str) -> list[str]:
+        """The templates of the addresses at which this field is used."""
+        signing = (
+            each for each in self.sign if secret in (each.access_key, each.secret_key, each.session_token)
+        )
+        return [each.to for each in self.swap if each.field == secret] + [
+            host for each in signing for host in each.hosts
+        ]
 
 
 @dataclass(frozen=True)
@@ -220,6 +273,7 @@ class Provider:
         templates = [template for each in checks for template in (each.url, *each.headers.values())]
         if egress := self.egress:
             templates += [*egress.hosts, *egress.env.values(), *(rule.to for rule in egress.swap)]
+            templates += [*egress.files.values(), *(host for rule in egress.sign for host in rule.hosts)]
         if isinstance(self.server, RemoteServer):
             templates.append(self.server.url)
         elif not isinstance(self.server, StdioServer | ProgramServer):

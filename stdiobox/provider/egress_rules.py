@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from stdiobox.provider.descriptor import REFERENCE
+from stdiobox.provider import filling
+from stdiobox.provider.descriptor import REFERENCE, references
 from stdiobox.provider.problems import Node, Problem
 from stdiobox.provider.rules import STEERS_RUNTIME, Scope, field_names, http_host
 
@@ -20,22 +21,25 @@ def problems(box: Node, descriptor: Node) -> Iterator[Problem]:
     if egress and descriptor["server"]["remote"]:
         yield egress.problem("a remote provider's egress follows from server.remote; remove it")
         return
-    scope = Scope.of(descriptor)
+    scope, variants = Scope.of(descriptor), descriptor["variants"].each()
     for host in egress["hosts"].each():
         yield from _host(host, scope)
     for rule in egress["swap"].each():
-        yield from _swap_rule(rule, scope, descriptor["variants"].each())
+        yield from _swap_rule(rule, scope, variants)
+    for rule in egress["sign"].each():
+        yield from _sign_rule(rule, scope, variants)
     for name, value in egress["env"].pairs():
-        yield from scope.template(value)
+        yield from _template(value, scope)
         if name in scope.declared:
             yield value.problem(f"{name} is a field, so its value comes from the profile")
         elif STEERS_RUNTIME.fullmatch(name):
             yield value.problem(f"{name} steers the child's runtime, so it cannot be set here")
+    yield from _files(egress["files"], scope)
 
 
 def _host(host: Node, scope: Scope) -> Iterator[Problem]:
-    if REFERENCE.fullmatch(host.text):
-        yield from scope.destination(host)
+    if REFERENCE.fullmatch(host.text) or _has_field_in_host(host.text):
+        yield from _destination(host, scope, path=False)
     elif host.text and not _HOST_PATTERN.fullmatch(host.text) and not _is_origin(host.text):
         forms = 'a host pattern (*.example.com), an origin (https://example.com:8443) or "{URL_FIELD}"'
         yield host.problem(f"must be {forms}")
@@ -45,10 +49,29 @@ def _is_origin(text: str) -> bool:
     return bool(http_host(text)) and urlsplit(text).path in ("", "/") and not re.search(r"[{}?#\s]", text)
 
 
+def _has_field_in_host(text: str) -> bool:
+    parts = filling.URL_PARTS.fullmatch(text)
+    return bool(parts and references(parts[2]))
+
+
+def _destination(at: Node, scope: Scope, *, path: bool = True) -> Iterator[Problem]:
+    parts = filling.URL_PARTS.fullmatch(at.text)
+    if not parts or not references(parts[2]):
+        yield from scope.destination(at)
+        return
+    yield from scope.template(at)
+    for found in REFERENCE.finditer(parts[2]):
+        if scope.is_url(found[1]) and not found[2]:
+            yield at.problem(f'{found[1]} is a whole URL; write "{found[0]}" without {parts[1]}')
+    origin = parts[1] + REFERENCE.sub("1", parts[2])
+    if not _is_origin(origin) or re.search(r"[{}#\s]", parts[3]) or (parts[3].strip("/") and not path):
+        yield at.problem('must be like "https://{HOST_FIELD}"' + (", with no field in its path" * path))
+
+
 def _swap_rule(rule: Node, scope: Scope, variants: list[Node]) -> Iterator[Problem]:
     field, to = rule["field"], rule["to"]
     yield from scope.use(field, field.text, secret=True)
-    yield from scope.destination(to)
+    yield from _destination(to, scope)
     for variant in variants:
         if field.text in field_names(variant):
             yield from scope.within(variant).template(to)
@@ -56,3 +79,46 @@ def _swap_rule(rule: Node, scope: Scope, variants: list[Node]) -> Iterator[Probl
         yield to.problem("is an origin and a path prefix, so it cannot have a query")
     if rule["header"].text.lower() in _UNSWAPPABLE_HEADERS:
         yield rule["header"].problem(f"{rule['header'].text} cannot carry a secret")
+
+
+def _sign_rule(rule: Node, scope: Scope, variants: list[Node]) -> Iterator[Problem]:
+    access_key, secret_key, hosts = rule["access_key"], rule["secret_key"], rule["hosts"].each()
+    yield from scope.use(access_key, access_key.text)
+    for key in (secret_key, rule["session_token"]):
+        yield from scope.use(key, key.text, secret=True)
+    if secret_key.text and secret_key.text in (access_key.text, rule["session_token"].text):
+        yield secret_key.problem("must be a field of its own: the other two are sent to the vendor")
+    yield from scope.template(rule["region"])
+    for host in hosts:
+        url = Node(filling.as_url(host.text), host.path)
+        if re.search(r"[*?]", host.text):
+            yield host.problem("must be an exact host: strangers own names under a cloud's domain")
+        elif references(url.text):
+            yield from _destination(url, scope, path=False)
+        elif host.text and not _is_origin(url.text):
+            yield host.problem('must be a host (iam.amazonaws.com), an origin or "{URL_FIELD}"')
+    for variant in variants:
+        if secret_key.text in field_names(variant):
+            yield from scope.within(variant).use(access_key, access_key.text)
+            yield from scope.within(variant).template(rule["region"])
+
+
+def _template(at: Node, scope: Scope) -> Iterator[Problem]:
+    """Unlike an address, it may hold a secret field."""
+    secret = {name for name, field in scope.declared.items() if field["secret"].value is True}
+    rest = REFERENCE.sub(lambda found: "" if found[1] in secret and not found[2] else found[0], at.text)
+    yield from scope.template(Node(rest, at.path))
+
+
+def _files(files: Node, scope: Scope) -> Iterator[Problem]:
+    taken: list[str] = []
+    for name, content in files.pairs():
+        yield from _template(content, scope)
+        yield from scope.template(Node(name, content.path))
+        path = filling.home_path(name, {field: f"{{{field}}}" for field in references(name)})
+        if path is None or "\\" in name or name.startswith("$"):
+            yield content.problem("this name must be a path below the child's home, such as .kube/config")
+        elif any(f"{path}/".startswith(f"{each}/") or each.startswith(f"{path}/") for each in taken):
+            yield content.problem("this path is, or lies in, that of another file")
+        else:
+            taken.append(path)

@@ -10,7 +10,14 @@ JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(),
     lambda inner: st.lists(inner, max_size=5) | st.dictionaries(st.text(), inner, max_size=3),
 )
-NEARLY = st.tuples(st.integers() | JSON, TEXT, st.lists(JSON), st.dictionaries(TEXT, JSON), st.booleans())
+NEARLY = st.tuples(
+    st.integers() | JSON,
+    TEXT,
+    st.lists(JSON),
+    st.dictionaries(TEXT, JSON),
+    st.booleans(),
+    st.dictionaries(TEXT, JSON),
+)
 
 
 @given(st.binary() | (JSON | NEARLY).map(lambda value: json.dumps(value).encode()) | st.just(b"[" * 10**5))
@@ -23,6 +30,16 @@ def test_a_packet_is_a_well_typed_request_or_a_value_error(packet):
     assert all(type(text) is str for text in (request.provider, *request.arguments, *request.env.values()))
 
 
-@given(st.builds(Request, st.integers(), TEXT, st.lists(TEXT), st.dictionaries(TEXT, TEXT), st.booleans()))
+@given(
+    st.builds(
+        Request,
+        st.integers(),
+        TEXT,
+        st.lists(TEXT),
+        st.dictionaries(TEXT, TEXT),
+        st.booleans(),
+        st.dictionaries(TEXT, TEXT),
+    )
+)
 def test_a_request_arrives_as_it_was_sent(request_):
     assert decode_request(request_.encode()) == request_

@@ -212,7 +212,7 @@ def test_an_empty_egress_allows_nothing_rather_than_everything(tmp_path):
     [
         ({"swap": [{"field": "SITE", "to": "{SITE}"}]}, "egress.swap[0].field: field SITE is the credential"),
         ({"swap": [{"field": "KEY", "to": "{SITE}"}]}, "egress.swap[0].field: field 'KEY' is not declared"),
-        ({"swap": [{"field": "TOKEN", "to": "https://{TEAM}.a.example"}]}, "egress.swap[0].to: must be an"),
+        ({"swap": [{"field": "TOKEN", "to": "https://a.example/{TEAM}"}]}, "egress.swap[0].to: must be an"),
         ({"swap": [{"field": "TOKEN", "to": "a.example"}]}, "egress.swap[0].to: must be an http(s) URL"),
         ({"swap": [{"field": "TOKEN", "to": "https://a.example:x"}]}, "egress.swap[0].to: must be an http"),
         ({"swap": [{"field": "TOKEN", "to": "{SITE}/a?b"}]}, "egress.swap[0].to: is an origin and a path"),
@@ -220,7 +220,7 @@ def test_an_empty_egress_allows_nothing_rather_than_everything(tmp_path):
         ({"swap": [{"field": "TOKEN", "to": "{SITE}", "methods": ["get"]}]}, "egress.swap[0].methods[0]: "),
         ({"hosts": ["https://a.example/only/here"]}, "egress.hosts[0]: must be a host pattern"),
         ({"hosts": ["{TEAM}"]}, "egress.hosts[0]: must be an http(s) URL"),
-        ({"env": {"COPY": "{TOKEN}"}}, "egress.env.COPY: secret field TOKEN cannot be used here"),
+        ({"env": {"COPY": "{TOKEN.host}"}}, "egress.env.COPY: secret field TOKEN cannot be used here"),
         ({"env": {"HOST": "{TEAM.host}"}}, "egress.env.HOST: {TEAM.host} needs a field of type url"),
         ({"env": {"NO_PROXY": "*"}}, "egress.env.NO_PROXY: NO_PROXY steers"),
         ({"env": {"TOKEN": "x"}}, "egress.env.TOKEN: TOKEN is a field"),

@@ -42,7 +42,23 @@ def plain(record: dict[str, Any]) -> str | None:
             return f"call: {tool}: {code or outcome} in {duration_ms} ms"
         case {"event": "form_submitted", "profile": profile, "fate": fate}:
             return f"form: the secrets of {profile} were {'saved' if fate == 'saved' else 'not saved'}"
+        case {"event": "egress_advice", "allow": allow}:
+            return f"shield: to allow that, {_addition(allow)}"
+        case {
+            "event": "placeholder_not_swapped",
+            "field": field,
+            "place": place,
+            "host": host,
+            "allow": allow,
+        }:
+            cure = f"To swap it, {_addition(allow)}" if allow else "No rule can swap it there."
+            return f"warning: {host} got the placeholder of {field}, not the secret, in {place}. {cure}"
         case {"level": "WARNING" | "ERROR" | "CRITICAL" as level, "event": event}:
             details = (f"{key}={value}" for key, value in record.items() if key not in _ENVELOPE)
             return " ".join([f"{level.lower()}: {event}", *details])
     return None
+
+
+def _addition(allow: str) -> str:
+    key, _, line = allow.partition(": ")
+    return f"add this line under {key} in box.yaml: {line}"

@@ -70,12 +70,19 @@ def child_environment(program: Program, seat: RunAs, asked: Mapping[str, str]) -
 
 
 def start_child(
-    program: Program, seat: RunAs, arguments: Sequence[str], env: Mapping[str, str], confined: bool
+    program: Program,
+    seat: RunAs,
+    arguments: Sequence[str],
+    env: Mapping[str, str],
+    confined: bool,
+    files: Mapping[str, str],
 ) -> Started:
-    """The child lives no longer than the thread that calls this."""
+    """The child lives no longer than the thread that calls this. It finds `files` in its home."""
+    if any({"", ".", ".."}.intersection(path.split("/")) for path in files):
+        raise StartError("a file's path leads out of the child's home")
     try:
         with ExitStack() as on_failure:
-            started = _start(program, seat, arguments, env, confined, on_failure)
+            started = _start(program, seat, arguments, env, confined, files, on_failure)
             on_failure.pop_all()
             return started
     except OSError as error:
@@ -83,7 +90,7 @@ def start_child(
     except ValueError:
         raise StartError("an argument or a variable holds a character that no program can be given") from None
     except subprocess.SubprocessError:
-        raise StartError("the kernel refused to set the child's uid, home, limits or filter") from None
+        raise StartError("the kernel refused to set the child's uid, home, files, limits or filter") from None
 
 
 def _start(
@@ -92,6 +99,7 @@ def _start(
     arguments: Sequence[str],
     env: Mapping[str, str],
     confined: bool,
+    files: Mapping[str, str],
     on_failure: ExitStack,
 ) -> Started:
     with ExitStack() as closing:
@@ -115,7 +123,7 @@ def _start(
             stderr=theirs[2],
             start_new_session=True,
             umask=0o077,
-            preexec_fn=lambda: _settle(seat, parent, sender if confined else None),
+            preexec_fn=lambda: _settle(seat, parent, sender if confined else None, files),
         )
         if confined:
             sender.close()
@@ -123,7 +131,7 @@ def _start(
         return Started(process, ours)
 
 
-def _settle(seat: RunAs, parent: int, listener_to: socket.socket | None) -> None:
+def _settle(seat: RunAs, parent: int, listener_to: socket.socket | None, files: Mapping[str, str]) -> None:
     """Runs between fork and exec, so it imports nothing and takes no lock."""
     # The count is of all the uid's threads, and a person's desktop alone has more than the limit.
     if os.getuid() == 0:
@@ -135,6 +143,10 @@ def _settle(seat: RunAs, parent: int, listener_to: socket.socket | None) -> None
     kernel.forbid_new_privileges()
     kernel.die_with(parent)
     os.chdir(seat.home)
+    for path, content in files.items():
+        os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+        with open(path, "xb") as file:
+            file.write(content.encode())
     if listener_to is not None:
         listener = confinement.confine()
         listener_to.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pack_fds([listener]))])

@@ -8,7 +8,7 @@ pair. Everything about that child then passes over the pair:
     wrapper: TERMINATE, at will;  CLEAR, or a hang-up, to end it all
     spawner: {"clean"}, and hangs up
 
-The wrapper names no program, path, uid, process or signal.
+The wrapper names no program, uid, process or signal, and no path but those below the child's home.
 """
 
 import json
@@ -29,6 +29,7 @@ class Request(NamedTuple):
     arguments: Sequence[str]
     env: Mapping[str, str]
     confined: bool
+    files: Mapping[str, str] = {}
 
     def encode(self) -> bytes:
         return json.dumps(self, ensure_ascii=False).encode(errors="surrogatepass")
@@ -40,10 +41,12 @@ def decode_request(packet: bytes) -> Request:
         parts = json.loads(packet)
     except RecursionError:
         parts = None
-    if not isinstance(parts, list) or list(map(type, parts)) != [int, str, list, dict, bool]:
+    if not isinstance(parts, list) or list(map(type, parts)) != [int, str, list, dict, bool, dict]:
         raise ValueError("not a request")
     request = Request(*parts)
-    if not all(isinstance(text, str) for text in (*request.arguments, *request.env.values())):
+    if not all(
+        isinstance(text, str) for text in (*request.arguments, *request.env.values(), *request.files.values())
+    ):
         raise ValueError("not a request")
     return request
 

@@ -152,7 +152,9 @@ class RootSpawner:
         os.chown(home, uid, uid)
         seat = RunAs(home, self._uids.user(request.slot), uid)
         program = self._programs[request.provider]
-        tenancy.child, fds = start_child(program, seat, request.arguments, request.env, request.confined)
+        tenancy.child, fds = start_child(
+            program, seat, request.arguments, request.env, request.confined, request.files
+        )
         _tell(tenancy.channel, fds, pid=tenancy.child.pid, uid=uid)
         for fd in fds:
             os.close(fd)

@@ -1,0 +1,65 @@
+"""Putting an account's values into the templates of box.yaml, each escaped for its place. No I/O."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from stdiobox.provider.descriptor import REFERENCE, fill, references
+
+# A URL's scheme, its host and port, and the rest.
+URL_PARTS = re.compile(r"(https?://)([^/]*)(.*)", re.DOTALL)
+MAX_NAME_BYTES = 255
+
+_LABEL = re.compile(r"[A-Za-z0-9-]{1,63}")
+_HOST_AND_PORT = re.compile(r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]{1,5})?")
+
+
+def address(template: str, values: Mapping[str, str]) -> str:
+    """A destination, in which a url field stands as it was entered. A path after it replaces its query.
+
+    Raises KeyError, or ValueError for a value that would be more of the address than its template says.
+    """
+    if (parts := URL_PARTS.fullmatch(template)) and references(parts[2]):
+        # As a part of a name it is one label: strangers own what lies below many a vendor's domain.
+        shape = _HOST_AND_PORT if REFERENCE.fullmatch(parts[2].partition(":")[0]) else _LABEL
+        for found in REFERENCE.finditer(parts[2]):
+            if not shape.fullmatch(fill(found[0], values)):
+                wanted = "one word of a host name" if shape is _LABEL else "a host name, without https://"
+                raise ValueError(f"{found[1]} must be {wanted}")
+    elif not template.endswith("}"):
+        values = {name: re.split("[?#]", value)[0].rstrip("/") for name, value in values.items()}
+    return fill(template, values)
+
+
+def as_url(host: str) -> str:
+    """An entry that may be a bare host, or a url field."""
+    return host if "://" in host or REFERENCE.fullmatch(host) else f"https://{host}"
+
+
+def is_json(template: str) -> bool:
+    try:
+        return isinstance(json.loads(template), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def text(template: str, values: Mapping[str, str]) -> str:
+    """In a template that is JSON, every field stands inside a string, and is escaped for it."""
+    if not is_json(template):
+        return fill(template, values)
+    return REFERENCE.sub(lambda found: json.dumps(fill(found[0], values))[1:-1], template)
+
+
+def has_all(template: str, values: Mapping[str, str]) -> bool:
+    return values.keys() >= set(references(template))
+
+
+def home_path(template: str, values: Mapping[str, str]) -> str | None:
+    """A file's path below the child's home. None if it would lead anywhere else than the template says."""
+    names = [fill(name, values) for name in template.removeprefix("~/").split("/")]
+    for name in names:
+        if name in ("", ".", "..") or re.search(r"[/\x00-\x1f]", name):
+            return None
+        if len(name.encode(errors="replace")) > MAX_NAME_BYTES:
+            return None
+    return "/".join(names)
