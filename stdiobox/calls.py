@@ -126,6 +126,8 @@ class CallPath:
     audit_writer: AuditWriter
     counters: Counters
     sub_hash: Callable[[str], str]
+    # In a box of several, a row without a profile has to say whose it is.
+    names_provider: bool = False
 
     async def run(self, call: Call, work: Work | None = None) -> Outcome:
         """Without `work`, the account's child is asked. Other work that needs an account calls `permit`."""
@@ -202,6 +204,8 @@ class CallPath:
     def _audit(self, call: Call, record: CallRecord, seconds: float) -> None:
         identity, tool, milliseconds = call.identity, _shown(call.target), round(seconds * 1000)
         detail: dict[str, object] = {"job": identity.job} if identity.job else {}
+        if self.names_provider and record.profile is None:
+            detail["provider"] = self.provider.name
         if record.reason:
             detail["reason"] = record.reason
         if call.tool is None:

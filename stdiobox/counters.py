@@ -1,6 +1,7 @@
 """What the box has counted since it started: the source of the status row and the metrics."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
@@ -15,6 +16,16 @@ class Counters:
     stderr_suppressed_total: int = 0
     forms_issued_total: int = 0
     forms_submitted_total: int = 0
+
+    @classmethod
+    def total(cls, parts: Iterable["Counters"]) -> "Counters":
+        whole = cls()
+        for name, value in (pair for part in parts for pair in vars(part).items()):
+            if isinstance(value, Counter):
+                getattr(whole, name).update(value)
+            else:
+                setattr(whole, name, getattr(whole, name) + value)
+        return whole
 
     def count_call(self, outcome: str, code: str | None) -> None:
         self.calls_total[outcome] += 1

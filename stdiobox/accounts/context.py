@@ -116,6 +116,9 @@ class AccountStore:
             with self.store.write() as tx:
                 change = Change(tx, actor)
                 result = work(change)
+                for row in change.rows:
+                    if self.settings.providers and row.profile_id is None:
+                        row.detail = {**(row.detail or {}), "provider": self.provider.name}
                 tx.audit.add(*change.rows)
             return result, change.rows
 

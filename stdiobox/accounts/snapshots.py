@@ -46,12 +46,14 @@ class Snapshots:
         }
 
     async def newest_first(self) -> dict[str, Any]:
-        kept = await self._context.read(lambda tx: tx.snapshots.all())
+        kept = await self._context.read(lambda tx: tx.snapshots.all(self._context.provider.name))
         keys = ("id", "sha256", "taken_at", "profile")
         return {"snapshots": [{key: getattr(each, key) for key in keys} for each in kept]}
 
     async def export(self, snapshot_id: str) -> dict[str, Any]:
-        found = await self._context.read(lambda tx: tx.snapshots.get(snapshot_id))
+        found = await self._context.read(
+            lambda tx: tx.snapshots.get(snapshot_id, self._context.provider.name)
+        )
         if found is None:
             hint = "credsctl snapshot list shows the ids; the newest five are kept."
             raise Refusal("snapshot_not_found", "There is no snapshot with that id.", hint)

@@ -9,8 +9,8 @@ Exit status: 0 when the box can serve, 1 when a check fails.
 import argparse
 import json
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 
 from stdiobox.cli.credsctl.session import Session
@@ -22,7 +22,7 @@ from stdiobox.processes.install import installer
 from stdiobox.processes.root import confinement
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.served import load_served_provider, load_settings
+from stdiobox.provider.served import load_settings, served_providers
 from stdiobox.refusals import Refusal
 from stdiobox.settings import FIRST_SLOT_UID, PENDING_BASE_URL, ConfigError, Settings, unknown_names
 from stdiobox.store.sqlite import FILE_NAME
@@ -70,18 +70,28 @@ def _examine() -> Iterator[Finding]:
             "provider",
             "Check BOX_PROVIDER_DIR; `stdio-box validate-provider DIR` checks a directory.",
         )
-        provider = load_served_provider(settings)
-        yield Finding(
-            check, Verdict.OK, f"{provider.name} publishes {len(load_catalog(provider).tools)} tools."
-        )
+        selection = served_providers(settings, check=load_catalog)
     except ConfigError as error:
         yield from (Finding(check, Verdict.FAIL, problem, cure) for problem in error.problems)
         return
-    yield _cache(settings, provider)
+    for name, problems in selection.broken.items():
+        yield from (Finding(check, Verdict.FAIL, f"{name}: {problem}", cure) for problem in problems)
+    for provider in selection.providers:
+        yield Finding(
+            check, Verdict.OK, f"{provider.name} publishes {len(load_catalog(provider).tools)} tools."
+        )
+        yield from _named(settings, provider, [_cache(settings.of(provider.name), provider)])
     yield (isolation := _isolation())
-    yield from _shield(settings, provider, isolated=isolation.verdict is Verdict.OK)
+    for provider in selection.providers:
+        shield = _shield(settings.of(provider.name), provider, isolated=isolation.verdict is Verdict.OK)
+        yield from _named(settings, provider, shield)
     # Last, because opening the store gives up root.
     yield from _store(settings)
+
+
+def _named(settings: Settings, provider: Provider, findings: Iterable[Finding]) -> Iterator[Finding]:
+    for each in findings:
+        yield replace(each, message=f"{provider.name}: {each.message}") if settings.providers else each
 
 
 def _settings(settings: Settings) -> Iterator[Finding]:

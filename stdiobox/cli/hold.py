@@ -12,6 +12,7 @@ import argparse
 import os
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,8 +22,8 @@ from stdiobox.cli import options
 from stdiobox.daemon.launch import launch
 from stdiobox.jobs.runtime import Runtime
 from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID
-from stdiobox.provider.loading import ProviderError, find_provider, load_provider
-from stdiobox.provider.served import ProviderSelection
+from stdiobox.provider.loading import find_provider
+from stdiobox.provider.served import ProviderSelection, select
 from stdiobox.settings import ConfigError, Settings
 
 DEFAULT_IDLE_SECONDS = 30
@@ -64,6 +65,10 @@ def run(args: argparse.Namespace) -> int:
     settings = table.load(os.environ, ["BOX_STORE_KEY"])
     logs.setup(settings.log_level)
     selection = _select(args.providers, args.required)
+    if len(selection.names) > 1:
+        settings = replace(settings, providers=tuple(selection.names))
+        if problems := list(table.suffix_problems(settings, selection.names)):
+            raise ConfigError(problems)
     splits = os.geteuid() == 0 and not options.is_wrapper(args)
     uid = os.geteuid() if not splits else WRAPPER_UID if args.uid is None else args.uid
     if (lock := args.lock_fd) is None:
@@ -87,15 +92,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _select(asked: list[str], required: list[str]) -> ProviderSelection:
-    providers, broken = [], {}
-    for directory in map(find_provider, asked):
-        try:
-            providers.append(load_provider(directory))
-        except ProviderError as error:
-            broken[directory.absolute().name] = error.problems
-    names = [*(provider.name for provider in providers), *broken]
-    problems = [f"the provider {name} is given twice" for name in sorted(set(names)) if names.count(name) > 1]
-    problems += [f"--required {name} is none of {', '.join(names)}" for name in required if name not in names]
+    found = select(map(find_provider, asked))
+    providers, broken, names = found.providers, found.broken, found.names
+    problems = [f"--required {name} is none of {', '.join(names)}" for name in required if name not in names]
     for name, faults in broken.items():
         if name in required or not providers:
             problems += [f"{name}: {fault}" for fault in faults]

@@ -2,10 +2,11 @@
 
 import resource
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache, partial
+from typing import Any
 
 import trio
 
@@ -16,6 +17,7 @@ from stdiobox.calls import CallPath
 from stdiobox.counters import Counters
 from stdiobox.daemon.spawning import NOT_LAUNCHED, Inherited, open_spawner
 from stdiobox.egress.shield import Shield, open_shield
+from stdiobox.instances.instance import InstanceState, InstanceView
 from stdiobox.instances.starter import Starter
 from stdiobox.instances.supervisor import Supervisor, open_supervisor
 from stdiobox.processes.children import Slots, Spawner
@@ -40,9 +42,11 @@ log = logs.get("box")
 
 @dataclass(frozen=True)
 class ServedProvider:
-    """One provider, being served."""
+    """One provider, being served. `settings` and `shield` are as they hold for it."""
 
     provider: Provider
+    settings: Settings
+    shield: Shield
     catalog: Catalog
     supervisor: Supervisor
     accounts: Accounts
@@ -52,6 +56,8 @@ class ServedProvider:
 
 @dataclass(frozen=True)
 class Daemon:
+    """`faults` says by name why a provider could not be loaded or installed."""
+
     settings: Settings
     spawner: Spawner
     store: Store
@@ -59,23 +65,27 @@ class Daemon:
     replay_guard: ReplayGuard
     shield: Shield
     slots: Slots = field(default_factory=Slots)
+    # For what belongs to no one provider. Each of those counts for itself.
     counters: Counters = field(default_factory=Counters)
     hosts: list[ServedProvider] = field(default_factory=list)
+    faults: dict[str, Refusal] = field(default_factory=dict)
 
     @asynccontextmanager
     async def host(self, provider: Provider) -> AsyncIterator[ServedProvider]:
         """Raises ConfigError. Leaving stops the provider's children."""
-        self.shield.require(provider)
+        settings, counters = self.settings.of(provider.name), Counters()
+        shield = self.shield.under(settings)
+        shield.require(provider)
         catalog, router = load_catalog(provider), Router(self.store, provider)
-        starter = Starter(provider, self.spawner, self.slots, self.shield, self.settings, self.counters)
+        starter = Starter(provider, self.spawner, self.slots, shield, settings, counters)
         async with open_supervisor(starter, catalog, self.audit_writer.record, self.store) as supervisor:
             accounts = Accounts(
                 self.store,
                 provider,
-                self.settings,
-                self.shield.outbound,
+                settings,
+                shield.outbound,
                 supervisor,
-                self.counters,
+                counters,
                 self.audit_writer.observers,
             )
             calls = CallPath(
@@ -86,10 +96,11 @@ class Daemon:
                 supervisor,
                 self.replay_guard,
                 self.audit_writer,
-                self.counters,
+                counters,
                 lru_cache(HASHED_SUBJECTS)(self.store.keys.sub_hash),
+                names_provider=bool(settings.providers),
             )
-            host = ServedProvider(provider, catalog, supervisor, accounts, router, calls)
+            host = ServedProvider(provider, settings, shield, catalog, supervisor, accounts, router, calls)
             self.hosts.append(host)
             try:
                 async with background(
@@ -100,53 +111,58 @@ class Daemon:
             finally:
                 self.hosts.remove(host)
 
+    def report(self, name: str, fault: Refusal) -> None:
+        self.faults[name] = fault
+        log.error("provider_unhealthy", provider=name, **fault.as_json())
+
     @property
     def isolation(self) -> str:
         """Not claimed before a child has really started under it."""
-        return self.spawner.isolation.value if self.counters.instance_starts_total else "unknown"
+        started = any(host.calls.counters.instance_starts_total for host in self.hosts)
+        return self.spawner.isolation.value if started else "unknown"
 
-    def health(self, provider: Provider) -> dict[str, object]:
-        install = self.spawner.installed(provider.name)
+    def health(self) -> dict[str, Any]:
+        """What differs between several providers is `mixed`, and is told for each."""
+        each = {host.provider.name: self._health(host) for host in self.hosts}
+        whole: dict[str, Any] = {}
+        for name, value in (pair for health in each.values() for pair in health.items()):
+            whole[name] = value if whole.get(name, value) == value else "mixed"
+        if not self.settings.providers:
+            return whole
+        for name, code in self._troubles():
+            each[name] = each.get(name, {}) | {"status": "unavailable", "error": code}
+            whole["status"] = "degraded"
+        return whole | {"providers": each}
+
+    def status(self) -> dict[str, object]:
+        status = self.health() | _activity(self.hosts, self.counters)
+        if not self.hosts:
+            status["instances"]["limit"] = self.settings.max_instances
+        for host in self.hosts if "providers" in status else ():
+            status["providers"][host.provider.name] |= _activity([host])
+        return status
+
+    def _health(self, host: ServedProvider) -> dict[str, object]:
+        install = self.spawner.installed(host.provider.name)
         store = "unavailable" if self.replay_guard.away else self.store.key_state
         return {
             "status": "ok" if store == "ok" else "degraded",
             "store": store,
             "isolation": self.isolation,
             "install": asdict(install) if install else "unknown",
-            "shield": self.shield.mode(provider).value,
+            "shield": host.shield.mode(host.provider).value,
         }
 
-    def status(self) -> dict[str, object]:
-        views = {
-            profile: view
-            for host in self.hosts
-            for profile in host.supervisor.profiles()
-            if (view := host.supervisor.view(profile))
-        }
-        by_state = Counter(view.state.value for view in views.values())
-        return {
-            **self._health_of_all(),
-            **vars(self.counters),
-            "calls_total": dict(self.counters.calls_total),
-            "refusals_total": self.counters.refusals_total.total(),
-            "refusals_by_code": dict(self.counters.refusals_total),
-            "instances": {
-                "running": by_state["running"],
-                "limit": self.settings.max_instances * max(1, len(self.hosts)),
-                "by_state": by_state,
-            },
-            "tools_snapshot_drift": {
-                profile: asdict(view.drift) for profile, view in views.items() if view.drift
-            },
-        }
-
-    def _health_of_all(self) -> dict[str, object]:
-        """What differs between several providers is `mixed`, and is told for each."""
-        each = {host.provider.name: self.health(host.provider) for host in self.hosts}
-        whole: dict[str, object] = {}
-        for name, value in (pair for health in each.values() for pair in health.items()):
-            whole[name] = value if whole.get(name, value) == value else "mixed"
-        return whole | ({"providers": each} if len(each) > 1 else {})
+    def _troubles(self) -> Iterator[tuple[str, str]]:
+        """The providers that serve nobody, each with a code. One child that starts proves the opposite."""
+        for host in self.hosts:
+            if not host.calls.counters.instance_starts_total and any(
+                view.state in (InstanceState.BACKOFF, InstanceState.FAILED) for view in _views(host).values()
+            ):
+                yield host.provider.name, "instance_unavailable"
+        for name, fault in self.faults.items():
+            if not self.spawner.installed(name) or fault.code == "provider_invalid":
+                yield name, fault.code
 
     async def write_status(self) -> None:
         # The journal reports a store that is full or away; a missed status reads as "not running".
@@ -158,6 +174,35 @@ class Daemon:
             await trio.sleep(STATUS_SECONDS)
             kernel.return_free_memory()
             await self.write_status()
+
+
+def _views(host: ServedProvider) -> dict[str, InstanceView]:
+    supervisor = host.supervisor
+    return {profile: view for profile in supervisor.profiles() if (view := supervisor.view(profile))}
+
+
+def _activity(hosts: Sequence[ServedProvider], *more: Counters) -> dict[str, Any]:
+    views = {profile: view for host in hosts for profile, view in _views(host).items()}
+    by_state = Counter(view.state.value for view in views.values())
+    counters = Counters.total([*(host.calls.counters for host in hosts), *more])
+    return {
+        **vars(counters),
+        "calls_total": dict(counters.calls_total),
+        "refusals_total": counters.refusals_total.total(),
+        "refusals_by_code": dict(counters.refusals_total),
+        "instances": {
+            "running": by_state["running"],
+            "limit": sum(host.supervisor.limit for host in hosts),
+            "by_state": by_state,
+        },
+        "tools_snapshot_drift": {
+            profile: asdict(view.drift) for profile, view in views.items() if view.drift
+        },
+    }
+
+
+def invalid_provider(problems: list[str]) -> Refusal:
+    return Refusal("provider_invalid", "; ".join(problems), "Mend its directory, then restart the daemon.")
 
 
 @asynccontextmanager

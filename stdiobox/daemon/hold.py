@@ -11,7 +11,7 @@ import trio
 
 from stdiobox import __version__, logs
 from stdiobox.daemon import spawning
-from stdiobox.daemon.core import Daemon, open_daemon
+from stdiobox.daemon.core import Daemon, invalid_provider, open_daemon
 from stdiobox.jobs import runtime as sockets
 from stdiobox.jobs.attachments import Attachments
 from stdiobox.jobs.control import Control
@@ -105,9 +105,9 @@ async def _open_services(
         )
         if lines := [f"{name}: {line}" for name in problems if name in fatal for line in problems[name]]:
             raise ConfigError(lines)
-        broken = {name: _invalid(lines) for name, lines in problems.items()}
+        broken = {name: invalid_provider(lines) for name, lines in problems.items()}
         for name, fault in broken.items():
-            log.error("provider_unhealthy", provider=name, **fault.as_json())
+            daemon.report(name, fault)
         try:
             yield services, broken
         finally:
@@ -115,10 +115,6 @@ async def _open_services(
             daemon.spawner.hurry()
             for service in services.values():
                 service.calls.supervisor.stop_all()
-
-
-def _invalid(problems: list[str]) -> Refusal:
-    return Refusal("provider_invalid", "; ".join(problems), "Mend its directory, then restart the daemon.")
 
 
 async def _start(starts: trio.Nursery, services: dict[str, Service], required: set[str]) -> None:

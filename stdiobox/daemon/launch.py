@@ -26,7 +26,7 @@ from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import UidRange
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
-from stdiobox.settings import SECRET_NAMES, TABLE, ConfigError, Settings
+from stdiobox.settings import UNSET, ConfigError, Settings, rows_in
 
 EXIT_INSTALL_FAILED = 3
 WRAPPER_MODULE = "stdiobox.cli.wrapper"
@@ -87,7 +87,7 @@ def _forget_how_we_were_started() -> None:
 
 def check_installer(settings: Settings, providers: Sequence[Provider]) -> None:
     """Raises NoIsolation unless uid 10002 can install these; then the cache is handed to it."""
-    names = {name for each in providers for name in kind_of(each, settings).installer_programs}
+    names = {name for each in providers for name in kind_of(each, settings.of(each.name)).installer_programs}
     tools = filter(None, map(shutil.which, sorted(names)))
     try:
         owners.make_parents(settings.cache_dir)
@@ -105,9 +105,10 @@ def _separate_uids(
     settings: Settings, providers: Sequence[Provider], homes: RunDir, uid: int, has_store: bool
 ) -> UidRange:
     """Everything is tried before an owner is changed, so that a box that falls back can still work."""
-    programs = [kind_of(each, settings).program() for each in providers]
+    programs = [kind_of(each, settings.of(each.name)).program() for each in providers]
     for_wrapper = [each.directory / "provider.yaml" for each in providers] + [Path(homes.path)]
-    owners.check_reach(uid, [*owners.our_code(), *for_wrapper, *filter(None, [settings.ca_file])])
+    files = [settings.ca_file, settings.policy_file if settings.auth == "oidc" else None]
+    owners.check_reach(uid, [*owners.our_code(), *for_wrapper, *filter(None, files)])
     try:
         if has_store:
             owners.make_parents(settings.data_dir)
@@ -157,7 +158,7 @@ def _accept_shared_uid(reason: NoIsolation, settings: Settings, providers: Seque
     # In the image that is a slip in a mount, which must not cost the isolation.
     if isinstance(reason, Unreachable) and process_table.we_are_the_container():
         raise ConfigError([str(reason)]) from None
-    if not all(kind_of(each, settings).program() for each in providers):
+    if not all(kind_of(each, settings.of(each.name)).program() for each in providers):
         log.warning("install_isolation_unavailable", reason=str(reason))
     return str(reason)
 
@@ -168,7 +169,9 @@ def _install_all(
     ready, failures = {}, {}
     for provider in providers:
         try:
-            ready[provider.name] = kind_of(provider, settings).ensure_installed(installer_uid)
+            ready[provider.name] = kind_of(provider, settings.of(provider.name)).ensure_installed(
+                installer_uid
+            )
         except Refusal as refusal:
             if provider.name not in optional:
                 sys.exit(EXIT_INSTALL_FAILED)
@@ -214,9 +217,10 @@ def _lean_python(module: str) -> list[str]:
 def _secrets_in_memory(settings: Settings, uid: int) -> dict[str, str]:
     """A `<NAME>_FILE` may be root's alone, or a pipe, so the wrapper gets a copy that only it can open."""
     env = {}
-    for row in TABLE:
-        if row.name in SECRET_NAMES and os.environ.get(f"{row.name}_FILE"):
-            fd = memory_file(getattr(settings, row.attribute).reveal().encode(), inheritable=True)
+    for row in rows_in(os.environ):
+        if row.kind.secret and os.environ.get(f"{row.name}_FILE"):
+            values = settings.overrides.get(row.suffix, {}) if row.suffix else vars(settings)
+            fd = memory_file(values.get(row.attribute, UNSET).reveal().encode(), inheritable=True)
             os.fchown(fd, uid, -1)
             env[f"{row.name}_FILE"] = f"/proc/self/fd/{fd}"
     return env

@@ -3,7 +3,7 @@
 import gc
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,16 +13,14 @@ import trio
 from stdiobox import __version__, logs
 from stdiobox.calls import Call, Outcome
 from stdiobox.daemon import spawning
-from stdiobox.daemon.core import Daemon, ServedProvider, open_daemon
+from stdiobox.daemon.core import Daemon, ServedProvider, invalid_provider, open_daemon
 from stdiobox.front import site
-from stdiobox.front.auth import Authenticator
-from stdiobox.front.auth.keystone import Keystone
+from stdiobox.front.auth.admission import Admission, open_admission
 from stdiobox.front.creds_tools import NAMES, BoxFacts, CredsTools
 from stdiobox.front.form.handler import Form
-from stdiobox.front.mcp_http import McpEndpoint
 from stdiobox.processes.children import Spawner
 from stdiobox.provider.catalog import load_catalog
-from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.served import ProviderSelection
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.store.store import open_store
@@ -39,29 +37,56 @@ log = logs.get("serve")
 @dataclass(frozen=True)
 class Box:
     daemon: Daemon
-    host: ServedProvider
     handler: Handler
 
 
 @asynccontextmanager
 async def open_box(
-    settings: Settings, provider: Provider, spawner: Spawner, authenticator: Authenticator
+    settings: Settings, selection: ProviderSelection, spawner: Spawner, admission: Admission
 ) -> AsyncIterator[Box]:
     """Everything behind the port, with no listener and no signal handler."""
-    async with open_daemon(settings, spawner) as daemon, daemon.host(provider) as host:
-        creds = CredsTools(host.accounts, host.router, partial(_facts, daemon, provider))
-
-        def run(call: Call) -> Awaitable[Outcome]:
-            return host.calls.run(call, creds.work if call.tool in NAMES else None)
-
-        offering = site.offering(host.catalog, run, daemon.counters)
-        endpoint = McpEndpoint(authenticator, offering, settings.max_message_bytes)
-        form = Form(host.accounts)
-        paths = site.Site(
-            endpoint.handle, form.handle, partial(daemon.health, provider), daemon.replay_guard.ready
-        )
+    async with open_daemon(settings, spawner) as daemon, AsyncExitStack() as stack:
         daemon.shield.own_ports.update(port for port in (settings.port, settings.ops_port) if port)
-        yield Box(daemon, host, paths.handle)
+        for name, problems in selection.broken.items():
+            daemon.report(name, invalid_provider(problems))
+        for provider in selection.providers:
+            await stack.enter_async_context(daemon.host(provider))
+        routes = site.mcp_routes(
+            settings, admission, {h.provider.name: _offer(daemon, h) for h in daemon.hosts}, selection.broken
+        )
+        paths = site.Site(routes, _pages(daemon.hosts), daemon.health, daemon.replay_guard.ready)
+        # Of several, one that cannot be installed is to be known before somebody calls it.
+        installs = [
+            partial(_install, daemon, each.name) for each in selection.providers if settings.providers
+        ]
+        async with background(*installs):
+            try:
+                yield Box(daemon, paths.handle)
+            finally:
+                # All at once: one after the other, their children could outlast Docker's 10 s.
+                for host in daemon.hosts:
+                    host.supervisor.stop_all()
+
+
+def _offer(daemon: Daemon, host: ServedProvider) -> site.Offer:
+    creds = CredsTools(host.accounts, host.router, partial(_facts, daemon, host))
+
+    def run(call: Call) -> Awaitable[Outcome]:
+        return host.calls.run(call, creds.work if call.tool in NAMES else None)
+
+    return site.Offer(host.catalog, run, host.calls.counters)
+
+
+def _pages(hosts: Sequence[ServedProvider]) -> Handler:
+    return site.pages([Form(host.accounts) for host in hosts])
+
+
+async def _install(daemon: Daemon, name: str) -> None:
+    try:
+        await daemon.spawner.prepare(name)
+    except Refusal as fault:
+        daemon.report(name, fault)
+        await daemon.write_status()
 
 
 async def drain(server: Server, box: Box) -> None:
@@ -71,7 +96,8 @@ async def drain(server: Server, box: Box) -> None:
     server.drain(seconds + LAST_ANSWERS_SECONDS)
     box.daemon.spawner.hurry()
     await trio.sleep(seconds)
-    box.host.supervisor.stop_all()
+    for host in box.daemon.hosts:
+        host.supervisor.stop_all()
 
 
 def listener_on(host: str, port: int, setting: str) -> socket.socket:
@@ -82,13 +108,17 @@ def listener_on(host: str, port: int, setting: str) -> socket.socket:
         raise ConfigError([f"{setting} and BOX_HOST: cannot listen on {host}:{port}: {reason}"]) from None
 
 
-async def serve(settings: Settings, provider: Provider, inherited: spawning.Inherited) -> None:
+async def serve(settings: Settings, selection: ProviderSelection, inherited: spawning.Inherited) -> None:
     stop = trio.Event()
-    async with on_signal(stop.set), spawning.open_spawner(settings, [provider], inherited) as spawner:
+    async with (
+        on_signal(stop.set),
+        spawning.open_spawner(settings, selection.providers, inherited) as spawner,
+        open_admission(settings) as admission,
+    ):
         with listener_on(settings.host, settings.port, "BOX_PORT") as listener:
-            await _wait_for_store(settings, provider, listener, stop)
+            await _wait_for_store(settings, selection, admission, listener, stop)
             if not stop.is_set():
-                async with open_box(settings, provider, spawner, Keystone(settings)) as box:
+                async with open_box(settings, selection, spawner, admission) as box:
                     await _serve_until(stop, listener, box)
     log.info("stopped")
 
@@ -105,7 +135,9 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
             from stdiobox.front.operations.listener import open_operations
 
             ops = stack.enter_context(listener_on(settings.host, settings.ops_port, "BOX_OPS_PORT"))
-            await stack.enter_async_context(open_operations(ops, settings, box.host.calls))
+            await stack.enter_async_context(
+                open_operations(ops, settings, [host.calls for host in box.daemon.hosts], box.daemon.health)
+            )
         # What start-up allocated stays for good, so the collector need not look at it during calls.
         gc.collect()
         gc.freeze()
@@ -113,7 +145,7 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
             "listening",
             host=settings.host,
             port=settings.port,
-            provider=settings.provider,
+            provider=",".join(host.provider.name for host in box.daemon.hosts),
             version=__version__,
         )
         async with background(drain_at_stop):
@@ -123,7 +155,11 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
 
 
 async def _wait_for_store(
-    settings: Settings, provider: Provider, listener: socket.socket, stop: trio.Event
+    settings: Settings,
+    selection: ProviderSelection,
+    admission: Admission,
+    listener: socket.socket,
+    stop: trio.Event,
 ) -> None:
     """A newer store, or a database that is away, does not end the box: it stays up to say so."""
     if (reason := await _store_fault(settings)) is None:
@@ -131,9 +167,9 @@ async def _wait_for_store(
     if reason.code != "store_schema_newer" and not settings.store_url:
         raise reason
     log.error(reason.code, message=reason.message, hint=reason.hint)
-    async with background(
-        Server(listener.dup(), site.without_store(settings, load_catalog(provider), reason).handle).run
-    ):
+    catalogs = {provider.name: load_catalog(provider) for provider in selection.providers}
+    paths = site.without_store(settings, admission, catalogs, reason)
+    async with background(Server(listener.dup(), paths.handle).run):
         while not stop.is_set() and await _store_fault(settings):
             with trio.move_on_after(STORE_RETRY_SECONDS):
                 await stop.wait()
@@ -147,11 +183,12 @@ async def _store_fault(settings: Settings) -> Refusal | None:
     return None
 
 
-def _facts(daemon: Daemon, provider: Provider) -> BoxFacts:
+def _facts(daemon: Daemon, host: ServedProvider) -> BoxFacts:
+    provider = host.provider
     install = daemon.spawner.installed(provider.name)
     return BoxFacts(
         install.key if install else "unknown",
         daemon.isolation,
-        daemon.shield.mode(provider).value,
-        tuple(daemon.shield.unswapped(provider)),
+        host.shield.mode(provider).value,
+        tuple(host.shield.unswapped(provider)),
     )

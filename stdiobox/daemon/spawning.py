@@ -52,7 +52,7 @@ async def open_spawner(
     by_name = {provider.name: provider for provider in providers}
     if handover is None:
         owners.check_dedicated("BOX_RUN_DIR", settings.run_dir)
-        programs = {name: kind_of(each, settings).program() for name, each in by_name.items()}
+        programs = {name: kind_of(each, settings.of(each.name)).program() for name, each in by_name.items()}
         ready = {name: InstalledServer(program) for name, program in programs.items() if program}
         handover = Handover(run_dir.claim(str(settings.run_dir)), ready, why_shared=_WHY_SHARED)
     failures = handover.failures
@@ -60,7 +60,7 @@ async def open_spawner(
     def ensure_installed(name: str) -> InstalledServer:
         if name in failures:
             raise Refusal(*failures[name])
-        return kind_of(by_name[name], settings).ensure_installed()
+        return kind_of(by_name[name], settings.of(name)).ensure_installed()
 
     log.warning("child_isolation_unavailable", reason=handover.why_shared)
     os.set_inheritable(handover.run_dir.lock, False)

@@ -5,6 +5,7 @@ import socket
 import ssl
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Sequence
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -42,6 +43,12 @@ class Outbound:
         self.own_ports: set[int] = set()
         # Read now: `credsctl` gives up root before it connects.
         self.private_ca = _read_private_ca(settings.ca_file) if settings.ca_file else b""
+
+    def under(self, settings: Settings) -> "Outbound":
+        """With another address policy. The box's own ports and its CA stay the same."""
+        twin = copy(self)
+        twin._settings = settings
+        return twin
 
     def check_url(self, url: str, allowed_hosts: Sequence[str] = ()) -> Url:
         """Apply the rules that need no look-up."""

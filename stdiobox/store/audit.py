@@ -34,6 +34,7 @@ class AuditFilter:
     since: str | None = None
     profile_id: str | None = None
     event: str | None = None
+    provider: str | None = None
 
 
 EVERYTHING = AuditFilter()
@@ -75,6 +76,13 @@ class Audit:
             if value is not None:
                 condition += f" AND {column} = ?"
                 parameters += (value,)
+        if wanted.provider is not None:
+            # As `AuditRow.provider`. Inside a JSON string a quote is escaped, so no caller's text matches.
+            condition += (
+                " AND (profile_id LIKE ? ESCAPE '!' OR (profile_id IS NULL AND detail LIKE ? ESCAPE '!'))"
+            )
+            name = wanted.provider.replace("_", "!_")
+            parameters += (f"{name}/%", f'%"provider":"{name}"%')
         statement = f"SELECT {', '.join(COLUMNS)} FROM audit WHERE {condition} ORDER BY at, id LIMIT ?"
         return [dict(zip(COLUMNS, row, strict=True)) for row in self._sql.rows(statement, *parameters, limit)]
 

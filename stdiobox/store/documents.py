@@ -15,21 +15,22 @@ class Snapshots:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
 
-    def all(self) -> list[ToolSnapshot]:
+    def all(self, provider: str | None = None) -> list[ToolSnapshot]:
         """Newest first."""
         rows = self._sql.rows(
             "SELECT id, sha256, taken_at, profile, variant, subject, body FROM tool_snapshots"
         )
         found = [ToolSnapshot(str(row[0]), *row[1:]) for row in rows]
+        found = [each for each in found if provider in (None, each.profile.partition("/")[0])]
         return sorted(found, key=lambda each: (each.taken_at, len(each.id), each.id), reverse=True)
 
-    def get(self, snapshot_id: str) -> ToolSnapshot | None:
-        return next((each for each in self.all() if each.id == snapshot_id), None)
+    def get(self, snapshot_id: str, provider: str | None = None) -> ToolSnapshot | None:
+        return next((each for each in self.all(provider) if each.id == snapshot_id), None)
 
     def add(self, *, sha256: str, taken_at: str, profile: str, variant: str, subject: str, body: str) -> str:
-        """Keeps the newest five. Returns the new one's id."""
-        older = self.all()
-        snapshot_id = str(1 + max((int(each.id) for each in older if each.id.isdecimal()), default=0))
+        """Keeps the newest five of each provider. Returns the new one's id."""
+        older = self.all(profile.partition("/")[0])
+        snapshot_id = str(1 + max((int(each.id) for each in self.all() if each.id.isdecimal()), default=0))
         self._sql.insert(
             "tool_snapshots",
             id=snapshot_id,

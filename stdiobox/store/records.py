@@ -118,3 +118,8 @@ class AuditRow:
     duration_ms: int | None = None
     detail: Mapping[str, object] | None = None
     at: str = field(default_factory=stamps.now)
+
+    @property
+    def provider(self) -> str:
+        """Empty for a row about the whole box."""
+        return (self.profile_id or "").partition("/")[0] or str((self.detail or {}).get("provider", ""))

@@ -36,7 +36,7 @@ def add_commands(subparsers: Subparsers) -> None:
 
 def list_audit(args: Namespace, session: Session) -> None:
     """List calls and changes, oldest first."""
-    wanted = _filter(args, session.settings.provider)
+    wanted = _filter(args, session)
     with session.open_store() as store:
         pages = _pages(store, wanted)
         # Before anything is printed, so that a store that fails at once gives a clean error.
@@ -46,11 +46,14 @@ def list_audit(args: Namespace, session: Session) -> None:
     sys.stdout.buffer.flush()
 
 
-def _filter(args: Namespace, provider: str) -> AuditFilter:
+def _filter(args: Namespace, session: Session) -> AuditFilter:
     if args.event is not None and args.event not in EVENTS:
         raise invalid("--event names no kind of audit row.", f"Use one of {', '.join(EVENTS)}.")
-    profile_id = args.profile if args.profile is None or "/" in args.profile else f"{provider}/{args.profile}"
-    return AuditFilter(None if args.since is None else _ago(args.since), profile_id, args.event)
+    profile_id = args.profile
+    if profile_id is not None and "/" not in profile_id:
+        profile_id = f"{session.settings.provider or session.provider.name}/{profile_id}"
+    provider = session.named and session.provider.name
+    return AuditFilter(None if args.since is None else _ago(args.since), profile_id, args.event, provider)
 
 
 def _ago(age: str) -> str:

@@ -1,4 +1,7 @@
-"""Manages the accounts of one box. It needs BOX_PROVIDER and BOX_STORE_KEY, and never prints a secret."""
+"""Manages the accounts of one box. It never prints a secret.
+
+It needs BOX_STORE_KEY, and BOX_PROVIDER or BOX_PROVIDERS.
+"""
 
 import argparse
 import errno
@@ -49,12 +52,18 @@ exit codes:
 
 
 class _Parser(argparse.ArgumentParser):
-    """Every level takes `--json` and `--dev`, so that they may stand anywhere."""
+    """Every level takes `--json`, `--provider` and `--dev`, so that they may stand anywhere."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
         anywhere = self.add_argument_group("anywhere")
         anywhere.add_argument("--json", action="store_true", help="print one object: ok, code, error, result")
+        anywhere.add_argument(
+            "--provider",
+            metavar="NAME",
+            default=argparse.SUPPRESS,
+            help="in a box of several providers, unless a profile's id names it",
+        )
         anywhere.add_argument(
             "--dev",
             metavar="PROVIDER",
@@ -101,8 +110,17 @@ def _run(argv: list[str], environ: Mapping[str, str], as_json: bool) -> Output |
         from stdiobox.cli.dev import state
 
         environ = {**environ, **state.environment(args.dev)}
-    output: Output | None = args.run(args, Session(environ, as_json))
+    output: Output | None = args.run(args, Session(environ, as_json, _named_provider(args, environ)))
     return output
+
+
+def _named_provider(args: argparse.Namespace, environ: Mapping[str, str]) -> str | None:
+    if "provider" in args:
+        return str(args.provider)
+    if not environ.get("BOX_PROVIDERS", "").strip():
+        return None
+    ids = (getattr(args, name, None) for name in ("profile", "id"))
+    return next((each.partition("/")[0] for each in ids if isinstance(each, str) and "/" in each), None)
 
 
 def _as_refusal(error: BaseException) -> Refusal:

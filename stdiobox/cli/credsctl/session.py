@@ -18,9 +18,9 @@ from stdiobox.accounts.context import Actor
 from stdiobox.accounts.operations import Accounts
 from stdiobox.egress.outbound import Outbound
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.served import load_served_provider
-from stdiobox.refusals import invalid, ungrouped
-from stdiobox.settings import STORE, Settings
+from stdiobox.provider.served import ProviderSelection, listed_providers, load_served_provider
+from stdiobox.refusals import Refusal, invalid, ungrouped
+from stdiobox.settings import STORE, ConfigError, Settings
 from stdiobox.store.store import Store, open_store
 
 Result = TypeVar("Result")
@@ -45,20 +45,45 @@ _LOADED_LATE = (
 
 
 class Session:
-    def __init__(self, environ: Mapping[str, str], as_json: bool) -> None:
+    """`named` is the provider that the command line names, for a box of several."""
+
+    def __init__(self, environ: Mapping[str, str], as_json: bool, named: str | None = None) -> None:
         self.environ = environ
         self.as_json = as_json
+        self.named = named
         self.actor = Actor(SUBJECT)
 
     @cached_property
     def settings(self) -> Settings:
-        settings = box_settings.load(self.environ, required=STORE)
+        """The whole box's."""
+        several = self.environ.get("BOX_PROVIDERS", "").strip()
+        settings = box_settings.load(self.environ, required=["BOX_STORE_KEY"] if several else STORE)
         logs.setup(settings.log_level)
         return settings
 
     @cached_property
+    def selection(self) -> ProviderSelection:
+        """All providers of the box."""
+        if self.settings.providers:
+            return listed_providers(self.settings)
+        return ProviderSelection([load_served_provider(self.settings)])
+
+    @cached_property
     def provider(self) -> Provider:
-        return load_served_provider(self.settings)
+        names = self.selection.names
+        if self.named is None and len(names) > 1:
+            raise Refusal("usage", "This box has several providers.", f"Add --provider: {', '.join(names)}.")
+        name = names[0] if self.named is None else self.named
+        if problems := self.selection.broken.get(name):
+            raise ConfigError([f"BOX_PROVIDERS: {name}: {problem}" for problem in problems])
+        if name not in names:
+            raise invalid("This box does not serve that provider.", f"It serves {', '.join(names)}.")
+        return self.selection.providers[names.index(name)]
+
+    @property
+    def providers(self) -> list[Provider]:
+        """For a command that can cover the whole box: the provider that is named, or else all."""
+        return self.selection.providers if self.named is None else [self.provider]
 
     @cached_property
     def _outbound(self) -> Outbound:
@@ -71,10 +96,14 @@ class Session:
         _become_owner(settings)
         return open_store(settings)
 
-    def with_accounts(self, work: Callable[[Accounts], Awaitable[Result]]) -> Result:
-        provider, outbound = self.provider, self._outbound
+    def with_accounts(
+        self, work: Callable[[Accounts], Awaitable[Result]], provider: Provider | None = None
+    ) -> Result:
+        provider = provider or self.provider
+        settings = self.settings.of(provider.name)
+        outbound = self._outbound.under(settings)
         with self.open_store() as store, ungrouped():
-            return trio.run(work, Accounts(store, provider, self.settings, outbound))
+            return trio.run(work, Accounts(store, provider, settings, outbound))
 
 
 def read_file(path: str | Path, max_bytes: int, *, private: bool = False) -> bytes:

@@ -31,9 +31,11 @@ from stdiobox.cli.dev.state import DevState, open_state
 from stdiobox.daemon.core import ServedProvider
 from stdiobox.daemon.serve import open_box
 from stdiobox.daemon.spawning import open_spawner
+from stdiobox.front.auth.admission import Admission
 from stdiobox.front.auth.fixed import FixedCaller
 from stdiobox.front.auth.gate import Gate
 from stdiobox.provider.catalog import load_catalog
+from stdiobox.provider.served import ProviderSelection
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.tasks import background, on_signal
@@ -105,21 +107,23 @@ async def _until_signal(session: DevRun, listener: socket.socket) -> int:
 
 async def _run_box(session: DevRun, listener: socket.socket) -> int:
     settings, provider = session.settings, session.state.provider
+    admission = Admission(lambda own, _path: FixedCaller(Gate(own), session.caller))
     async with (
         open_spawner(settings, [provider]) as spawner,
-        open_box(settings, provider, spawner, FixedCaller(Gate(settings), session.caller)) as box,
+        open_box(settings, ProviderSelection([provider]), spawner, admission) as box,
     ):
         spawner.hurry()
-        plan = await account.plan(box.host.accounts, session.wish)
+        [host] = box.daemon.hosts
+        plan = await account.plan(host.accounts, session.wish)
         await spawner.prepare(provider.name)
-        link = await account.set_up(box.host.accounts, *plan) if plan else None
+        link = await account.set_up(host.accounts, *plan) if plan else None
         server = Server(listener, box.handler)
         if session.request is None:
-            print(await _welcome(session, box.host, link), flush=True)
+            print(await _welcome(session, host, link), flush=True)
             await server.run()
             return 0
         async with background(server.run):
-            return await _call(session, session.request, box.host, needs_form=link is not None)
+            return await _call(session, session.request, host, needs_form=link is not None)
 
 
 async def _call(session: DevRun, request: bytes, host: ServedProvider, *, needs_form: bool) -> int:

@@ -30,6 +30,7 @@ class DevState:
         return {
             "BOX_PROVIDER": self.provider.name,
             "BOX_PROVIDER_DIR": str(self.provider.directory),
+            "BOX_PROVIDERS": "",
             "BOX_COMMAND": "",
             "BOX_DATA_DIR": str(self.directory / "data"),
             "BOX_CACHE_DIR": str(self.directory.parent / ".cache"),

@@ -56,6 +56,10 @@ class Form:
         self._store = accounts.context.store
         self._rules = FormRules(accounts.context.settings.public_base_url, self._store.keys.form_csrf)
 
+    async def owns(self, exchange: Exchange) -> bool:
+        """Whether the request is for a link of this provider's, in a box of several."""
+        return await self._links.find(exchange.path.removeprefix(PREFIX)) is not None
+
     async def handle(self, exchange: Exchange) -> None:
         try:
             reply = await self._answer(exchange)

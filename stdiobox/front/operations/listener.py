@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from stdiobox.calls import CallPath
 from stdiobox.front import creds_tools
 from stdiobox.front.auth.gate import UNAUTHORIZED, Bearer
 from stdiobox.front.operations.events import Events, Watcher
-from stdiobox.front.operations.metrics import Metrics
+from stdiobox.front.operations.metrics import ByProvider, Health, Metrics
 from stdiobox.settings import Settings
 from stdiobox.tasks import background
 from stdiobox.wire.http import JSON, Headers
@@ -35,7 +35,7 @@ log = logs.get("operations")
 class Operations:
     """An ASGI application."""
 
-    def __init__(self, bearer: Bearer, metrics: Metrics, events: Events) -> None:
+    def __init__(self, bearer: Bearer, metrics: Metrics | ByProvider, events: Events) -> None:
         self._bearer = bearer
         self._metrics = metrics
         self._events = events
@@ -63,11 +63,14 @@ class Operations:
 
 @asynccontextmanager
 async def open_operations(
-    listener: socket.socket, settings: Settings, calls: CallPath
+    listener: socket.socket, settings: Settings, paths: Sequence[CallPath], health: Health
 ) -> AsyncIterator[None]:
-    metrics = Metrics(calls, creds_tools.NAMES, settings.replay_max_entries)
-    events = Events(calls.sub_hash)
-    calls.audit_writer.observers += (metrics.observe, events.observe)
+    each = {
+        calls.provider.name: Metrics(calls, creds_tools.NAMES, settings.replay_max_entries) for calls in paths
+    }
+    metrics = ByProvider(each, health) if settings.providers else each[paths[0].provider.name]
+    events = Events(paths[0].sub_hash)
+    paths[0].audit_writer.observers += (metrics.observe, events.observe)
     async with background(partial(_serve, listener, Operations(Bearer(settings.ops_token), metrics, events))):
         yield
 

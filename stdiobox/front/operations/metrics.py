@@ -1,7 +1,8 @@
 """Prometheus metrics. No label holds a subject, a profile or any text that a caller or a child chose."""
 
 from collections import Counter as Count
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -14,6 +15,10 @@ from stdiobox.store.records import AuditRow
 LATENCY_BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 UNKNOWN_TOOL = "(unknown)"
 
+Health = Callable[[], Mapping[str, Any]]
+
+# These describe the daemon, and are the same whichever provider is asked.
+_OF_THE_BOX = ("process_", "stdiobox_replay_")
 _TOTALS = {
     "instance_starts_total": "Children that answered the handshake.",
     "instance_crashes_total": "Children that exited, froze or wrote an unreadable line.",
@@ -29,7 +34,7 @@ class Metrics(Collector):
         self._calls = calls
         self._tools = {*calls.catalog.tools, *own_tools}
         self._replay_limit = replay_limit
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         self._by_tool = Counter("stdiobox_calls", "Identified calls.", ("tool", "outcome"), registry=registry)
         self._latency = Histogram(
             "stdiobox_call_duration_seconds",
@@ -51,7 +56,7 @@ class Metrics(Collector):
             self._egress.inc(count)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         counters, supervisor = self._calls.counters, self._calls.supervisor
@@ -72,3 +77,35 @@ class Metrics(Collector):
         yield GaugeMetricFamily(
             "stdiobox_replay_entries_limit", "BOX_REPLAY_MAX_ENTRIES.", self._replay_limit
         )
+
+
+class ByProvider(Collector):
+    """The metrics of several providers, told apart by the label `provider`."""
+
+    def __init__(self, each: Mapping[str, Metrics], health: Health) -> None:
+        self._each = each
+        self._health = health
+
+    def observe(self, row: AuditRow) -> None:
+        if metrics := self._each.get(row.provider or ""):
+            metrics.observe(row)
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for name, metrics in self._each.items():
+            for family in metrics.registry.collect():
+                if family.name.startswith(_OF_THE_BOX):
+                    families.setdefault(family.name, family)
+                    continue
+                joined = families.setdefault(
+                    family.name, Metric(family.name, family.documentation, family.type)
+                )
+                joined.samples += [s._replace(labels={"provider": name, **s.labels}) for s in family.samples]
+        yield from families.values()
+        up = GaugeMetricFamily("stdiobox_provider_up", "0 when it serves nobody.", labels=["provider"])
+        for name, health in self._health()["providers"].items():
+            up.add_metric([name], health["status"] != "unavailable")
+        yield up
