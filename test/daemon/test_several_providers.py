@@ -1,0 +1,152 @@
+import json
+import subprocess
+
+import pytest
+
+from stdiobox.provider.served import load_settings, served_providers
+from stdiobox.settings import ConfigError, load, unknown_names
+from support import forms, ops, providers
+from support.box import refusal, sign, tool_request
+from support.several import SeveralBox
+from support.waiting import wait_for
+
+LIST = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    home = tmp_path_factory.mktemp("several")
+    (providers.write_provider(home, name="torn") / "tools.snapshot.json").write_text("{")
+    env = {"BOX_MAX_INSTANCES__BETA": 3, "BOX_CHILD_ARGV_OVERRIDE__DEAD_END": "/bin/false", **ops.settings()}
+    box = SeveralBox(home, ("alpha", "beta", "dead-end"), more=[home / "torn"], env=env)
+    for name in ("alpha", "dead-end"):
+        box.account(f"{name}/shared", "default", FAKE_TOKEN=f"token-of-{name}")
+    with box:
+        yield box
+    assert box.process.returncode == 0
+
+
+def test_each_provider_is_a_box_of_its_own_at_its_path(box):
+    assert box.call_at("alpha", "whoami")["structuredContent"]["pid"]
+    assert refusal(box.call_at("beta", "whoami"))["code"] == "no_credentials_profile"
+    assert "whoami" in [
+        tool["name"] for tool in box.request(LIST, path="/mcp/beta/").json()["result"]["tools"]
+    ]
+    assert [box.request(LIST, path=path).status for path in ("/mcp", "/mcp/gamma")] == [404, 404]
+
+
+def test_an_assertion_for_one_provider_never_opens_another(box):
+    assert "another audience" in refusal(box.call_at("alpha", "whoami", aud="beta"))["message"]
+    token = sign("whoami", aud="beta")
+    assert refusal(box.call_at("alpha", "whoami", token=token))["code"] == "identity_rejected"
+    assert refusal(box.call_at("beta", "whoami", token=token))["code"] == "no_credentials_profile"
+
+
+def test_accounts_and_snapshots_stay_with_their_provider(box):
+    bound = box.call_at("beta", "creds_bind", {"subject": "default", "profile": "alpha/shared"})
+    assert refusal(bound)["code"] == "profile_not_found"
+    listed = box.call_at("beta", "creds_profiles")["structuredContent"]["profiles"]
+    assert all(each["provider"] == "beta" for each in listed)
+    taken = box.call_at("alpha", "creds_snapshot_tools")["structuredContent"]["id"]
+    assert [each["id"] for each in box.credsctl("snapshot", "list", "--provider", "alpha")["snapshots"]] == [
+        taken
+    ]
+    exported = box.credsctl("--provider", "beta", "snapshot", "export", taken, check=False)
+    assert exported["error"]["id"] == "snapshot_not_found"
+
+
+def test_a_link_opens_the_form_of_its_own_provider(box):
+    link = box.call_at("beta", "creds_profile_create", {"name": "new", "variant": "token"})[
+        "structuredContent"
+    ]
+    visitor = forms.Visitor(link["form_url"], box.port)
+    assert "Beta" in visitor.page.text
+    assert "Alpha" not in visitor.page.text
+    assert visitor.post("token-of-beta").status_code == 200
+    assert box.get("/creds/" + "x" * 43).status == 404
+
+
+def test_the_audit_of_one_provider_has_all_its_rows_and_no_other(box):
+    for name in ("alpha", "beta"):
+        box.call_at(name, "whoami", sub=f"{name}@audit.test")
+
+    def subjects(*options):
+        return {row["sub"] for row in box.audit(*options) if "@audit" in str(row["sub"])}
+
+    wait_for(lambda: len(subjects()) == 2)
+    assert subjects("--provider", "beta") == {"beta@audit.test"}
+    assert subjects("--provider", "alpha") == {"alpha@audit.test"}
+
+
+def test_those_that_cannot_load_or_start_are_reported_and_the_rest_serve(box):
+    assert refusal(box.call_at("dead-end", "whoami"))["code"] == "instance_unavailable"
+    health = box.get("/healthz")
+    assert (health.status, health.json()["status"]) == (200, "degraded")
+    errors = {name: each.get("error") for name, each in health.json()["providers"].items()}
+    assert errors == {
+        "alpha": None,
+        "beta": None,
+        "dead-end": "instance_unavailable",
+        "torn": "provider_invalid",
+    }
+    assert [box.get(f"/healthz/{name}").status for name in ("alpha", "torn", "other")] == [200, 503, 404]
+    assert box.request(*tool_request("whoami"), path="/mcp/torn").status == 503
+    assert box.events("provider_unhealthy")[0]["provider"] == "torn"
+    assert not box.call_at("alpha", "whoami").get("isError")
+
+
+def test_status_metrics_and_doctor_are_for_each_provider(box):
+    box.call_at("alpha", "echo")
+    found = ops.metrics(box)
+    assert found['stdiobox_calls_total{outcome="ok",provider="alpha",tool="echo"}'] == 1
+    assert [found[f'stdiobox_instances_limit{{provider="{name}"}}'] for name in ("alpha", "beta")] == [8, 3]
+    assert [found[f'stdiobox_provider_up{{provider="{name}"}}'] for name in ("alpha", "torn")] == [1, 0]
+    assert box.credsctl("status")["instances"]["limit"] == 19
+    assert box.credsctl("status", "--provider", "beta")["instances"]["limit"] == 3
+    doctor = subprocess.run([box.bin / "stdio-box", "doctor", "--json"], env=box.env, capture_output=True)
+    told = {(each["verdict"], each["message"].split()[0]) for each in json.loads(doctor.stdout)["findings"]}
+    assert {("ok", "alpha"), ("ok", "beta"), ("fail", "torn:")} <= told
+
+
+def test_credsctl_asks_which_provider_is_meant(box):
+    assert "--provider: alpha, beta" in box.credsctl("bindings", check=False)["error"]["message"]
+    assert box.credsctl("bindings", "--provider", "alpha")["default"]["profile"] == "alpha/shared"
+
+
+def test_a_suffix_holds_for_its_provider_alone(tmp_path):
+    (file := tmp_path / "secret").write_text("hush\n")
+    file.chmod(0o600)
+    environ = {
+        "BOX_PROVIDERS": "git-lab,notion",
+        "BOX_MAX_INSTANCES": "5",
+        "BOX_MAX_INSTANCES__GIT_LAB": "2",
+        "BOX_OAUTH_CLIENT_SECRET__GIT_LAB_FILE": str(file),
+        "BOX_FIELD_SITE__URL__GIT_LAB": "https://git.example",
+    }
+    one, other = map(load(environ).of, ("git-lab", "notion"))
+    assert (one.max_instances, one.oauth_client_secret.reveal()) == (2, "hush")
+    assert one.fixed_fields == {"SITE__URL": "https://git.example"}
+    assert (other.max_instances, other.oauth_client_secret.reveal(), other.fixed_fields) == (5, "", {})
+    assert (one.oauth_callback_path, one.identity_audience) == ("/creds/oauth/callback/git-lab", "git-lab")
+    assert not list(unknown_names(environ))
+
+
+@pytest.mark.parametrize(
+    ("change", "told"),
+    [
+        ({"BOX_OAUTH_CLIENT_ID": "app"}, "BOX_OAUTH_CLIENT_ID must name its provider"),
+        ({"BOX_OAUTH_CLIENT_SECRET": "hush"}, "BOX_OAUTH_CLIENT_SECRET must name its provider"),
+        ({"BOX_FIELD_FAKE_USER": "ann"}, "BOX_FIELD_FAKE_USER must name its provider"),
+        ({"BOX_MAX_INSTANCES__GAMMA": "1"}, "BOX_MAX_INSTANCES__GAMMA names no provider"),
+        ({"BOX_MAX_INSTANCES__ALPHA": "0"}, "BOX_MAX_INSTANCES__ALPHA must be an integer"),
+        ({"BOX_PORT__ALPHA": "1"}, "the whole box's"),
+        ({"BOX_PROVIDER": "alpha"}, "takes the place of BOX_PROVIDER"),
+        ({"BOX_PROVIDERS": "time,time"}, "given twice"),
+        ({"BOX_PROVIDERS": "time,notino"}, "did you mean"),
+        ({"BOX_IDENTITY_SECRET": ""}, "BOX_IDENTITY_SECRET__ALPHA is required"),
+        ({"BOX_IDENTITY_AUDIENCE__ALPHA": "beta"}, "would open the other"),
+    ],
+)
+def test_a_wrong_setting_is_a_config_error(tmp_path, change, told):
+    with pytest.raises(ConfigError, match=told):
+        served_providers(load_settings(SeveralBox(tmp_path).env | change))
