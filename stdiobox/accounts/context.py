@@ -5,13 +5,14 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
 
 from stdiobox import stamps
 from stdiobox.accounts import checks, fields, names
 from stdiobox.accounts.checks import Verdict, run_checks
 from stdiobox.accounts.fields import Values
+from stdiobox.accounts.oauth.vendor import OAuth
 from stdiobox.counters import Counters
 from stdiobox.egress.outbound import Outbound, UrlRefused
 from stdiobox.provider.account import Account
@@ -101,6 +102,10 @@ class AccountStore:
     supervisor: Supervisor | None
     counters: Counters
     observers: Sequence[Callable[[AuditRow], None]]
+
+    @cached_property
+    def oauth(self) -> OAuth:
+        return OAuth(self.provider, self.settings, self.outbound)
 
     async def read(self, work: Callable[[Transaction], Result]) -> Result:
         def in_thread() -> Result:

@@ -42,6 +42,7 @@ class Accounts:
         self.context = AccountStore(
             store, provider, settings, outbound, supervisor, counters or Counters(), observers
         )
+        self.oauth = self.context.oauth
         self.links = FormLinks(self.context)
         self.profiles = Profiles(self.context, self.links)
         self.personal = PersonalAccounts(self.context)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from stdiobox.provider import held
+from stdiobox.provider import held, oauth
 from stdiobox.provider.descriptor import (
     DEFAULT_CHECK_SECONDS,
     DEFAULT_FIELD_CHARACTERS,
@@ -59,6 +59,10 @@ def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
         identity_to_child=raw.get("identity_to_child") == "meta",
         elicitation=box.get("elicitation", False),
         progress=box.get("progress", True),
+        oauth=tuple(
+            oauth.entry(each, server.url if isinstance(server, RemoteServer) else "")
+            for each in box.get("oauth", ())
+        ),
         egress=_remote_egress(server) if isinstance(server, RemoteServer) else _egress(box.get("egress")),
     )
 

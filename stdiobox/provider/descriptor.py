@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote as percent_encode
 from urllib.parse import urlsplit
 
+from stdiobox.provider.oauth import OAuthEntry
+
 if TYPE_CHECKING:
     from stdiobox.provider.held import CliServer
 
@@ -251,6 +253,7 @@ class Provider:
     elicitation: bool = False
     progress: bool = True
     egress: Egress | None = None
+    oauth: tuple[OAuthEntry, ...] = ()
 
     def variant(self, name: str) -> Variant | None:
         return next((each for each in self.variants if each.name == name), None)
@@ -271,6 +274,7 @@ class Provider:
         """The non-secret fields that have a say in where the secrets go."""
         checks = [each for each in variant.checks if isinstance(each, HttpCheck)]
         templates = [template for each in checks for template in (each.url, *each.headers.values())]
+        templates += [url for each in self.oauth if each.variant == variant.name for url in each.addresses]
         if egress := self.egress:
             templates += [*egress.hosts, *egress.env.values(), *(rule.to for rule in egress.swap)]
             templates += [*egress.files.values(), *(host for rule in egress.sign for host in rule.hosts)]

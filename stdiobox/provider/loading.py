@@ -9,6 +9,7 @@ from stdiobox.provider import (
     egress_rules,
     form_rules,
     held_rules,
+    oauth_rules,
     rules,
     schemas,
     shipped,
@@ -96,6 +97,7 @@ def _read_box(path: Path, descriptor: Node) -> Node:
     found = list(schemas.problems(box.value, "box-v1"))
     found += egress_rules.problems(box, descriptor)
     found += form_rules.problems(box, descriptor)
+    found += oauth_rules.problems(box, descriptor)
     if found:
         raise ProviderError(_lines(found, document, BOX_FILE))
     return box

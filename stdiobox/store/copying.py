@@ -49,6 +49,12 @@ def tables(now: int) -> list[Table]:
         _table("profile_owners", "profile_id", "owner"),
         _table("profile_secrets", "profile_id version", "nonce ciphertext key_id created_at"),
         _table("held_logins", "profile_id", "edition nonce ciphertext key_id saved_at"),
+        _table(
+            "oauth_grants",
+            "profile_id",
+            "version id serial lease ended_at nonce ciphertext key_id",
+            integers="serial",
+        ),
         _table("bindings", "provider subject", "profile_id position created_at created_by"),
         _table(
             "form_links",

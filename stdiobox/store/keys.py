@@ -25,6 +25,9 @@ class Sealed:
     ciphertext: bytes
     key_id: str
 
+    def columns(self) -> dict[str, object]:
+        return {"nonce": self.nonce, "ciphertext": self.ciphertext, "key_id": self.key_id}
+
 
 class Keys:
     def __init__(self, store_key: Secret, salt: bytes) -> None:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 
+from stdiobox.store.grants import OF_PRESENT_SECRETS
 from stdiobox.store.keys import Keys
 from stdiobox.store.meta import Meta
 from stdiobox.store.records import LastCheck, Profile, ProfileState
@@ -10,7 +11,9 @@ from stdiobox.store.sql import Row, Sql, to_json
 
 WITH_SECRETS = "profiles p LEFT JOIN profile_secrets s ON s.profile_id = p.id AND s.version = p.version"
 # Derived, never stored: the right key brings the profile back. The parameter is the current key's id.
-_STATE = "CASE WHEN p.version > 0 AND COALESCE(s.key_id, '') <> ? THEN 'needs_reentry' ELSE p.state END"
+_STATE = f"""CASE WHEN (p.version > 0 AND COALESCE(s.key_id, '') <> ?)
+    OR EXISTS (SELECT 1 FROM oauth_grants g WHERE {OF_PRESENT_SECRETS} AND g.ended_at IS NOT NULL)
+    THEN 'needs_reentry' ELSE p.state END"""
 _SELECT = f"""SELECT p.provider, p.name, p.variant, p.description, {_STATE}, p.public_fields, p.version,
     p.created_at, p.created_by, p.rotated_at, p.rotated_by, p.managed_by,
     p.last_check_at, p.last_check_ok, p.last_check_identity, o.owner
@@ -85,7 +88,7 @@ class Profiles:
     def delete(self, profile_id: str) -> bool:
         """With its secrets, links and held login. Its bindings must be gone already."""
         # Spelled out, because a store that another box created may lack the cascades.
-        for table in ("held_logins", "form_links", "profile_owners", "profile_secrets"):
+        for table in ("held_logins", "oauth_grants", "form_links", "profile_owners", "profile_secrets"):
             self._sql.run(f"DELETE FROM {table} WHERE profile_id = ?", profile_id)
         deleted = self._sql.run("DELETE FROM profiles WHERE id = ?", profile_id) > 0
         if deleted:

@@ -64,6 +64,10 @@ ADDITIONS = {
         profile_id {text} PRIMARY KEY, edition {text} NOT NULL,
         nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL,
         saved_at {text} NOT NULL)""",
+    "oauth_grants": """CREATE TABLE oauth_grants (
+        profile_id {text} PRIMARY KEY REFERENCES profiles (id) ON DELETE CASCADE, version BIGINT NOT NULL,
+        id {text} NOT NULL, serial BIGINT NOT NULL, lease {text}, ended_at {text},
+        nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL)""",
     "replicas": "CREATE TABLE replicas (id {text} PRIMARY KEY, at {text} NOT NULL, body {text} NOT NULL)",
     "form_posts": "CREATE TABLE form_posts (at_ms BIGINT NOT NULL)",
     "profile_owners": "CREATE TABLE profile_owners (profile_id {text} PRIMARY KEY, owner {text} NOT NULL)",

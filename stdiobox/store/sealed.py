@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stdiobox import stamps
 from stdiobox.secret import Secret
+from stdiobox.store.grants import Grants
 from stdiobox.store.keys import Keys, Sealed
 from stdiobox.store.meta import Meta
 from stdiobox.store.profiles import WITH_SECRETS
@@ -25,6 +26,7 @@ class Secrets:
         self._sql = sql
         self._keys = keys
         self._meta = meta
+        self._grants = Grants(sql, keys)
 
     def open(self, profile_id: str) -> Unsealed | None:
         """None when there are none yet, or this key cannot open them."""
@@ -53,6 +55,11 @@ class Secrets:
         version: int = self._sql.value("SELECT version FROM profiles WHERE id = ?", profile_id) + 1
         plaintext = to_json({name: value.reveal() for name, value in values.items()}).encode()
         sealed = self._keys.seal(plaintext, _place(profile_id, version))
+        # An OAuth account's secrets hold its first access token, and are saved again with other changes.
+        if self._grants.load(profile_id) and (before := self.open(profile_id)) and before.values == values:
+            self._grants.carry_over(profile_id, version)
+        else:
+            self._grants.delete(profile_id)
         self._sql.run("DELETE FROM held_logins WHERE profile_id = ?", profile_id)
         self._sql.run("DELETE FROM profile_secrets WHERE profile_id = ?", profile_id)
         self._sql.insert(
@@ -60,7 +67,7 @@ class Secrets:
             profile_id=profile_id,
             version=version,
             created_at=stamps.now(),
-            **_columns(sealed),
+            **sealed.columns(),
         )
         self._sql.run("UPDATE profiles SET version = ?, state = 'ready' WHERE id = ?", version, profile_id)
         self._meta.adopt_key()
@@ -73,6 +80,7 @@ class Secrets:
         rows = self._sql.rows("SELECT profile_id, version, nonce, ciphertext, key_id FROM profile_secrets")
         foreign = [row for row in rows if row[-1] != self._keys.id]
         rekeyed = sum(self._reseal(old, row[0], row[1], Sealed(*row[2:])) for row in foreign)
+        self._grants.rekey(old)
         if rekeyed or not foreign:
             self._meta.adopt_key()
         return Rekeyed(rekeyed, already_current=len(rows) - len(foreign), unreadable=len(foreign) - rekeyed)
@@ -86,7 +94,7 @@ class Secrets:
         self._sql.run(
             "UPDATE profile_secrets SET nonce = ?, ciphertext = ?, key_id = ?"
             " WHERE profile_id = ? AND version = ?",
-            *_columns(fresh).values(),
+            *fresh.columns().values(),
             profile_id,
             version,
         )
@@ -119,7 +127,7 @@ class Logins:
         sealed = self._keys.seal(state, _login_place(profile_id, edition))
         self.delete(profile_id)
         self._sql.insert(
-            "held_logins", profile_id=profile_id, edition=edition, saved_at=stamps.now(), **_columns(sealed)
+            "held_logins", profile_id=profile_id, edition=edition, saved_at=stamps.now(), **sealed.columns()
         )
         return True
 
@@ -133,7 +141,3 @@ def _place(profile_id: str, version: int) -> str:
 
 def _login_place(profile_id: str, edition: str) -> str:
     return f"{profile_id}|login|{edition}"
-
-
-def _columns(sealed: Sealed) -> dict[str, object]:
-    return {"nonce": sealed.nonce, "ciphertext": sealed.ciphertext, "key_id": sealed.key_id}

@@ -16,6 +16,7 @@ from stdiobox.store.audit import Audit
 from stdiobox.store.bindings import Bindings
 from stdiobox.store.connections import ConnectLinks, SignIns, WaitingAccounts
 from stdiobox.store.documents import DesiredSets, Snapshots
+from stdiobox.store.grants import Grants
 from stdiobox.store.keys import Keys
 from stdiobox.store.links import Links
 from stdiobox.store.meta import Meta
@@ -43,6 +44,7 @@ class Transaction:
         self.profiles = Profiles(sql, keys, self.meta)
         self.secrets = Secrets(sql, keys, self.meta)
         self.logins = Logins(sql, keys)
+        self.grants = Grants(sql, keys)
         self.bindings = Bindings(sql, self.meta)
         self.links = Links(sql)
         self.connect_links = ConnectLinks(sql)

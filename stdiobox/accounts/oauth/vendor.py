@@ -1,0 +1,280 @@
+"""A provider's OAuth: where it is offered, which app asks which server, sign-in and revocation."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import msgspec
+import trio
+
+from stdiobox.accounts.oauth import grant as grants
+from stdiobox.accounts.oauth import messages
+from stdiobox.accounts.oauth.discovery import Server, discover_issuer, discover_resource, failed, shown
+from stdiobox.accounts.oauth.grant import Grant
+from stdiobox.accounts.oauth.messages import App, Denied, OAuthClient, TokenKind
+from stdiobox.egress.outbound import Outbound
+from stdiobox.egress.policy import address
+from stdiobox.provider.descriptor import Provider, Variant, references
+from stdiobox.provider.oauth import OAuthEntry
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+from stdiobox.settings import FIELD_PREFIX, PENDING_BASE_URL, Settings
+from stdiobox.store.store import Transaction
+
+if TYPE_CHECKING:
+    from stdiobox.accounts.context import Change
+
+CALLBACK_PATH = "/creds/oauth/callback"
+CLIENT_METADATA_PATH = "/creds/oauth/client.json"
+METADATA_SECONDS = 300
+REGISTRATION_SECONDS = 3600
+# Those who waited behind a look-up that failed share its failure.
+FAILURE_SECONDS = 1
+OFFLINE_ACCESS = "offline_access"
+# By these a server says that what it was asked to revoke is dead already.
+_ALREADY_DEAD = ("invalid_token", "invalid_grant", "token_revoked", "token_expired")
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Authorization:
+    """Send the browser to `url`. `flow` is secret: keep it sealed with the state, for `finish`."""
+
+    url: str
+    flow: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class _Flow:
+    variant: str
+    public: Mapping[str, str]
+    state: str
+    verifier: Secret
+    redirect_uri: str
+    server: Server
+    app: App | None
+    resource: str | None
+    scope: str
+
+
+@dataclass(frozen=True)
+class _Located:
+    server: Server
+    resource: str | None = None
+    scopes: tuple[str, ...] = ()
+
+
+class _Cache(Generic[Value]):
+    """One look-up at a time, so that 200 people cause one. The keys come from box.yaml, and are few."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._lock = trio.Lock()
+        self._known: dict[Hashable, tuple[float, Value | Refusal]] = {}
+
+    async def get(self, key: Hashable, look_up: Callable[[], Awaitable[Value]]) -> Value:
+        async with self._lock:
+            if key not in self._known or self._known[key][0] <= trio.current_time():
+                try:
+                    value = await look_up()
+                    self._known[key] = trio.current_time() + self._seconds, value
+                except Refusal as refusal:
+                    self._known[key] = trio.current_time() + FAILURE_SECONDS, refusal.copy()
+            found = self._known[key][1]
+        if isinstance(found, Refusal):
+            raise found.copy()
+        return found
+
+    def clear(self) -> None:
+        self._known.clear()
+
+
+class OAuth:
+    def __init__(self, provider: Provider, settings: Settings, outbound: Outbound) -> None:
+        self._provider = provider
+        self._settings = settings
+        self._outbound = outbound
+        self._located: _Cache[_Located] = _Cache(METADATA_SECONDS)
+        self._registered: _Cache[App] = _Cache(REGISTRATION_SECONDS)
+        self.company_app = App(settings.oauth_client_id, settings.oauth_client_secret)
+        self.callback_path = CALLBACK_PATH
+        self.client_metadata_path = CLIENT_METADATA_PATH
+
+    @property
+    def callback_url(self) -> str:
+        return self._settings.public_base_url + self.callback_path
+
+    def client_metadata(self) -> dict[str, Any]:
+        """The document to serve at `client_metadata_path`. Its address is the client id."""
+        client_id = self._settings.public_base_url + self.client_metadata_path
+        return {"client_id": client_id, **messages.client_document(self.callback_url)}
+
+    def offered(self, variant: Variant, public: Mapping[str, str]) -> bool:
+        try:
+            self._entry(variant.name, public)
+        except Refusal:
+            return False
+        return self._settings.public_base_url not in ("", PENDING_BASE_URL)
+
+    async def begin(self, variant: Variant, public: Mapping[str, str], state: str) -> Authorization:
+        """Raises Refusal."""
+        entry = self._entry(variant.name, public)
+        located = await self._locate(entry)
+        server, scopes, more = located.server, list(entry.scopes or located.scopes), {}
+        if entry.resource and scopes and OFFLINE_ACCESS in (server.scopes_supported or ()):
+            # OpenID servers give a refresh token only for these two together.
+            scopes, more = list(dict.fromkeys([*scopes, OFFLINE_ACCESS])), {"prompt": "consent"}
+        flow = _Flow(
+            variant.name,
+            {name: public[name] for name in _address_fields(entry)},
+            state,
+            messages.new_verifier(),
+            self.callback_url,
+            server,
+            await self._own_app(server),
+            located.resource,
+            entry.dialect.scope_separator.join(scopes),
+        )
+        client = self._client(entry, server, flow.app, flow.resource)
+        url = await client.authorization_url(flow.redirect_uri, state, flow.verifier, scopes, **more)
+        return Authorization(url, grants.encode(flow))
+
+    async def finish(self, flow: bytes, query: Mapping[str, str]) -> Grant:
+        """`query` is the callback's. Raises Refusal, with words for the person at the browser."""
+        begun = grants.decode(flow, _Flow)
+        entry = self._entry(begun.variant, begun.public)
+        client = self._client(entry, begun.server, begun.app, begun.resource)
+        code, asked_at = client.code_in(query, begun.state), time.time()
+        try:
+            tokens = await client.exchange(code, begun.verifier, begun.redirect_uri)
+        except Denied as denied:
+            self.note_denial(denied)
+            raise
+        return Grant(
+            begun.variant,
+            entry.field,
+            begun.public,
+            begun.server.issuer,
+            tokens.access_token,
+            tokens.refresh_token,
+            issued_at=asked_at,
+            expires_at=tokens.expires_in and asked_at + tokens.expires_in,
+            scope=tokens.scope or begun.scope,
+            resource=begun.resource,
+            app=begun.app,
+        )
+
+    def save(self, change: Change, profile_id: str, grant: Grant) -> None:
+        """After `change.save`, in the same transaction."""
+        change.tx.grants.save(profile_id, grant.to_bytes(), ended=bool(grant.ended_for))
+
+    def load(self, tx: Transaction, profile_id: str) -> Grant | None:
+        stored = tx.grants.load(profile_id)
+        return Grant.from_bytes(stored.body) if stored else None
+
+    async def revoke(self, grant: Grant) -> bool:
+        """False where the vendor has no revocation. Raises Refusal when it failed."""
+        client = await self.client_for(grant)
+        if not client.server.revocation_endpoint:
+            return False
+        tokens: dict[TokenKind, Secret] = {
+            "refresh_token": grant.refresh_token,
+            "access_token": grant.access_token,
+        }
+        for number, (kind, token) in enumerate(pair for pair in tokens.items() if pair[1]):
+            try:
+                await client.revoke(token, kind)
+            except Denied as denied:
+                # Many servers end the access token with the refresh token, or cannot end one at all.
+                if number == 0 and denied.error not in _ALREADY_DEAD:
+                    raise failed(
+                        denied.message, "Check the OAuth app's id and secret, and try again."
+                    ) from None
+        return True
+
+    async def client_for(self, grant: Grant) -> OAuthClient:
+        """Raises Refusal, unless the grant is from the server that box.yaml and the settings lead to."""
+        entry = self._entry(grant.variant, grant.public)
+        server = (await self._locate(entry)).server
+        if server.issuer != grant.issuer:
+            raise failed(
+                f"The account signed in at {shown(grant.issuer) or 'another server'}, which "
+                f"{self._provider.title} no longer names as its issuer.",
+                "Its tokens go to no other server. Connect again.",
+            )
+        return self._client(entry, server, grant.app, grant.resource)
+
+    def note_denial(self, denied: Denied) -> None:
+        if denied.error == "invalid_client":
+            # Servers forget the clients that registered themselves.
+            self._registered.clear()
+
+    def _entry(self, variant: str, public: Mapping[str, str]) -> OAuthEntry:
+        """The one rule that keeps the client secret from any server but the operator's choice."""
+        entry = next((each for each in self._provider.oauth if each.variant == variant), None)
+        if entry is None:
+            raise _not_offered(f"box.yaml has no oauth entry for the variant {shown(variant)}")
+        if not (self.company_app.id or entry.resource):
+            raise _not_offered("BOX_OAUTH_CLIENT_ID is not set")
+        for name in _address_fields(entry):
+            fixed = self._settings.fixed_fields.get(name)
+            if fixed is None or fixed.rstrip("/") != public.get(name, "").rstrip("/"):
+                raise _not_offered(f"its {name} is not the value of {FIELD_PREFIX}{name}")
+        return entry
+
+    def _client(
+        self, entry: OAuthEntry, server: Server, app: App | None, resource: str | None
+    ) -> OAuthClient:
+        return OAuthClient(self._outbound, server, app or self.company_app, entry.dialect, resource)
+
+    async def _locate(self, entry: OAuthEntry) -> _Located:
+        return await self._located.get(entry.variant, lambda: self._discover(entry))
+
+    async def _discover(self, entry: OAuthEntry) -> _Located:
+        def filled(template: str) -> str:
+            return address(template, self._settings.fixed_fields)
+
+        resource, scopes = filled(entry.resource).partition("?")[0], entry.scopes
+        if entry.token_url:
+            server = Server(filled(entry.authorize_url), filled(entry.token_url))
+        elif entry.issuer:
+            server = await discover_issuer(self._outbound, filled(entry.issuer))
+        else:
+            found = await discover_resource(self._outbound, filled(entry.resource))
+            resource, scopes = found.url, found.scopes
+            server = await discover_issuer(self._outbound, found.issuers[0])
+            if "S256" not in (server.code_challenge_methods_supported or ()):
+                raise failed(
+                    f"The issuer {shown(server.issuer)} does not offer PKCE with S256, as MCP requires."
+                )
+        if entry.revoke_url:
+            server = msgspec.structs.replace(server, revocation_endpoint=filled(entry.revoke_url))
+        return _Located(server, resource if resource and entry.dialect.send_resource else None, scopes)
+
+    async def _own_app(self, server: Server) -> App | None:
+        """None where the company has one."""
+        if self.company_app.id:
+            return None
+        if server.client_id_metadata_document_supported and self.callback_url.startswith("https://"):
+            return App(self.client_metadata()["client_id"])
+        if not server.registration_endpoint:
+            raise _not_offered("the vendor registers no clients, and BOX_OAUTH_CLIENT_ID is not set")
+        return await self._registered.get(
+            server.issuer, lambda: messages.register(self._outbound, server, self.callback_url)
+        )
+
+
+def _address_fields(entry: OAuthEntry) -> list[str]:
+    return [name for template in entry.addresses for name in references(template)]
+
+
+def _not_offered(cause: str) -> Refusal:
+    return Refusal(
+        "oauth_not_offered",
+        f"OAuth cannot be used for this account: {cause}.",
+        "The box's operator can set that; docs/oauth.md shows how. Or enter a token instead.",
+    )

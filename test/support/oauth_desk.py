@@ -1,0 +1,74 @@
+"""An administrator's desk whose provider signs in at the fake authorization server."""
+
+import json
+from dataclasses import replace
+
+from stdiobox.accounts.checks import SKIPPED
+from stdiobox.accounts.context import Actor
+from stdiobox.accounts.fields import Values
+from support.desk import LOOPBACK_ALLOWED, Desk
+
+ACTOR = Actor("admin@example.com")
+CHECK = {
+    "method": "GET",
+    "url": "{FAKE_URL}/me",
+    "auth": {"bearer": "FAKE_TOKEN"},
+    "expect_status": [200],
+    "identity": "name",
+}
+VARIANTS = [{"name": "web", "fields": ["FAKE_URL", "FAKE_ORG", "FAKE_TOKEN"], "checks": [{"http": CHECK}]}]
+ENTRY = {"variant": "web", "field": "FAKE_TOKEN", "issuer": "{FAKE_URL}", "scopes": ["read", "write"]}
+EGRESS = {"swap": [{"field": "FAKE_TOKEN", "to": "{FAKE_URL}"}]}
+REMOTE = {
+    "schema_version": 2,
+    "server": {"remote": {"url": "{FAKE_URL}/mcp", "auth": {"bearer": "FAKE_TOKEN"}}},
+}
+
+
+def box_yaml(entry, egress=EGRESS):
+    """A key of `entry` that is None is left out."""
+    oauth = [{key: value for key, value in (ENTRY | entry).items() if value is not None}]
+    return json.dumps({"schema_version": 1, "oauth": oauth} | ({"egress": egress} if egress else {}))
+
+
+class OAuthDesk(Desk):
+    """Two desks in one `home` are two replicas."""
+
+    def __init__(self, home, server, entry=None, env=None, **descriptor):
+        (home / "fake").mkdir(parents=True, exist_ok=True)
+        egress = None if "server" in descriptor else EGRESS
+        (home / "fake" / "box.yaml").write_text(box_yaml(entry or {}, egress))
+        settings = LOOPBACK_ALLOWED | server.env() | {"BOX_FIELD_FAKE_URL": server.url} | (env or {})
+        super().__init__(
+            home, settings, **{"variants": VARIANTS, "discovery": {"mode": "manual"}} | descriptor
+        )
+        self.server, self.oauth = server, self.accounts.oauth
+        self.variant = self.accounts.provider.variant("web")
+        self.public = {"FAKE_URL": server.url, "FAKE_ORG": "7"}
+
+    async def sign_in(self, user="ann"):
+        begun = await self.oauth.begin(self.variant, self.public, "state-1")
+        return await self.oauth.finish(begun.flow, self.server.consent(begun.url, user))
+
+    async def connect(self, name="ann", *, age=0):
+        """With an `age`, the box takes the token to be that many seconds old."""
+        grant = await self.sign_in(name)
+        if age:
+            grant = replace(grant, issued_at=grant.issued_at - age, expires_at=grant.expires_at - age)
+        await save_grant(self.accounts, f"fake/{name}", self.public, grant)
+        return grant
+
+    def grant(self, name="ann"):
+        with self.store.read() as tx:
+            return self.oauth.load(tx, f"fake/{name}")
+
+
+async def save_grant(accounts, profile_id, public, grant):
+    values = Values(accounts.provider.variant(grant.variant), public, grant.secrets)
+
+    def write(change):
+        profile = change.tx.profiles.get(profile_id) or change.add(profile_id, values.variant, public)
+        change.save(profile, values, SKIPPED)
+        accounts.oauth.save(change, profile_id, grant)
+
+    await accounts.context.change(ACTOR, write)
