@@ -13,6 +13,7 @@ from stdiobox.accounts.router import Router, refusal_for, tool_refusal
 from stdiobox.accounts.routing import Caller
 from stdiobox.counters import Counters
 from stdiobox.instances.mcp_client import Progress, ToolCall
+from stdiobox.instances.questions import Party, Questions, Round
 from stdiobox.instances.seats import Waiter
 from stdiobox.instances.supervisor import Supervisor
 from stdiobox.kinds.base import Kind
@@ -25,7 +26,7 @@ from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.records import AuditOutcome, AuditRow
 from stdiobox.store.replay_guard import ReplayGuard
 from stdiobox.store.sql import Outage
-from stdiobox.wire import eras, jsonrpc, results
+from stdiobox.wire import elicitation, eras, jsonrpc, results
 
 if TYPE_CHECKING:
     from stdiobox.kinds.cli.calls import JobRoot
@@ -69,6 +70,8 @@ class Call:
     meta: Mapping[str, Raw] = field(default_factory=dict)
     progress: Progress | None = None
     traceparent: str | None = None
+    # From a caller who takes questions, or answers one.
+    round: Round | None = None
 
     @property
     def tool(self) -> str | None:
@@ -101,6 +104,7 @@ class CallRecord:
     # The store's, read when the call was admitted.
     revision: int | None = None
     profile: str | None = None
+    edition: str | None = None
     tier: str | None = None
     reason: object = None
     # A refusal's words, where the caller may never see them: of an error, the door shows only the code.
@@ -126,6 +130,7 @@ class CallPath:
     audit_writer: AuditWriter
     counters: Counters
     sub_hash: Callable[[str], str]
+    questions: Questions
     # In a box of several, a row without a profile has to say whose it is.
     names_provider: bool = False
 
@@ -133,9 +138,11 @@ class CallPath:
         """Without `work`, the account's child is asked. Other work that needs an account calls `permit`."""
         record, began = CallRecord(), time.perf_counter()
         try:
-            record.revision = await self._admit(call.identity.assertion)
+            record.revision = await self._admit(call)
             result = await (work or self._ask_child)(call, record)
             record.outcome, record.code = "error" if results.is_error(result) else "ok", None
+            if elicitation.is_input_required(result):
+                record.reason = elicitation.INPUT_REQUIRED
             return result
         except Refusal as refusal:
             told = for_callers(refusal)
@@ -167,6 +174,7 @@ class CallPath:
         # A copy, because an exception that a frame holds makes a cycle, which would keep the arguments alive.
         if refusal := tool_refusal(self.provider, tool, account=found.route.account):
             raise refusal.copy()
+        record.edition = found.route.account.edition
         return found.route.account, tool
 
     async def permit_again(self, call: Call, record: CallRecord) -> Account:
@@ -175,9 +183,16 @@ class CallPath:
         record.profile = record.tier = None
         return (await self.permit(call, record))[0]
 
-    async def _admit(self, assertion: Assertion | None) -> int:
-        if assertion is not None:
-            return await self.replay_guard.spend(assertion.jti, assertion.remember_until)
+    async def _admit(self, call: Call) -> int:
+        assertion, round = call.identity.assertion, call.round
+        if assertion is not None and not (round and self.questions.was_paid_by(round, assertion.jti)):
+            try:
+                return await self.replay_guard.spend(assertion.jti, assertion.remember_until)
+            except Refusal as refusal:
+                # The door repeats its assertion with an answer, so "replayed" alone would hide the cause.
+                if refusal.code == "identity_rejected" and round and (fault := self.questions.fault(round)):
+                    raise Refusal(refusal.code, f"{fault.message} {refusal.message}", fault.hint) from None
+                raise
         self.audit_writer.check_room()
         return await self.replay_guard.revision()
 
@@ -193,9 +208,11 @@ class CallPath:
 
         def send(name: str, arguments: bytes | None) -> Awaitable[bytes]:
             progress = call.progress if self.provider.progress else None
-            return self.supervisor.call(
-                account, ToolCall(name, arguments, meta, progress, call.method), waiter
-            )
+            asked = ToolCall(name, arguments, meta, progress, call.method)
+            if call.round is None or not self.provider.elicitation:
+                return self.supervisor.call(account, asked, waiter)
+            to_child = partial(self.supervisor.call, account, waiter=waiter)
+            return self.questions.run(call.round, _party(call.identity, record, to_child), asked)
 
         if call.tool is None:
             return await send(call.target, call.arguments)
@@ -238,6 +255,13 @@ class CallPath:
             **detail,
             **({"traceparent": call.traceparent} if call.traceparent else {}),
         )
+
+
+def _party(identity: Identity, record: CallRecord, send: Callable[[ToolCall], Awaitable[bytes]]) -> Party:
+    # A job's id may be given out again; its root is one object for each attachment.
+    caller = identity.caller.sub, identity.caller.sub_type, identity.job, identity.job_root
+    jti = identity.assertion.jti if identity.assertion else None
+    return Party(caller, lambda: (record.profile, record.edition), jti, send)
 
 
 def for_callers(refusal: Refusal) -> Refusal:

@@ -18,6 +18,7 @@ from stdiobox.counters import Counters
 from stdiobox.daemon.spawning import NOT_LAUNCHED, Inherited, open_spawner
 from stdiobox.egress.shield import Shield, open_shield
 from stdiobox.instances.instance import InstanceState, InstanceView
+from stdiobox.instances.questions import open_questions
 from stdiobox.instances.starter import Starter
 from stdiobox.instances.supervisor import Supervisor, open_supervisor
 from stdiobox.processes.children import Slots, Spawner
@@ -78,7 +79,12 @@ class Daemon:
         shield.require(provider)
         catalog, router = load_catalog(provider), Router(self.store, provider)
         starter = Starter(provider, self.spawner, self.slots, shield, settings, counters)
-        async with open_supervisor(starter, catalog, self.audit_writer.record, self.store) as supervisor:
+        async with (
+            open_supervisor(starter, catalog, self.audit_writer.record, self.store) as supervisor,
+            open_questions(
+                self.store.keys.derive("request-state"), settings.call_timeout_seconds
+            ) as questions,
+        ):
             accounts = Accounts(
                 self.store,
                 provider,
@@ -98,6 +104,7 @@ class Daemon:
                 self.audit_writer,
                 counters,
                 lru_cache(HASHED_SUBJECTS)(self.store.keys.sub_hash),
+                questions,
                 names_provider=bool(settings.providers),
             )
             host = ServedProvider(provider, settings, shield, catalog, supervisor, accounts, router, calls)

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple, Protocol
 from stdiobox.calls import Call, NotListed, Outcome
 from stdiobox.counters import Counters
 from stdiobox.front.auth import Principal
+from stdiobox.front.back_channel import BackChannel
 from stdiobox.instances.instance import ChildError
+from stdiobox.instances.questions import Round
+from stdiobox.instances.request_states import BadRound
 from stdiobox.refusals import Refusal
-from stdiobox.wire import eras, jsonrpc, mcp_headers, repair, results
+from stdiobox.wire import elicitation, eras, jsonrpc, mcp_headers, repair, results
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.extras import NO_EXTRAS, Extras
 from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, Message, RpcError
@@ -27,6 +30,7 @@ class Relayed(NamedTuple):
 
     capability: str
     read: Callable[[Request], tuple[str, bytes | None]]
+    may_ask: bool = True
 
 
 # The methods that take the call path. The rest is listed.
@@ -34,7 +38,7 @@ RELAYED = {
     eras.CALL_TOOL: Relayed("tools", eras.read_named),
     eras.GET_PROMPT: Relayed("prompts", eras.read_named),
     eras.READ_RESOURCE: Relayed("resources", eras.read_uri),
-    eras.COMPLETE: Relayed("completions", eras.read_completion),
+    eras.COMPLETE: Relayed("completions", eras.read_completion, may_ask=False),
 }
 
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -60,10 +64,11 @@ class Offering:
 
 
 class Client(Protocol):
-    """The sender of one message, as its transport knows it. Only HTTP has `headers`."""
+    """The sender of one message, as its transport knows it. HTTP has `headers`, a socket a `back_channel`."""
 
     principal: Principal
     headers: Mapping[str, str] | None
+    back_channel: BackChannel | None
 
     def notify(self, message: bytes) -> None:
         """Send what the client can do without. Never waits or fails."""
@@ -97,7 +102,7 @@ def render(request: Request, outcome: Outcome) -> bytes:
     """The response to a call. A tool's refusal is a result too, but for a child's -32021 when stateless."""
     if isinstance(outcome, ChildError) and outcome.lacks_capability and request.era is Era.STATELESS:
         raise outcome.error
-    if isinstance(outcome, Refusal) and request.method != eras.CALL_TOOL:
+    if isinstance(outcome, Refusal) and (request.method != eras.CALL_TOOL or isinstance(outcome, BadRound)):
         return jsonrpc.error_response(request.id, _as_error(request, outcome))
     result = results.refusal(outcome) if isinstance(outcome, Refusal) else outcome
     return jsonrpc.response(request.id, eras.result_for(request.era, request.method, result))
@@ -141,6 +146,8 @@ async def _answer_batch(data: bytes, client: Client, offering: Offering) -> Answ
 async def _answer_one(message: Message, client: Client, offering: Offering, *, alone: bool) -> Answer:
     if not message.id and message.method == "notifications/cancelled":
         client.cancel(jsonrpc.members(message.params) or {})
+    if client.back_channel and not message.method:
+        client.back_channel.take(message)
     if not (message.id and message.method):
         return Answer()
     request = None
@@ -149,6 +156,8 @@ async def _answer_one(message: Message, client: Client, offering: Offering, *, a
         if request.era is Era.STATELESS and client.headers is not None:
             mcp_headers.check(request, client.headers, offering.mirrors)
         eras.check_version(request)
+        if client.back_channel and request.method == "initialize":
+            client.back_channel.initialized(request.params)
         if not offering.relays(request.method):
             return Answer(200, jsonrpc.response(request.id, offering.listings.result(request)))
         outcome = await _relay(request, client, offering, alone)
@@ -169,7 +178,19 @@ async def _relay(request: Request, client: Client, offering: Offering, alone: bo
     call.traceparent = _traceparent(request, client.headers or {})
     if alone and request.wants_progress:
         call.progress = partial(_report_progress, client, request)
+    if RELAYED[request.method].may_ask:
+        call.round = _round(request, client.back_channel)
     return await client.run(request, call, offering.run)
+
+
+def _round(request: Request, back_channel: BackChannel | None) -> Round | None:
+    """None for a caller who gets no questions. Over HTTP no session remembers what a handshake declared."""
+    if request.era is Era.HANDSHAKE:
+        return Round(back_channel=back_channel.ask) if back_channel and back_channel.takes_forms else None
+    takes_forms = elicitation.takes_forms(request.meta[eras.CAPABILITIES_KEY])
+    if (state := request.params.get("requestState", jsonrpc.NULL)) != jsonrpc.NULL:
+        return Round(state, request.params.get("inputResponses"), takes_forms)
+    return Round(None, request.params.get("inputResponses")) if takes_forms else None
 
 
 def _report_progress(client: Client, request: Request, params: Members) -> None:

@@ -4,11 +4,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from math import inf
 
 from stdiobox.calls import Call, Outcome
 from stdiobox.front import creds_tools, mcp
 from stdiobox.front.auth import Authenticator, Principal
 from stdiobox.front.auth.gate import Denial
+from stdiobox.front.back_channel import BackChannel
+from stdiobox.refusals import Failure
 from stdiobox.wire import sse
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.http import JSON, Exchange, HttpError
@@ -19,6 +22,9 @@ EVENT_STREAM = (
     ("Cache-Control", "no-cache"),
     ("X-Accel-Buffering", "no"),
 )
+
+# The door's client drops a larger event, and its user then sees only the error -32000.
+DOOR_EVENT_BYTES = 1024 * 1024
 
 _ONLY_EVENTS = {"text/event-stream"}
 _RULED_OUT = re.compile(r"\bq=0(\.0*)?(;|$)")
@@ -55,16 +61,30 @@ class _HttpClient:
         self._exchange = exchange
         self.principal = principal
         self.headers: Mapping[str, str] | None = exchange.headers
+        self.back_channel: BackChannel | None = None
+        self._event_limit = inf
         self.accepts = _accepted(exchange.headers.get("accept", ""))
 
     def notify(self, message: bytes) -> None:
-        if self.accepts >= _ONLY_EVENTS:
-            self._exchange.send_or_drop(sse.encode(message), EVENT_STREAM)
+        if self.accepts >= _ONLY_EVENTS and len(event := sse.encode(message)) <= self._event_limit:
+            self._exchange.send_or_drop(event, EVENT_STREAM)
 
     def cancel(self, params: Members) -> None:
         """Without sessions, its id could be anyone's."""
 
     async def run(self, request: Request, call: Call, run: mcp.Run) -> Outcome:
+        if call.identity.assertion is not None:
+            self._event_limit = DOOR_EVENT_BYTES
+        outcome = await self._run(request, call, run)
+        if self._exchange.streaming and len(sse.encode(mcp.render(request, outcome))) > self._event_limit:
+            return Failure(
+                "result_too_large",
+                "The call ran, but its result is over the 1 MiB that the door takes after progress reports.",
+                "Ask for less data, or ask the operator to put `progress: false` in the provider's box.yaml.",
+            )
+        return outcome
+
+    async def _run(self, request: Request, call: Call, run: mcp.Run) -> Outcome:
         # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
         if request.era is Era.HANDSHAKE or call.tool in creds_tools.NAMES:
             return await run(call)

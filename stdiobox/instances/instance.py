@@ -1,7 +1,7 @@
 """One profile's child as its callers meet it: its start, taking turns, calls, pings and its end."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import partial
 from math import inf
@@ -21,6 +21,7 @@ from stdiobox.provider.account import Account
 from stdiobox.provider.snapshot import Definition, Drift
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.wire import blobs, eras, jsonrpc
+from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.extras import Extras
 from stdiobox.wire.jsonrpc import Members, RpcError
 
@@ -68,6 +69,8 @@ class ReadyChild:
     async def call(self, call: ToolCall) -> bytes:
         """The raw result, masked. Raises Refusal."""
         progress = None if call.progress is None else partial(self._masked_progress, call.progress)
+        if call.ask is not None:
+            call = replace(call, ask=partial(self._masked_ask, call.ask))
         deadline = trio.current_time() + self.call_timeout_seconds
         try:
             result = self.mask.json(await self.client.call_tool(call, progress, deadline))
@@ -112,6 +115,9 @@ class ReadyChild:
             if self.client.heard == heard and silence.missed(trio.current_time(), self.client.first_deadline):
                 log.warning(f"instance {self.profile} missed ping {silence.misses}/{MAX_MISSED_PINGS}")
         self.client.close(lost(f"missed {MAX_MISSED_PINGS} pings in a row and is being restarted"))
+
+    def _masked_ask(self, ask: Ask, forms: Members) -> Awaitable[Members]:
+        return ask({key: Raw(self.mask.json(bytes(form))) for key, form in forms.items()})
 
     def _masked_progress(self, deliver: Progress, params: Members) -> None:
         deliver(jsonrpc.members(self.mask.json(jsonrpc.encode(params))) or {})

@@ -12,7 +12,8 @@ from msgspec import Raw
 
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.refusals import Failure, Refusal
-from stdiobox.wire import direct, eras, jsonrpc, lossless_json, repair
+from stdiobox.wire import direct, elicitation, eras, jsonrpc, lossless_json, repair, results
+from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.extras import EXTRA_LISTINGS, TOOLS, Extras, Listing
 from stdiobox.wire.jsonrpc import Members, Message, RpcError, encode
 from stdiobox.wire.lines import LineFramer, Overlong
@@ -22,6 +23,11 @@ LINES_PER_TURN = 64
 MAX_QUEUED_LINES = 1024
 # A child's id is echoed, so with the outbox's bound this limits what waits for a child that does not read.
 MAX_ECHOED_ID_BYTES = 1024
+# Of one call, while its caller answers an earlier one.
+MAX_WAITING_QUESTIONS = 8
+MAX_ABANDONED_CALLS = 1024
+# MCP gives a handshake child's question no key.
+QUESTION_KEY = "question"
 
 # Runs in the reader's task, so it must neither wait nor raise.
 Progress = Callable[[Members], None]
@@ -36,7 +42,6 @@ _CALLS = {
     eras.COMPLETE: "completion",
 }
 
-_FORMS: dict[str, object] = {"elicitation": {"form": {}}}
 _ENVELOPE = {
     eras.VERSION_KEY: eras.STATELESS_VERSION,
     eras.CAPABILITIES_KEY: {},
@@ -44,15 +49,40 @@ _ENVELOPE = {
 }
 
 
+class Unanswered(Failure):
+    def __init__(self) -> None:
+        super().__init__(
+            "question_expired",
+            "The server's question was not answered in time.",
+            "Call again. BOX_CALL_TIMEOUT_SECONDS is the time to answer.",
+        )
+
+
 @dataclass(slots=True)
 class _Pending:
     progress: Progress | None
     deadline: float
+    seconds: float
+    is_call: bool
+    ask: Ask | None
+    questions: tuple[Message, ...] = ()
+    asking: trio.CancelScope | None = None
     answer: Message | None = None
+    # Also set for a question.
     done: trio.Event = field(default_factory=trio.Event)
+
+    def finish(self) -> None:
+        self.done.set()
+        if self.asking is not None:
+            self.asking.cancel()
 
 
 class RpcPipe:
+    # Whether the child is told that it may ask questions. Set before the handshake.
+    elicitation = False
+    # Whether a question had to be declined only because of calls that nobody waits for any more.
+    is_mute = False
+
     def __init__(self, stdin: int, stdout: int, log: ChildLog, max_line_bytes: int) -> None:
         self.outbox = direct.Outbox(stdin)
         self.on_notification: dict[str, Callable[[bytes], None]] = {}
@@ -65,6 +95,8 @@ class RpcPipe:
         self._max_line_bytes = max_line_bytes
         self._ids = count(1)
         self._pending: dict[bytes, _Pending] = {}
+        # Calls that timed out or were cancelled. The child may still be at work on them.
+        self._abandoned: set[bytes] = set()
 
     async def request(self, method: str, params: bytes) -> bytes:
         """The raw, unmasked result. Raises the child's RpcError, or the Refusal that closed the link."""
@@ -74,7 +106,13 @@ class RpcPipe:
         return next(self._ids)
 
     async def exchange(
-        self, id: int, method: str, params: bytes, progress: Progress | None = None, deadline: float = inf
+        self,
+        id: int,
+        method: str,
+        params: bytes,
+        progress: Progress | None = None,
+        deadline: float = inf,
+        ask: Ask | None = None,
     ) -> bytes:
         """`progress` gets the notifications whose token is `id`. Raises trio.TooSlowError at the deadline."""
         if self.reason is not None:
@@ -82,13 +120,18 @@ class RpcPipe:
         line = jsonrpc.as_line(jsonrpc.request(id, method, params))
         self.outbox.put(line)
         key = b"%d" % id
-        self._pending[key] = pending = _Pending(progress, deadline)
+        seconds = deadline - trio.current_time()
+        self._pending[key] = pending = _Pending(progress, deadline, seconds, method in _CALLS, ask)
         try:
-            with trio.fail_at(deadline):
-                await pending.done.wait()
+            while key in self._pending:
+                with trio.fail_at(pending.deadline):
+                    await pending.done.wait()
+                while pending.questions and key in self._pending:
+                    await self._relay_question(key, pending)
         finally:
             unanswered = self._pending.pop(key, None) is not None
-            if unanswered and not self.outbox.withdraw(line) and method in _CALLS:
+            if unanswered and not self.outbox.withdraw(line) and pending.is_call:
+                self._abandon(key)
                 self.notify("notifications/cancelled", {"requestId": id})
         if (answer := pending.answer) is None:
             assert self.reason is not None
@@ -109,7 +152,7 @@ class RpcPipe:
         self.reason = self.reason or reason
         self.closed.set()
         while self._pending:
-            self._pending.popitem()[1].done.set()
+            self._pending.popitem()[1].finish()
 
     async def read(self) -> None:
         """Returns at the end of the child's stdout."""
@@ -141,13 +184,17 @@ class RpcPipe:
 
     def _dispatch(self, message: Message) -> None:
         if not message.method:
-            if (pending := self._pending.pop(bytes(message.id).strip(b'"'), None)) is not None:
+            if (pending := self._pending.pop(key := bytes(message.id).strip(b'"'), None)) is not None:
                 pending.answer = message
-                pending.done.set()
+                pending.finish()
+            else:
+                self._abandoned.discard(key)
         elif len(message.id) > MAX_ECHOED_ID_BYTES:
             self._log.warning(f"request_skipped: its id is longer than {MAX_ECHOED_ID_BYTES} bytes")
         elif message.id and message.method == "ping":
             self._send(jsonrpc.response(message.id, b"{}"))
+        elif message.id and message.method == elicitation.METHOD and self.elicitation:
+            self._take_question(message)
         elif message.id:
             refused = RpcError(jsonrpc.METHOD_NOT_FOUND, "This client has no capabilities.")
             self._send(jsonrpc.error_response(message.id, refused))
@@ -158,6 +205,50 @@ class RpcPipe:
                 pending.progress(params)
         elif (listener := self.on_notification.get(message.method)) is not None:
             listener(bytes(message.params))
+
+    def _take_question(self, question: Message) -> None:
+        """It does not say which call it belongs to, so it is relayed only when there can be no doubt."""
+        calls = [each for each in self._pending.values() if each.is_call]
+        if len(calls) != 1:
+            why = f"the server has {len(calls)} calls in flight"
+        elif calls[0].ask is None or len(calls[0].questions) >= MAX_WAITING_QUESTIONS:
+            why = "the caller takes no question"
+        elif not elicitation.is_form(elicitation.request(question.params)):
+            why = "it is not a form"
+        elif self._abandoned:
+            why, self.is_mute = "the server has not answered a call that was given up", True
+        else:
+            calls[0].questions += (question,)
+            calls[0].done.set()
+            return
+        self._log.warning(f"question_declined: {why}")
+        self._send(jsonrpc.response(question.id, bytes(elicitation.DECLINED)))
+
+    async def _relay_question(self, key: bytes, pending: _Pending) -> None:
+        """The time that the person takes is not counted against the call."""
+        question, answers = pending.questions[0], Members()
+        left = pending.deadline - trio.current_time()
+        # Not infinite: a child that blocks on its question is excused from pings only until a deadline.
+        pending.deadline += pending.seconds
+        pending.done, pending.asking = trio.Event(), trio.CancelScope()
+        try:
+            with pending.asking:
+                while pending.ask is not None and QUESTION_KEY not in answers:
+                    answers = await pending.ask({QUESTION_KEY: elicitation.request(question.params)})
+        except Unanswered:
+            # The child is left to end the call itself, so that it is not in doubt afterwards.
+            pending.ask = None
+        finally:
+            pending.questions, pending.deadline = pending.questions[1:], trio.current_time() + left
+            # Once the call is over, the child may have given the question's id to another's.
+            if key in self._pending:
+                answer = answers.get(QUESTION_KEY, elicitation.CANCELLED)
+                self._send(jsonrpc.response(question.id, bytes(answer)))
+
+    def _abandon(self, key: bytes) -> None:
+        if self.elicitation:
+            # Past the bound, a key that no answer has stands for all the others.
+            self._abandoned.add(key if len(self._abandoned) < MAX_ABANDONED_CALLS else b'"')
 
     def _send(self, message: bytes) -> None:
         if self.reason is None and self.outbox.waiting < MAX_QUEUED_LINES:
@@ -194,12 +285,15 @@ class ToolCall:
     meta: Mapping[str, Raw] = field(default_factory=dict)
     progress: Progress | None = None
     method: str = eras.CALL_TOOL
+    # Without it, the child's questions are declined.
+    ask: Ask | None = None
+    # For a stateless child that has asked before.
+    state: Raw | None = None
+    answers: Members | None = None
 
 
 class McpClient(RpcPipe):
     era = eras.Era.HANDSHAKE
-    # Whether the child is told that it may ask questions. Set before the handshake.
-    elicitation = False
     # The child's answer to the handshake, unmasked.
     greeting = b"{}"
 
@@ -207,7 +301,7 @@ class McpClient(RpcPipe):
         # `initialize` goes first: some servers fix their era on the first request, and others hate a probe.
         opening = {
             "protocolVersion": eras.HANDSHAKE_VERSIONS[-1],
-            "capabilities": _FORMS if self.elicitation else {},
+            "capabilities": elicitation.CAPABILITY if self.elicitation else {},
             "clientInfo": eras.BOX_INFO,
         }
         try:
@@ -228,27 +322,39 @@ class McpClient(RpcPipe):
             )
 
     async def call_tool(self, call: ToolCall, progress: Progress | None, deadline: float) -> bytes:
-        """The raw, unmasked result. `progress` stands in for the call's own."""
+        """The raw, unmasked result. `progress` stands in for the call's own.
+
+        Only for a call that has `ask` can it be `input_required`, and then it has a form.
+        """
         params = eras.params_of(call.method, call.name, call.arguments)
         meta: dict[str, object] = {
             key: value
             for key, value in call.meta.items()
             if key != "progressToken" and not key.startswith(eras.RESERVED)
         }
+        state, answers = call.state, call.answers
         for round in range(MAX_STATE_ROUNDS):
             id = self.next_id()
             if progress is not None:
                 meta["progressToken"] = id
-            result = await self.exchange(id, call.method, self._params(params, meta), progress, deadline)
+            again = {
+                name: each for name, each in (("requestState", state), ("inputResponses", answers)) if each
+            }
+            request = self._params(params | again, meta, takes_forms=call.ask is not None)
+            result = await self.exchange(id, call.method, request, progress, deadline, call.ask)
             found = _opened(call.method, result)
             kind = jsonrpc.string(found.get("resultType")) or "complete"
-            if kind != "input_required":
+            if kind != elicitation.INPUT_REQUIRED:
                 if kind != "complete" and _CALLS[call.method] not in found:
                     raise _unusable("has a resultType that the box does not know")
-                return result
-            if jsonrpc.members(found.get("inputRequests")) or "requestState" not in found:
+                return results.mended(result, found) if call.method == eras.CALL_TOOL else result
+            state, requests = found.get("requestState"), jsonrpc.members(found.get("inputRequests")) or {}
+            can_answer = self.elicitation and all(map(elicitation.is_question, requests.values()))
+            if not (can_answer if requests else state):
                 raise _unusable("asks for input from the caller, which the box cannot give")
-            params["requestState"] = found["requestState"]
+            if call.ask is not None and any(map(elicitation.is_form, requests.values())):
+                return result
+            answers = dict.fromkeys(requests, elicitation.DECLINED)
             await trio.sleep(STATE_ROUND_SECONDS * round)
         raise _unusable(f"was still not complete after {MAX_STATE_ROUNDS} rounds")
 
@@ -297,9 +403,13 @@ class McpClient(RpcPipe):
             params = {"cursor": cursor}
         raise _unusable(f"to {listing.method} passes {MAX_LIST_PAGES} pages or {self._max_line_bytes} bytes")
 
-    def _params(self, params: dict[str, object], meta: dict[str, object] | None = None) -> bytes:
+    def _params(
+        self, params: dict[str, object], meta: dict[str, object] | None = None, *, takes_forms: bool = True
+    ) -> bytes:
         if self.era is eras.Era.STATELESS:
             meta = {**(meta or {}), **_ENVELOPE}
+            if self.elicitation and takes_forms:
+                meta[eras.CAPABILITIES_KEY] = elicitation.CAPABILITY
         return encode({**params, "_meta": meta} if meta else params)
 
 
@@ -308,7 +418,7 @@ def _opened(method: str, raw: bytes) -> Members:
     if method != eras.CALL_TOOL:
         if found is None or not found.keys() & {_CALLS[method], "resultType"}:
             raise _unusable(f"is not a result of {method}")
-    elif found is None or ("content" in found and jsonrpc.first_byte(found["content"]) != b"["):
+    elif found is None or jsonrpc.first_byte(found.get("content", jsonrpc.NULL)) not in (b"[", b"n"):
         raise _unusable("is not a tool result")
     return found
 

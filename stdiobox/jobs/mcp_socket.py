@@ -11,6 +11,7 @@ from stdiobox import logs
 from stdiobox.calls import Call, Outcome
 from stdiobox.front import mcp
 from stdiobox.front.auth import Principal
+from stdiobox.front.back_channel import BackChannel, Declared
 from stdiobox.jobs.job import Job, refused
 from stdiobox.jobs.line_socket import LineSocket
 from stdiobox.jobs.services import Service
@@ -41,6 +42,7 @@ class Endpoint:
         self.job = job
         self.offering = service.offering(job.order)
         self.turns = trio.Semaphore(CALLS_PER_SOCKET)
+        self.declared = Declared()
         self._limits = limits
         self._connections = connections
 
@@ -76,11 +78,15 @@ class Conversation:
     endpoint: Endpoint
     pending: dict[trio.CancelScope, Request] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.back_channel = BackChannel(self.peer.send, self.peer.send_or_drop, self.endpoint.declared)
+
     async def run(self) -> None:
         """Returns when the peer has no more to ask and has all its answers. Only a detach cancels it."""
         try:
             async with trio.open_nursery() as lines:
                 await self.peer.read(lambda line: lines.start(self._answer, line))
+                self.back_channel.close()
                 # Only in the stateless era does hanging up cancel a call.
                 for scope, request in self.pending.items() if self.peer.peer_is_gone() else ():
                     if request.era is Era.STATELESS:
@@ -118,6 +124,7 @@ class _SocketClient:
         self._turn = turn
         self.principal: Principal = conversation.endpoint.job
         self.headers: Mapping[str, str] | None = None
+        self.back_channel: BackChannel | None = conversation.back_channel
         self.has_turn = False
 
     def notify(self, message: bytes) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw
 
 from stdiobox import __version__
-from stdiobox.wire import jsonrpc
+from stdiobox.wire import elicitation, jsonrpc
 from stdiobox.wire.extras import NO_EXTRAS, Extras
 from stdiobox.wire.jsonrpc import INVALID_PARAMS, Members, RpcError, encode
 
@@ -139,6 +139,8 @@ def result_for(era: Era, method: str, result: bytes) -> bytes:
     if era is Era.STATELESS:
         meta = jsonrpc.members(found.get("_meta"))
         found["_meta"] = Raw(encode({**meta, SERVER_INFO_KEY: _BOX_INFO})) if meta else _BOX_META
+        if elicitation.is_input_required(result):
+            return encode(found)
         found["resultType"] = _COMPLETE
         return encode(found | _NOT_CACHED if method == READ_RESOURCE else found)
     # Handshake clients reject structured content that is not an object. Its schema is dropped as well.

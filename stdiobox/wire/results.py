@@ -1,11 +1,13 @@
-"""Tool results that the box writes itself."""
+"""Tool results that the box writes itself, or mends."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import msgspec
 
 from stdiobox.refusals import Refusal
-from stdiobox.wire.jsonrpc import ABSENT, encode
+from stdiobox.wire import lossless_json
+from stdiobox.wire.jsonrpc import ABSENT, NULL, Members, encode, first_byte, items, members, string
 
 
 class _Outcome(msgspec.Struct, gc=False, rename="camel"):
@@ -13,6 +15,7 @@ class _Outcome(msgspec.Struct, gc=False, rename="camel"):
 
 
 _decode_outcome = msgspec.json.Decoder(_Outcome).decode
+_NEVER_NULL = ("content", "structuredContent", "isError", "_meta", "resultType")
 _TRUE = msgspec.Raw(b"true")
 
 
@@ -24,6 +27,36 @@ def success(value: Mapping[str, object]) -> bytes:
 
 def refusal(reason: Refusal) -> bytes:
     return encode({"content": [{"type": "text", "text": encode(reason.as_json()).decode()}], "isError": True})
+
+
+def mended(result: bytes, found: Members) -> bytes:
+    """A child's result, opened as `found`, in a shape that strict clients take. A sound one is kept."""
+    kept = {key: value for key, value in found.items() if value != NULL or key not in _NEVER_NULL}
+    structured = kept.get("structuredContent")
+    if "content" not in kept:
+        rest = {key: value for key, value in kept.items() if key not in _NEVER_NULL}
+        data = structured or (encode(rest) if rest else None)
+        kept["content"] = msgspec.Raw(encode([_as_text(data)] if data else []))
+    # Handshake callers cannot be given any other than an object, so it must be in the text too.
+    elif structured and first_byte(structured) != b"{" and not _is_said(structured, kept["content"]):
+        kept["content"] = msgspec.Raw(encode([*(items(kept["content"]) or ()), _as_text(structured)]))
+    return result if kept == found else encode(kept)
+
+
+def _as_text(data: bytes | msgspec.Raw) -> dict[str, str]:
+    return {"type": "text", "text": bytes(data).decode()}
+
+
+def _is_said(structured: msgspec.Raw, content: msgspec.Raw) -> bool:
+    value = string(structured)
+    for block in items(content) or ():
+        text = string((members(block) or {}).get("text"))
+        with suppress(ValueError):
+            if text and (
+                text == value or lossless_json.loads(text) == lossless_json.loads(bytes(structured))
+            ):
+                return True
+    return False
 
 
 def is_error(result: bytes) -> bool:

@@ -1,0 +1,239 @@
+"""A call in which the server asks its caller questions. Each goes to that caller, and to nobody else.
+
+A stateless caller gets a question as a result, and brings the answer in a new request: the next round.
+The call outlives those requests, in a task of its own.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+import trio
+from msgspec import Raw
+
+from stdiobox import logs
+from stdiobox.instances.instance import lost
+from stdiobox.instances.mcp_client import ToolCall, Unanswered
+from stdiobox.instances.request_states import BadRound, RequestStates, refused
+from stdiobox.refusals import Failure, Refusal
+from stdiobox.tasks import background
+from stdiobox.wire import elicitation, jsonrpc, lossless_json
+from stdiobox.wire.elicitation import Ask
+from stdiobox.wire.jsonrpc import Members
+
+MAX_ROUNDS = 10
+# An open question takes one place, and one more for each this many bytes of its call.
+PLACE_BYTES = 64 * 1024
+PLACES = 1024
+PLACES_PER_CALLER = 32
+
+Send = Callable[[ToolCall], Awaitable[bytes]]
+
+log = logs.get("questions")
+
+
+@dataclass(slots=True)
+class Round:
+    """What a request brings to the matter. The members are raw, as the caller wrote them."""
+
+    state: Raw | None = None
+    answers: Raw | None = None
+    takes_forms: bool = True
+    # For a caller who can be asked in the middle of its request.
+    back_channel: Ask | None = None
+
+
+@dataclass(slots=True)
+class Party:
+    """For whom a round runs. `account` is asked late, since a call that waits is routed again."""
+
+    caller: Hashable
+    account: Callable[[], Hashable]
+    jti: str | None
+    send: Send
+
+
+@dataclass
+class _Dialogue:
+    """One call across its rounds. `party` and `call` are those of the latest."""
+
+    party: Party
+    call: ToolCall
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    # Set when there are new `forms`, or an `outcome`.
+    news: trio.Event = field(default_factory=trio.Event)
+    forms: Members = field(default_factory=dict)
+    outcome: bytes | Exception | None = None
+    _answers: Members | None = None
+    _answered: trio.Event = field(default_factory=trio.Event)
+
+    @property
+    def places(self) -> int:
+        held = [self.call.arguments or b"", *self.call.meta.values(), *self.forms.values()]
+        return 1 + sum(map(len, held)) // PLACE_BYTES
+
+    async def run(self) -> None:
+        try:
+            with self.scope:
+                self.outcome = await _until_complete(self._send, self.call, self._ask)
+        except Exception as error:
+            self.outcome = error.copy() if isinstance(error, Refusal) else error
+        finally:
+            self.outcome = self.outcome or lost("was stopped during the call")
+            self.news.set()
+
+    def answer(self, answers: Members | None) -> None:
+        """None when none will come."""
+        if self.outcome is None:
+            self.news, self._answers = trio.Event(), answers
+            self._answered.set()
+
+    async def _ask(self, forms: Members) -> Members:
+        self.forms, self._answered = forms, trio.Event()
+        self.news.set()
+        await self._answered.wait()
+        if self._answers is None:
+            raise Unanswered
+        return {key: answer for key, answer in self._answers.items() if key in forms}
+
+    def _send(self, call: ToolCall) -> Awaitable[bytes]:
+        return self.party.send(replace(call, meta=self.call.meta, progress=call.progress and self._report))
+
+    def _report(self, params: Members) -> None:
+        # Between two rounds there is no request to report on.
+        if self.call.progress and not self.news.is_set():
+            self.call.progress(params)
+
+
+class Questions:
+    def __init__(self, nursery: trio.Nursery, states: RequestStates, answer_seconds: float) -> None:
+        self._nursery = nursery
+        self._states = states
+        self._answer_seconds = answer_seconds
+        self._open: dict[str, tuple[_Dialogue, trio.CancelScope]] = {}
+
+    def was_paid_by(self, round: Round, jti: str) -> bool:
+        """The door sends one assertion with every round that it drives itself."""
+        found = self._open.get(jsonrpc.string(round.state) or "")
+        return found is not None and found[0].party.jti == jti
+
+    def fault(self, round: Round) -> Refusal | None:
+        """Why the round's state is not that of an open question."""
+        state = jsonrpc.string(round.state) or ""
+        return None if round.state is None or state in self._open else self._states.why_not_open(state)
+
+    async def run(self, round: Round, party: Party, call: ToolCall) -> bytes:
+        """The call's result, or its next question as one. Raises Refusal."""
+        if round.back_channel is not None:
+            return await _until_complete(party.send, call, self._within_time(round.back_channel))
+        if round.state is not None:
+            dialogue = self._resume(round, party, call)
+        else:
+            dialogue = _Dialogue(party, replace(call, answers=_answers(round)))
+            self._nursery.start_soon(dialogue.run)
+        try:
+            await dialogue.news.wait()
+            while dialogue.outcome is None and not (round.takes_forms and self._has_room(dialogue)):
+                dialogue.answer(dict.fromkeys(dialogue.forms, elicitation.DECLINED))
+                await dialogue.news.wait()
+        except trio.Cancelled:
+            dialogue.scope.cancel()
+            raise
+        if dialogue.outcome is None:
+            return self._pose(dialogue)
+        if isinstance(dialogue.outcome, Exception):
+            raise dialogue.outcome.copy() if isinstance(dialogue.outcome, Refusal) else dialogue.outcome
+        return dialogue.outcome
+
+    def _resume(self, round: Round, party: Party, call: ToolCall) -> _Dialogue:
+        """A round that is refused leaves the question open for the right one."""
+        if fault := self.fault(round):
+            raise fault.copy()
+        state = jsonrpc.string(round.state) or ""
+        dialogue, expiry = self._open[state]
+        if party.caller != dialogue.party.caller:
+            raise refused("This question was put to another caller.")
+        if party.account() != dialogue.party.account():
+            raise refused("Your account has changed since this question was asked.")
+        if _essence(call) != _essence(dialogue.call):
+            raise refused("This question belongs to another call: the name or the arguments differ.")
+        answers = _answers(round)
+        del self._open[state]
+        expiry.cancel()
+        dialogue.party, dialogue.call = party, call
+        dialogue.answer(answers)
+        return dialogue
+
+    def _has_room(self, new: _Dialogue) -> bool:
+        dialogues = [new, *(dialogue for dialogue, _ in self._open.values())]
+        own = sum(each.places for each in dialogues if each.party.caller == new.party.caller)
+        if own <= PLACES_PER_CALLER and sum(each.places for each in dialogues) <= PLACES:
+            return True
+        log.warning("question_declined", reason="too many questions are open, or the call is too large")
+        return False
+
+    def _pose(self, dialogue: _Dialogue) -> bytes:
+        state = self._states.new(self._answer_seconds)
+        self._open[state] = dialogue, trio.CancelScope()
+        self._nursery.start_soon(self._expire, state, *self._open[state])
+        return elicitation.input_required(dialogue.forms, state)
+
+    async def _expire(self, state: str, dialogue: _Dialogue, expiry: trio.CancelScope) -> None:
+        with expiry:
+            await trio.sleep(self._answer_seconds)
+        if self._open.pop(state, None):
+            log.info("question_expired", seconds=self._answer_seconds)
+            dialogue.answer(None)
+
+    def _within_time(self, ask: Ask) -> Ask:
+        async def bounded(forms: Members) -> Members:
+            with trio.move_on_after(self._answer_seconds):
+                return await ask(forms)
+            raise Unanswered
+
+        return bounded
+
+
+@asynccontextmanager
+async def open_questions(key: bytes, answer_seconds: float) -> AsyncIterator[Questions]:
+    async with background() as nursery:
+        yield Questions(nursery, RequestStates(key), answer_seconds)
+
+
+async def _until_complete(send: Send, call: ToolCall, ask: Ask) -> bytes:
+    """A handshake child asks in the middle of `send`. A stateless one returns, and holds no turn."""
+    rounds = 1
+
+    async def counted(forms: Members) -> Members:
+        nonlocal rounds
+        if (rounds := rounds + 1) > MAX_ROUNDS:
+            message = f"The server still had questions after {MAX_ROUNDS} rounds."
+            raise Failure("upstream_error", message, "This is the server's doing; tell the box's operator.")
+        return await ask(forms)
+
+    call = replace(call, ask=counted)
+    while True:
+        found = jsonrpc.members(result := await send(call)) or {}
+        if jsonrpc.string(found.get("resultType")) != elicitation.INPUT_REQUIRED:
+            return result
+        requests = jsonrpc.members(found["inputRequests"]) or {}
+        forms = {key: request for key, request in requests.items() if elicitation.is_form(request)}
+        answers = dict.fromkeys(requests.keys() - forms.keys(), elicitation.DECLINED) | await counted(forms)
+        call = replace(call, state=found.get("requestState"), answers=answers)
+
+
+def _answers(round: Round) -> Members:
+    given = jsonrpc.members(round.answers)
+    answers = {key: answer for key, raw in (given or {}).items() if (answer := elicitation.answer_in(raw))}
+    if given is None or len(answers) < len(given):
+        raise BadRound("Each of inputResponses needs an action: accept, decline or cancel.")
+    return answers
+
+
+def _essence(call: ToolCall) -> object:
+    """The door writes the arguments anew for each round, so their spelling does not count."""
+    arguments = call.arguments or b"{}"
+    try:
+        return call.method, call.name, lossless_json.dumps(lossless_json.loads(arguments), sort_keys=True)
+    except ValueError:
+        return call.method, call.name, arguments

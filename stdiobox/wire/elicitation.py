@@ -1,0 +1,69 @@
+"""The messages with which a server asks a person a question. The box relays forms only."""
+
+from collections.abc import Awaitable, Callable
+
+from msgspec import Raw
+
+from stdiobox.wire import jsonrpc
+from stdiobox.wire.jsonrpc import Members, encode
+
+METHOD = "elicitation/create"
+INPUT_REQUIRED = "input_required"
+CAPABILITY: dict[str, object] = {"elicitation": {"form": {}}}
+DECLINED = Raw(b'{"action":"decline"}')
+CANCELLED = Raw(b'{"action":"cancel"}')
+
+# From requests to their answers, both under the server's keys. An answer may be missing.
+Ask = Callable[[Members], Awaitable[Members]]
+
+
+def takes_forms(capabilities: Raw | None) -> bool:
+    """An `elicitation` that names no mode means forms."""
+    declared = _member(capabilities, "elicitation")
+    modes = jsonrpc.members(declared) if declared != jsonrpc.NULL else None
+    return modes is not None and ("form" in modes or "url" not in modes)
+
+
+def request(params: Raw) -> Raw:
+    return Raw(encode({"method": METHOD, "params": params or {}}))
+
+
+def params_of(request: Raw) -> Raw:
+    return _member(request, "params")
+
+
+def is_question(request: Raw) -> bool:
+    """Of either mode. What else a server may ask for is sampling and roots."""
+    return jsonrpc.string(_member(request, "method")) == METHOD
+
+
+def is_form(request: Raw) -> bool:
+    params = jsonrpc.members(params_of(request)) or {}
+    mode = params.get("mode", jsonrpc.NULL)
+    return (
+        (mode == jsonrpc.NULL or jsonrpc.string(mode) == "form")
+        and jsonrpc.string(params.get("message")) is not None
+        and bool(jsonrpc.members(params.get("requestedSchema")))
+    )
+
+
+def answer_in(raw: Raw) -> Raw | None:
+    """Its action and content, and nothing else of the caller's. None when it is no answer."""
+    action, content = jsonrpc.string(_member(raw, "action")), _member(raw, "content")
+    if action not in ("accept", "decline", "cancel") or jsonrpc.members(content) is None:
+        return None
+    has_content = action == "accept" and content != jsonrpc.NULL
+    return Raw(encode({"action": action, "content": content} if has_content else {"action": action}))
+
+
+def input_required(requests: Members, state: str) -> bytes:
+    return encode({"resultType": INPUT_REQUIRED, "inputRequests": requests, "requestState": state})
+
+
+def is_input_required(result: bytes) -> bool:
+    """Whether `input_required` above wrote it. A child's own never gets as far as a caller."""
+    return result.startswith(b'{"resultType":"input_required",')
+
+
+def _member(raw: Raw | None, key: str) -> Raw:
+    return (jsonrpc.members(raw) or {}).get(key, jsonrpc.NULL)
