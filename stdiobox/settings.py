@@ -187,6 +187,8 @@ class Settings:
     oauth_client_secret: Secret = _row(UNSET, TOKEN, "That app's secret")
     # From the variables BOX_FIELD_<NAME>, by NAME.
     fixed_fields: Mapping[str, str] = field(default_factory=dict)
+    # No variable sets it. Under `dev`, whoever opens a link on this machine is the one caller.
+    browser_is_caller: bool = False
     max_instances: int = _row(8, _integer(1, 256), "Children that serve at once")
     queue_seconds: int = _row(20, _integer(0, 3600), "How long a call waits for a child when all are busy")
     idle_seconds: int = _row(600, SECONDS, "A child with no calls stops after this")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
@@ -18,7 +18,7 @@ from stdiobox.egress.outbound import Outbound, UrlRefused
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import FieldType, Provider, Variant
 from stdiobox.refusals import Refusal, invalid
-from stdiobox.settings import Settings
+from stdiobox.settings import PENDING_BASE_URL, Settings
 from stdiobox.store.records import AuditRow, Profile, ProfileState
 from stdiobox.store.store import Store, Transaction
 
@@ -45,6 +45,8 @@ class Change:
     tx: Transaction
     actor: Actor
     rows: list[AuditRow] = field(default_factory=list)
+    # What is to be done outside the store, and only if the change is on disk.
+    afterwards: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
 
     def record(self, action: str, profile_id: str | None = None, **detail: object) -> None:
         """The request's own row."""
@@ -107,6 +109,10 @@ class AccountStore:
     def oauth(self) -> OAuth:
         return OAuth(self.provider, self.settings, self.outbound)
 
+    @property
+    def has_public_address(self) -> bool:
+        return self.settings.public_base_url not in ("", PENDING_BASE_URL)
+
     async def read(self, work: Callable[[Transaction], Result]) -> Result:
         def in_thread() -> Result:
             with self.store.read() as tx:
@@ -114,10 +120,19 @@ class AccountStore:
 
         return await self.store.run(in_thread)
 
+    async def write(self, work: Callable[[Transaction], Result]) -> Result:
+        """For bookkeeping that changes no account, and so has no audit row."""
+
+        def in_thread() -> Result:
+            with self.store.write() as tx:
+                return work(tx)
+
+        return await self.store.run(in_thread)
+
     async def change(self, actor: Actor, work: Callable[[Change], Result]) -> Result:
         """All of `work` or none of it; on disk, with its audit rows, before this returns."""
 
-        def in_thread() -> tuple[Result, list[AuditRow]]:
+        def in_thread() -> tuple[Result, Change]:
             with self.store.write() as tx:
                 change = Change(tx, actor)
                 result = work(change)
@@ -125,14 +140,16 @@ class AccountStore:
                     if self.settings.providers and row.profile_id is None:
                         row.detail = {**(row.detail or {}), "provider": self.provider.name}
                 tx.audit.add(*change.rows)
-            return result, change.rows
+            return result, change
 
-        result, rows = await self.store.run(in_thread)
-        actor.audited |= bool(rows)
+        result, done = await self.store.run(in_thread)
+        actor.audited |= bool(done.rows)
         # The call path tells the observers of a tool call itself, with its duration.
-        for row in (each for each in rows if each.tool is None):
+        for row in (each for each in done.rows if each.tool is None):
             for observe in self.observers:
                 observe(row)
+        for step in done.afterwards:
+            await step()
         return result
 
     def running_supervisor(self) -> Supervisor:

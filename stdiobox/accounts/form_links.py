@@ -4,7 +4,8 @@ import hmac
 import json
 import secrets
 import time
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
@@ -14,33 +15,29 @@ import msgspec
 import trio
 
 from stdiobox import stamps
-from stdiobox.accounts import fields
+from stdiobox.accounts import fields, revocation
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
-from stdiobox.provider.descriptor import Variant
+from stdiobox.accounts.oauth.grant import Grant
+from stdiobox.accounts.waiting import Candidate
+from stdiobox.provider.descriptor import Field, Variant
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
-from stdiobox.settings import PENDING_BASE_URL
 from stdiobox.store.links import hash_token
 from stdiobox.store.records import AuditOutcome, AuditRow, FormLink, Profile, ProfileState
 from stdiobox.store.store import Transaction
 
 TOKEN_BYTES = 32
 MAX_ATTEMPTS = 5
-
-
-@dataclass(frozen=True)
-class LiveLink:
-    """What the form shows. `public` is what will be saved: it includes the changes parked on the link."""
-
-    link: FormLink
-    profile: Profile
-    variant: Variant
-    public: Mapping[str, str]
+# Posts and new sign-ins on the links of one person, or of one profile.
+MAX_STEPS = 20
+STEP_WINDOW_SECONDS = 60
 
 
 class SubmitResult(Enum):
     SAVED = auto()
+    # Accepted, and kept until the link's starter gives the code.
+    WAITING = auto()
     REJECTED = auto()
     # Rejected for the last time: the link is used up.
     EXHAUSTED = auto()
@@ -51,7 +48,62 @@ class SubmitResult(Enum):
 
     @property
     def ends_link(self) -> bool:
-        return self in (SubmitResult.SAVED, SubmitResult.EXHAUSTED)
+        return self.accepted or self is SubmitResult.EXHAUSTED
+
+    @property
+    def accepted(self) -> bool:
+        return self in (SubmitResult.SAVED, SubmitResult.WAITING)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveLink(ABC):
+    """What the form shows. `public` is what will be saved, with whatever is typed."""
+
+    token_hash: str
+    expires_at: str
+    attempts: int
+    asked_by: str
+    purpose: str
+    profile_id: str
+    profile: Profile | None
+    variant: Variant
+    public: Mapping[str, str]
+
+    @property
+    def owner(self) -> str | None:
+        """The person whose own account this is to be."""
+        return None
+
+    @property
+    def typed_fields(self) -> tuple[Field, ...]:
+        return self.variant.secret_fields
+
+    @abstractmethod
+    def count_attempt(self, tx: Transaction) -> None: ...
+
+    @abstractmethod
+    def use_up(self, tx: Transaction) -> None: ...
+
+    @abstractmethod
+    def accept(self, change: Change, candidate: Candidate, browser: str) -> SubmitResult: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AdministratorsLink(LiveLink):
+    """It is meant to be handed on, so whoever finishes it is taken at their word."""
+
+    context: AccountStore
+    profile: Profile
+
+    def count_attempt(self, tx: Transaction) -> None:
+        tx.links.count_attempt(self.token_hash)
+
+    def use_up(self, tx: Transaction) -> None:
+        tx.links.consume(self.token_hash)
+
+    def accept(self, change: Change, candidate: Candidate, browser: str) -> SubmitResult:
+        revocation.replace_account(self.context, change, self.profile, candidate)
+        return SubmitResult.SAVED
 
 
 @dataclass(frozen=True)
@@ -61,6 +113,8 @@ class Submission:
     fate: SubmitResult
     verdict: Verdict = SKIPPED
     attempts_left: int = 0
+    # Set in a receipt, which a box of several providers must show as the right one's.
+    provider: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,6 +123,7 @@ class _Post:
     browser: str
     typed: str
     unchecked: bool
+    grant: Grant | None
 
     def repeated(self, tx: Transaction) -> Submission:
         """For a link that is not live."""
@@ -77,13 +132,16 @@ class _Post:
 
 
 class FormLinks:
-    def __init__(self, context: AccountStore) -> None:
+    def __init__(
+        self, context: AccountStore, persons_link: Callable[[Transaction, str], LiveLink | None]
+    ) -> None:
         self._context = context
+        self._persons_link = persons_link
         self._turns: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
 
     @property
     def available(self) -> bool:
-        return self._context.settings.public_base_url not in ("", PENDING_BASE_URL)
+        return self._context.has_public_address
 
     def issue(self, change: Change, profile: Profile, parked: Mapping[str, str]) -> dict[str, Any]:
         """Replace the profile's link. `parked` fields take effect only when the form is saved."""
@@ -119,80 +177,115 @@ class FormLinks:
     async def ending(self, browser: str) -> Submission | None:
         """How this browser used its link up, if it did."""
         last = await self._context.read(lambda tx: _receipt(tx, browser))
-        return last if last and last.fate.ends_link else None
+        return last if last and last.fate.ends_link and last.provider == self._context.provider.name else None
+
+    async def admit(self, live: LiveLink) -> bool:
+        """Count a step against the share of this link's profile alone."""
+        return await self._context.write(
+            lambda tx: tx.connect_links.admit_step(
+                live.profile_id, time.time(), MAX_STEPS, STEP_WINDOW_SECONDS
+            )
+        )
 
     async def submit(
-        self, token: str, typed: Mapping[str, Secret], browser: str = "", *, unchecked: bool = False
+        self,
+        token: str,
+        typed: Mapping[str, Secret],
+        browser: str = "",
+        *,
+        unchecked: bool = False,
+        grant: Grant | None = None,
     ) -> Submission:
         """Check the secrets, then save them and use the link up in one transaction.
 
         `browser` is a secret that names one browser on one link: its repeated post gets the same answer.
-        `unchecked` lets secrets that could not be checked replace working ones.
+        `unchecked` lets secrets that could not be checked replace working ones. `grant` fills its own field.
         Raises `invalid_argument` or `missing_fields`, and counts no attempt, for values that no field takes.
         """
-        post = _Post(hash_token(token), browser, self._digest(browser, typed), unchecked)
+        post = _Post(
+            hash_token(token),
+            browser,
+            self._digest(browser, {**typed, **(grant.secrets if grant else {})}),
+            unchecked,
+            grant,
+        )
         # The store alone decides who saves. Taking turns spares the vendor the checks of the losers.
         async with self._turns.setdefault(post.token_hash, trio.Lock()):
             live = await self.find(token)
             if live is None:
                 return await self._context.read(post.repeated)
-            values = _values(live, typed)
-            verdict = await self._context.try_out(live.profile.id, values)
-            actor = Actor(live.link.created_by)
-            submission = await self._context.change(
-                actor, lambda change: self._settle(change, post, values, verdict)
-            )
-        self._context.counters.forms_submitted_total += (
-            actor.audited and submission.fate is SubmitResult.SAVED
-        )
+            verdict = await self._context.try_out(live.profile_id, _values(live, typed, grant))
+
+            def write(change: Change) -> Submission:
+                settled = self._settle(change, post, typed, verdict)
+                if grant and not (settled.fate.accepted and change.rows):
+                    revocation.abandon(self._context, change, live.profile_id, grant, verdict.identity)
+                return settled
+
+            actor = Actor(live.asked_by)
+            submission = await self._context.change(actor, write)
+        self._context.counters.forms_submitted_total += actor.audited and submission.fate.accepted
         return submission
 
     def _digest(self, browser: str, typed: Mapping[str, Secret]) -> str:
         text = json.dumps([browser, {name: each.reveal() for name, each in typed.items()}], sort_keys=True)
         return hmac.digest(self._context.store.keys.form_csrf, text.encode(), "sha256").hex()
 
-    def _settle(self, change: Change, post: _Post, values: fields.Values, verdict: Verdict) -> Submission:
+    def _settle(
+        self, change: Change, post: _Post, typed: Mapping[str, Secret], verdict: Verdict
+    ) -> Submission:
         live = self._live(change.tx, post.token_hash)
         if live is None:
             return post.repeated(change.tx)
         if verdict.worst.vendor_in_trouble:
             return Submission(SubmitResult.VENDOR_IN_TROUBLE, verdict)
-        works = live.profile.state is ProfileState.READY
+        works = live.profile is not None and live.profile.state is ProfileState.READY
         if verdict.outcome is Outcome.UNREACHABLE and works and not post.unchecked:
             return Submission(SubmitResult.KEPT_OLD_SECRETS, verdict)
         if verdict.outcome is Outcome.REJECTED:
             submission = self._reject(change, post, live, verdict)
         else:
             # Read again, because a field that names no address may have changed during the check.
-            change.save(live.profile, replace(values, public=live.public), verdict)
+            candidate = Candidate(_values(live, typed, post.grant), verdict, post.grant)
+            submission = Submission(live.accept(change, candidate, post.browser), verdict)
             change.rows.append(_row(live, "saved", verdict))
-            submission = Submission(SubmitResult.SAVED, verdict)
         if submission.fate.ends_link:
-            change.tx.links.consume(post.token_hash)
+            live.use_up(change.tx)
         if post.browser:
             until = stamps.stamp(time.time() + self._context.settings.form_ttl_seconds)
-            change.tx.links.put_receipt(
-                post.browser, post.typed, msgspec.json.encode(submission).decode(), until
-            )
+            receipt = msgspec.json.encode(replace(submission, provider=self._context.provider.name))
+            change.tx.links.put_receipt(post.browser, post.typed, receipt.decode(), until)
         return submission
 
     def _reject(self, change: Change, post: _Post, live: LiveLink, verdict: Verdict) -> Submission:
-        attempts = live.link.attempts
+        attempts = live.attempts
         if _receipt(change.tx, post.browser, post.typed) is None:
-            attempts = change.tx.links.count_attempt(post.token_hash)
+            live.count_attempt(change.tx)
+            attempts += 1
             change.rows.append(_row(live, "rejected", verdict))
         left = MAX_ATTEMPTS - attempts
         return Submission(SubmitResult.REJECTED if left > 0 else SubmitResult.EXHAUSTED, verdict, left)
 
     def _live(self, tx: Transaction, token_hash: str) -> LiveLink | None:
         provider = self._context.provider
-        link = tx.links.live(token_hash)
-        profile = tx.profiles.get(link.profile_id) if link else None
+        if (link := tx.links.live(token_hash)) is None:
+            return self._persons_link(tx, token_hash)
+        profile = tx.profiles.get(link.profile_id)
         variant = provider.variant(profile.variant) if profile and profile.provider == provider.name else None
-        if link is None or profile is None or variant is None:
+        # An older release, which knows no owners, may have made a link for a personal profile.
+        if profile is None or variant is None or profile.owner is not None:
             return None
-        return LiveLink(
-            link, profile, variant, {**profile.public_fields, **(link.pending_public_fields or {})}
+        return _AdministratorsLink(
+            token_hash=token_hash,
+            expires_at=link.expires_at,
+            attempts=link.attempts,
+            asked_by=link.created_by,
+            purpose=link.purpose,
+            profile_id=profile.id,
+            profile=profile,
+            variant=variant,
+            public={**profile.public_fields, **(link.pending_public_fields or {})},
+            context=self._context,
         )
 
 
@@ -210,21 +303,22 @@ def _receipt(tx: Transaction, browser: str, typed: str | None = None) -> Submiss
     return msgspec.json.decode(row[1], type=Submission) if row and typed in (None, row[0]) else None
 
 
-def _values(live: LiveLink, typed: Mapping[str, Secret]) -> fields.Values:
-    wanted = live.variant.secret_fields
+def _values(live: LiveLink, typed: Mapping[str, Secret], grant: Grant | None) -> fields.Values:
+    granted = grant.secrets if grant else {}
+    wanted = [field for field in live.typed_fields if field.name not in granted]
     fields.require(live.variant, wanted, typed)
-    entered = {field.name: Secret(fields.checked(field, typed[field.name].reveal())) for field in wanted}
-    return fields.Values(live.variant, live.public, entered)
+    entered = {field: fields.checked(field, typed[field.name].reveal()) for field in wanted}
+    public = {field.name: text for field, text in entered.items() if not field.secret}
+    secret = {field.name: Secret(text) for field, text in entered.items() if field.secret}
+    return fields.Values(live.variant, {**live.public, **public}, secret | granted)
 
 
 def _row(live: LiveLink, outcome: AuditOutcome, verdict: Verdict) -> AuditRow:
     # Whoever types is anonymous, so the row names who asked for the link.
     detail = {
-        "purpose": live.link.purpose,
+        "purpose": live.purpose,
         "check": verdict.outcome,
         "http_status": verdict.worst.http_status,
     }
     code = "check_failed" if outcome == "rejected" else None
-    return AuditRow(
-        "form", outcome, live.link.created_by, profile_id=live.profile.id, code=code, detail=detail
-    )
+    return AuditRow("form", outcome, live.asked_by, profile_id=live.profile_id, code=code, detail=detail)

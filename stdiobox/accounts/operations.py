@@ -11,6 +11,8 @@ from stdiobox.accounts.form_links import FormLinks
 from stdiobox.accounts.personal import PersonalAccounts
 from stdiobox.accounts.probing import check_profile
 from stdiobox.accounts.profiles import Listing, Profiles
+from stdiobox.accounts.self_service import SelfService
+from stdiobox.accounts.sign_ins import SignIns
 from stdiobox.accounts.snapshots import Snapshots
 from stdiobox.accounts.sync.apply import Sync
 from stdiobox.accounts.sync.stored import DesiredSets
@@ -43,9 +45,11 @@ class Accounts:
             store, provider, settings, outbound, supervisor, counters or Counters(), observers
         )
         self.oauth = self.context.oauth
-        self.links = FormLinks(self.context)
-        self.profiles = Profiles(self.context, self.links)
         self.personal = PersonalAccounts(self.context)
+        self.self_service = SelfService(self.context, self.personal)
+        self.links = FormLinks(self.context, self.self_service.live_link)
+        self.sign_ins = SignIns(self.context, self.links)
+        self.profiles = Profiles(self.context, self.links)
         self.listing = Listing(self.context)
         self.bindings = Bindings(self.context)
         self.snapshots = Snapshots(self.context)

@@ -1,9 +1,21 @@
-"""Taking a person's own account away, and whatever they have begun to connect."""
+"""A person's own account: saving it, taking it away, and ending whatever they have begun to connect."""
 
 from dataclasses import dataclass
 
+import trio
+
+from stdiobox import logs
+from stdiobox.accounts import names, ownership, revocation
 from stdiobox.accounts.context import AccountStore, Actor, Change
+from stdiobox.accounts.waiting import Candidate
 from stdiobox.refusals import Refusal
+from stdiobox.store.connections import WaitingAccount
+from stdiobox.store.store import Transaction
+
+SWEEP_SECONDS = 30
+SWEEPER = "box:expiry"
+
+log = logs.get("accounts")
 
 
 @dataclass(frozen=True)
@@ -28,22 +40,60 @@ class PersonalAccounts:
         self._context = context
         self._provider = context.provider.name
 
+    def require_free(self, tx: Transaction, sub: str) -> None:
+        """What an administrator has set up for a person stands."""
+        subject, own = names.user_subject(sub), ownership.personal_id(self._provider, sub)
+        if (binding := tx.bindings.get(self._provider, subject)) and binding.profile_id != own:
+            raise Refusal(
+                "binding_exists",
+                f"An administrator has bound you to {binding.profile_id}, so you cannot connect your own.",
+                f"Ask an administrator to remove that binding: creds_unbind {subject}.",
+                subject=subject,
+                profile=binding.profile_id,
+            )
+        if (profile := tx.profiles.get(own)) and profile.owner != sub:
+            message = (
+                f"Your account would be named {own}, and an administrator has made a profile of that name."
+            )
+            raise Refusal("profile_exists", message, "Ask an administrator to delete it.", profile=own)
+
+    def save(self, change: Change, sub: str, candidate: Candidate) -> None:
+        """Create or replace it, and bind its owner."""
+        tx, values = change.tx, candidate.values
+        subject, own = names.user_subject(sub), ownership.personal_id(self._provider, sub)
+        self.require_free(tx, sub)
+        profile = tx.profiles.get(own) or change.add(own, values.variant, values.public, owner=sub)
+        revocation.replace_account(self._context, change, profile, candidate)
+        if tx.bindings.get(self._provider, subject) is None:
+            tx.bindings.put(self._provider, subject, own, sub)
+
     async def remove(self, actor: Actor, profile_id: str, *, keep_unrevoked: bool) -> Removal:
         """Revoke, unbind, delete, and stop the child.
 
         With `keep_unrevoked`, an account whose revocation fails stays as it is, for another try.
         """
+        context, revoked, failed = self._context, False, None
+        if grant := await context.read(lambda tx: context.oauth.load(tx, profile_id)):
+            try:
+                revoked = await context.oauth.revoke(grant)
+            except Refusal as refusal:
+                failed = refusal.copy()
+        if failed and keep_unrevoked:
+            return Removal(deleted=False, failed=failed)
 
         def write(change: Change) -> None:
+            # A refresh may have ended while the vendor was being asked.
+            if (newer := context.oauth.load(change.tx, profile_id)) and newer != grant:
+                revocation.abandon(context, change, profile_id, newer, None)
             for binding in change.tx.bindings.of_profile(profile_id):
                 change.tx.bindings.delete(self._provider, binding.subject)
             if change.tx.profiles.delete(profile_id):
-                change.record("disconnect", profile_id)
+                change.record("disconnect", profile_id, revoked=revoked)
 
-        await self._context.change(actor, write)
-        if self._context.supervisor:
-            self._context.supervisor.forget(profile_id)
-        return Removal(deleted=True)
+        await context.change(actor, write)
+        if context.supervisor:
+            context.supervisor.forget(profile_id)
+        return Removal(True, revoked, failed)
 
     async def end_connections(self, actor: Actor, sub: str) -> Ended:
         """End the person's links and sign-ins with this provider, and destroy what waits for their code."""
@@ -51,7 +101,34 @@ class PersonalAccounts:
         def write(change: Change) -> Ended:
             waiting = [each for each in change.tx.waiting.of(sub) if each.provider == self._provider]
             for each in waiting:
-                change.tx.waiting.delete(each)
+                self.destroy(change, each, "ended", leaving=True)
             return Ended(change.tx.connect_links.delete_of(sub, self._provider), len(waiting))
 
         return await self._context.change(actor, write)
+
+    def destroy(self, change: Change, waiting: WaitingAccount, why: str, *, leaving: bool = False) -> None:
+        change.tx.waiting.delete(waiting)
+        change.note("connect_abandoned", subject=names.user_subject(waiting.owner), reason=why)
+        candidate = Candidate.from_bytes(self._context.provider, waiting.body)
+        if candidate and candidate.grant:
+            revocation.abandon(
+                self._context, change, waiting.profile_id, candidate.grant, waiting.identity, leaving=leaving
+            )
+
+    async def sweep(self) -> None:
+        """Destroy what has waited in vain."""
+
+        def write(change: Change) -> None:
+            for waiting in change.tx.waiting.expired(self._provider):
+                self.destroy(change, waiting, "expired")
+
+        if await self._context.read(lambda tx: tx.waiting.expired(self._provider)):
+            await self._context.change(Actor(SWEEPER), write)
+
+    async def sweep_forever(self) -> None:
+        while True:
+            await trio.sleep(SWEEP_SECONDS)
+            try:
+                await self.sweep()
+            except Refusal as refusal:
+                log.debug("sweep_failed", code=refusal.code)

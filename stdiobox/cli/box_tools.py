@@ -3,13 +3,13 @@
 import argparse
 import json
 
-from stdiobox.front.creds_tools import NAMES
+from stdiobox.front.creds_tools import names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    parser.add_argument("--self-service", action="store_true", help="also the two tools of BOX_SELF_SERVICE")
 
 
 def run(args: argparse.Namespace) -> int:
-    print(json.dumps(NAMES))
+    print(json.dumps(names(args.self_service)))
     return 0

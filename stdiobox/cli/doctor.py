@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 
+from stdiobox.accounts import fixed_fields
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
@@ -71,6 +72,9 @@ def _examine() -> Iterator[Finding]:
             "Check BOX_PROVIDER_DIR; `stdio-box validate-provider DIR` checks a directory.",
         )
         selection = served_providers(settings, check=load_catalog)
+        check, cure = "settings", "Set it in the box's environment; docs/people.md explains these."
+        for provider in selection.providers:
+            fixed_fields.require_sound(provider, settings.of(provider.name))
     except ConfigError as error:
         yield from (Finding(check, Verdict.FAIL, problem, cure) for problem in error.problems)
         return

@@ -3,7 +3,7 @@
 import gc
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,12 +11,12 @@ from functools import partial
 import trio
 
 from stdiobox import __version__, logs
-from stdiobox.calls import Call, Outcome
+from stdiobox.accounts import fixed_fields
 from stdiobox.daemon import spawning
 from stdiobox.daemon.core import Daemon, ServedProvider, invalid_provider, open_daemon
 from stdiobox.front import site
 from stdiobox.front.auth.admission import Admission, open_admission
-from stdiobox.front.creds_tools import NAMES, BoxFacts, CredsTools
+from stdiobox.front.creds_tools import BoxFacts, CredsTools
 from stdiobox.front.form.handler import Form
 from stdiobox.processes.children import Spawner
 from stdiobox.provider.catalog import load_catalog
@@ -50,6 +50,7 @@ async def open_box(
         for name, problems in selection.broken.items():
             daemon.report(name, invalid_provider(problems))
         for provider in selection.providers:
+            fixed_fields.require_sound(provider, settings.of(provider.name))
             await stack.enter_async_context(daemon.host(provider))
         routes = site.mcp_routes(
             settings, admission, {h.provider.name: _offer(daemon, h) for h in daemon.hosts}, selection.broken
@@ -59,7 +60,7 @@ async def open_box(
         installs = [
             partial(_install, daemon, each.name) for each in selection.providers if settings.providers
         ]
-        async with background(*installs):
+        async with background(*installs, *(host.accounts.personal.sweep_forever for host in daemon.hosts)):
             try:
                 yield Box(daemon, paths.handle)
             finally:
@@ -70,11 +71,7 @@ async def open_box(
 
 def _offer(daemon: Daemon, host: ServedProvider) -> site.Offer:
     creds = CredsTools(host.accounts, host.router, partial(_facts, daemon, host))
-
-    def run(call: Call) -> Awaitable[Outcome]:
-        return host.calls.run(call, creds.work if call.tool in NAMES else None)
-
-    return site.Offer(host.catalog, run, host.calls.counters)
+    return site.Offer(host.catalog, partial(creds.beside, host.calls), host.calls.counters)
 
 
 def _pages(hosts: Sequence[ServedProvider]) -> Handler:

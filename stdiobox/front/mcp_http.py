@@ -86,7 +86,7 @@ class _HttpClient:
 
     async def _run(self, request: Request, call: Call, run: mcp.Run) -> Outcome:
         # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
-        if request.era is Era.HANDSHAKE or call.tool in creds_tools.NAMES:
+        if request.era is Era.HANDSHAKE or call.tool in creds_tools.ALL_NAMES:
             return await run(call)
         with self._exchange.cancel_on_hangup():
             return await run(call)

@@ -8,7 +8,7 @@ from typing import Any
 from stdiobox.calls import Call, Outcome, for_callers
 from stdiobox.counters import Counters
 from stdiobox.front.auth.admission import Admission
-from stdiobox.front.creds_tools import DEFINITIONS
+from stdiobox.front.creds_tools import listed
 from stdiobox.front.form import handler
 from stdiobox.front.form.handler import Form
 from stdiobox.front.mcp import Offering, Run
@@ -70,7 +70,9 @@ def mcp_routes(
     for name, offer in offers.items():
         path = f"/mcp/{name}" if settings.providers else "/mcp"
         authenticator = admission.authenticator(settings.of(name), path)
-        routes[path] = McpEndpoint(authenticator, offering(offer), settings.max_message_bytes).handle
+        routes[path] = McpEndpoint(
+            authenticator, offering(offer, settings.of(name)), settings.max_message_bytes
+        ).handle
     return routes
 
 
@@ -111,9 +113,9 @@ def without_store(
     return Site(mcp_routes(settings, admission, offers), handler.without_store, lambda: health | each, never)
 
 
-def offering(offer: Offer) -> Offering:
+def offering(offer: Offer, settings: Settings) -> Offering:
     """Over HTTP the `creds_*` tools stand beside the provider's. Jobs never get them."""
-    tools = [*(tool.definition for tool in offer.catalog.tools.values()), *DEFINITIONS]
+    tools = [*(tool.definition for tool in offer.catalog.tools.values()), *listed(settings.self_service)]
     return Offering(tools, offer.run, offer.counters, offer.catalog.extras)
 
 

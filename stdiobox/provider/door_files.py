@@ -10,6 +10,7 @@ from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.descriptor import Provider, StdioServer
 from stdiobox.provider.naming import RESERVED_PREFIX
 from stdiobox.provider.problems import Node
+from stdiobox.settings import FIELD_PREFIX
 
 POLICY_FILE = "policy.example.yaml"
 MANIFEST_FILE = "keystone-service.yaml"
@@ -31,14 +32,20 @@ class Offer:
     box_tools: tuple[str, ...]
     changing: tuple[str, ...]
     also_critical: tuple[str, ...] = ()
+    # With self-service: the tools by which any person connects their own account.
+    personal: tuple[str, ...] = ()
 
     @property
     def tools(self) -> list[str]:
-        return [*self.catalog.tools, *self.box_tools]
+        return [*self.catalog.tools, *self.box_tools, *self.personal]
 
     @property
     def critical(self) -> list[str]:
-        return list(dict.fromkeys([*self.changing, *self.marked("destructiveHint"), *self.also_critical]))
+        return list(
+            dict.fromkeys(
+                [*self.changing, *self.personal, *self.marked("destructiveHint"), *self.also_critical]
+            )
+        )
 
     def marked(self, hint: str) -> list[str]:
         tools = self.catalog.tools.items()
@@ -64,11 +71,11 @@ roles:
   {ns}_reader:
     description: {_quoted(f"{title}: the tools that the server marks as read-only")}
     allow:
-{listed([*offer.marked("readOnlyHint"), *_FOR_EVERYONE], 6)}
+{listed([*offer.marked("readOnlyHint"), *_FOR_EVERYONE, *offer.personal], 6)}
   {ns}_writer:
     description: {_quoted(f"{title}: every tool of the server")}
     allow:
-{listed([*offer.catalog.tools, *_FOR_EVERYONE], 6)}
+{listed([*offer.catalog.tools, *_FOR_EVERYONE, *offer.personal], 6)}
   {ns}_box_admin:
     description: {_quoted(f"{title}: manages everyone's accounts in the box")}
     allow:
@@ -76,7 +83,7 @@ roles:
 critical_tools:
 {listed(offer.critical, 2)}
 requires_human_identity:
-{listed(offer.changing, 2)}
+{listed([*offer.changing, *offer.personal], 2)}
 """
 
 
@@ -86,6 +93,11 @@ def manifest(offer: Offer) -> str:
     variables = {"BOX_PROVIDER": provider.name}
     if isinstance(provider.server, StdioServer):
         variables["BOX_COMMAND"] = provider.server.command
+    env = [f"{{name: {name}, default: {_quoted(value)}}}" for name, value in variables.items()]
+    secrets = ["{name: BOX_STORE_KEY, generate: {bytes: 32}}"]
+    if offer.personal:
+        more_env, more_secrets = _self_service_settings(provider)
+        env, secrets = env + more_env, secrets + more_secrets
     return f"""\
 schema_version: 1
 kind: service
@@ -101,9 +113,9 @@ containers:
     image: {UNRELEASED_IMAGE}
     port: 8081
     env:
-{_items((f"{{name: {name}, default: {_quoted(value)}}}" for name, value in variables.items()), 6)}
+{_items(env, 6)}
     secrets:
-      - {{name: BOX_STORE_KEY, generate: {{bytes: 32}}}}
+{_items(secrets, 6)}
     volumes:
       - {{name: store, path: /data}}
       - {{name: cache, path: /cache}}
@@ -125,6 +137,24 @@ mcp:
   critical:
 {_items(map(_word, offer.critical), 4)}
 """
+
+
+def _self_service_settings(provider: Provider) -> tuple[list[str], list[str]]:
+    """The manifest's variables and secrets, for the variant that signs in or else the first one."""
+    entry = next(iter(provider.oauth), None)
+    variant = (provider.variant(entry.variant) if entry else None) or provider.variants[0]
+    steering = provider.steering_fields(variant)
+    env = [f"{{name: BOX_SELF_SERVICE, default: {_quoted(variant.name)}}}"]
+    env += [
+        f"{{name: {FIELD_PREFIX}{each.name}, required: {json.dumps(each.name in steering)}}}"
+        for each in provider.fields
+        if not each.secret
+    ]
+    # A remote server may register the box by itself. keystonectl knows no secret that is optional.
+    if entry is None or entry.resource:
+        return env, []
+    app = "required: true}  # Remove for pasted tokens."
+    return [*env, f"{{name: BOX_OAUTH_CLIENT_ID, {app}"], [f"{{name: BOX_OAUTH_CLIENT_SECRET, {app}"]
 
 
 def _items(texts: Iterable[str], indent: int) -> str:

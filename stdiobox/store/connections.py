@@ -9,14 +9,14 @@ from stdiobox import stamps
 from stdiobox.store.keys import Keys, Sealed
 from stdiobox.store.sql import Row, Sql, marks
 
-_LINK = "token_hash, seed, provider, owner, variant, expires_at, attempts, finished_by"
-_WAITING = "provider, owner, code_hash, identity, expires_at, attempts, nonce, ciphertext, key_id"
+_LINK = "token_hash, seed, provider, owner, variant, expires_at, attempts"
+_WAITING = "provider, owner, profile_id, code_hash, identity, expires_at, attempts, nonce, ciphertext, key_id"
 _SIGN_IN = "state_hash, provider, link_hash, browser, expires_at, used, nonce, ciphertext, key_id"
 
 
 @dataclass(frozen=True, slots=True)
 class ConnectLink:
-    """The token follows from `seed` and the store's key. `finished_by` is the browser that used it up."""
+    """The token follows from `seed` and the store's key."""
 
     token_hash: str
     seed: str
@@ -25,7 +25,6 @@ class ConnectLink:
     variant: str
     expires_at: str
     attempts: int = 0
-    finished_by: str | None = None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -34,6 +33,7 @@ class WaitingAccount:
 
     provider: str
     owner: str
+    profile_id: str
     code_hash: str
     identity: str | None
     expires_at: str
@@ -59,35 +59,26 @@ class ConnectLinks:
         self._sql = sql
 
     def add(self, link: ConnectLink) -> None:
+        self._sql.run("DELETE FROM connect_links WHERE expires_at <= ?", stamps.now())
         self._sql.run(f"INSERT INTO connect_links ({_LINK}) VALUES ({marks(astuple(link))})", *astuple(link))
 
     def get(self, provider: str, token_hash: str) -> ConnectLink | None:
-        """Also one that is finished. None when unknown or expired."""
+        """None when unknown, expired or used up."""
         return next(iter(self._where("provider = ? AND token_hash = ?", provider, token_hash)), None)
 
     def open_for(self, provider: str, owner: str) -> list[ConnectLink]:
         """The newest first."""
-        return self._where("provider = ? AND owner = ? AND finished_by IS NULL", provider, owner)
-
-    def finish(self, link: ConnectLink, browser: str, until: str) -> None:
-        """Use it up, with its owner's other links. It is kept `until` then, for that browser's reload."""
-        others = "provider = ? AND owner = ? AND token_hash <> ?"
-        self._delete(others, link.provider, link.owner, link.token_hash)
-        statement = "UPDATE connect_links SET finished_by = ?, expires_at = ? WHERE token_hash = ?"
-        self._sql.run(statement, browser, until, link.token_hash)
+        return self._where("provider = ? AND owner = ?", provider, owner)
 
     def count_attempt(self, token_hash: str) -> None:
         self._sql.run("UPDATE connect_links SET attempts = attempts + 1 WHERE token_hash = ?", token_hash)
 
-    def delete(self, token_hash: str) -> None:
-        self._delete("token_hash = ?", token_hash)
-
     def delete_of(self, owner: str, provider: str | None = None) -> int:
-        """With the sign-ins that began on them."""
-        return self._delete("provider = COALESCE(?, provider) AND LOWER(owner) = LOWER(?)", provider, owner)
-
-    def delete_expired(self) -> None:
-        self._delete("expires_at <= ?", stamps.now())
+        """In any letter case. A sign-in that began on one of them leads to nothing then."""
+        statement = (
+            "DELETE FROM connect_links WHERE provider = COALESCE(?, provider) AND LOWER(owner) = LOWER(?)"
+        )
+        return self._sql.run(statement, provider, owner)
 
     def admit_step(self, owner: str, now: float, limit: int, window_seconds: float) -> bool:
         """Count a post or a sign-in at epoch `now`, unless this owner had `limit` within the window."""
@@ -101,11 +92,6 @@ class ConnectLinks:
         statement = f"SELECT {_LINK} FROM connect_links WHERE expires_at > ? AND {condition}"
         rows = self._sql.rows(f"{statement} ORDER BY expires_at DESC", stamps.now(), *parameters)
         return [ConnectLink(*row) for row in rows]
-
-    def _delete(self, condition: str, *parameters: object) -> int:
-        chosen = f"SELECT token_hash FROM connect_links WHERE {condition}"
-        self._sql.run(f"DELETE FROM sign_ins WHERE link_hash IN ({chosen})", *parameters)
-        return self._sql.run(f"DELETE FROM connect_links WHERE {condition}", *parameters)
 
 
 class WaitingAccounts:
@@ -134,6 +120,13 @@ class WaitingAccounts:
     def expired(self, provider: str) -> list[WaitingAccount]:
         return self._where("provider = ? AND expires_at <= ?", provider, stamps.now())
 
+    def identities(self, provider: str, profile_id: str) -> list[str | None]:
+        """Of what may still become that profile."""
+        statement = (
+            "SELECT identity FROM waiting_accounts WHERE provider = ? AND profile_id = ? AND expires_at > ?"
+        )
+        return [identity for (identity,) in self._sql.rows(statement, provider, profile_id, stamps.now())]
+
     def has_identity(self, provider: str, identity: str) -> bool:
         statement = "SELECT 1 FROM waiting_accounts WHERE provider = ? AND identity = ? AND expires_at > ?"
         return self._sql.row(statement, provider, identity, stamps.now()) is not None
@@ -151,9 +144,9 @@ class WaitingAccounts:
         return [self._opened(row) for row in rows]
 
     def _opened(self, row: Row) -> WaitingAccount:
-        provider, owner, code_hash, identity, expires_at, attempts, *sealed = row
+        provider, owner, profile_id, code_hash, identity, expires_at, attempts, *sealed = row
         body = self._keys.open(Sealed(*sealed), _waiting_place(provider, owner))
-        return WaitingAccount(provider, owner, code_hash, identity, expires_at, attempts, body)
+        return WaitingAccount(provider, owner, profile_id, code_hash, identity, expires_at, attempts, body)
 
 
 class SignIns:
@@ -163,6 +156,7 @@ class SignIns:
 
     def add(self, sign_in: SignIn, most_a_link: int) -> None:
         """The link's oldest go, to make room."""
+        self._sql.run("DELETE FROM sign_ins WHERE expires_at <= ?", stamps.now())
         statement = "SELECT state_hash FROM sign_ins WHERE link_hash = ? ORDER BY expires_at DESC"
         for (state_hash,) in self._sql.rows(statement, sign_in.link_hash)[most_a_link - 1 :]:
             self._sql.run("DELETE FROM sign_ins WHERE state_hash = ?", state_hash)
@@ -177,11 +171,9 @@ class SignIns:
     def unused(self, link_hash: str, browser: str) -> SignIn | None:
         return self._newest("link_hash = ? AND browser = ? AND used = 0", link_hash, browser)
 
-    def use(self, state_hash: str) -> None:
-        self._sql.run("UPDATE sign_ins SET used = 1 WHERE state_hash = ?", state_hash)
-
-    def delete_expired(self) -> None:
-        self._sql.run("DELETE FROM sign_ins WHERE expires_at <= ?", stamps.now())
+    def use(self, state_hash: str) -> bool:
+        """True for exactly one caller."""
+        return self._sql.run("UPDATE sign_ins SET used = 1 WHERE state_hash = ? AND used = 0", state_hash) > 0
 
     def _newest(self, condition: str, *parameters: object) -> SignIn | None:
         statement = f"SELECT {_SIGN_IN} FROM sign_ins WHERE expires_at > ? AND {condition}"

@@ -40,10 +40,10 @@ class Profiles:
         statement = f"{_SELECT} WHERE LOWER(o.owner) = LOWER(?) ORDER BY p.id"
         return [_profile(row) for row in self._sql.rows(statement, self._keys.id, sub)]
 
-    def has_identity(self, provider: str, identity: str) -> bool:
-        """Whether the last check of any profile named this account at the vendor."""
-        statement = "SELECT 1 FROM profiles WHERE provider = ? AND last_check_identity = ? LIMIT 1"
-        return self._sql.row(statement, provider, identity) is not None
+    def with_identity(self, provider: str, identity: str) -> set[str]:
+        """The ids of those whose last check named this account at the vendor."""
+        statement = "SELECT id FROM profiles WHERE provider = ? AND last_check_identity = ?"
+        return {profile_id for (profile_id,) in self._sql.rows(statement, provider, identity)}
 
     def states(self, profile_ids: Iterable[str] | None = None) -> dict[str, ProfileState]:
         statement = f"SELECT p.id, {_STATE} FROM {WITH_SECRETS}"

@@ -73,15 +73,15 @@ ADDITIONS = {
     "profile_owners": "CREATE TABLE profile_owners (profile_id {text} PRIMARY KEY, owner {text} NOT NULL)",
     "connect_links": """CREATE TABLE connect_links (
         token_hash {text} PRIMARY KEY, seed {text} NOT NULL, provider {text} NOT NULL, owner {text} NOT NULL,
-        variant {text} NOT NULL, expires_at {text} NOT NULL, attempts BIGINT NOT NULL, finished_by {text})""",
+        variant {text} NOT NULL, expires_at {text} NOT NULL, attempts BIGINT NOT NULL)""",
     "connect_steps": "CREATE TABLE connect_steps (owner {text} NOT NULL, at_ms BIGINT NOT NULL)",
     "sign_ins": """CREATE TABLE sign_ins (
         state_hash {text} PRIMARY KEY, provider {text} NOT NULL, link_hash {text} NOT NULL,
         browser {text} NOT NULL, expires_at {text} NOT NULL, used BIGINT NOT NULL,
         nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL)""",
     "waiting_accounts": """CREATE TABLE waiting_accounts (
-        provider {text} NOT NULL, owner {text} NOT NULL, code_hash {text} NOT NULL, identity {text},
-        expires_at {text} NOT NULL, attempts BIGINT NOT NULL,
+        provider {text} NOT NULL, owner {text} NOT NULL, profile_id {text} NOT NULL,
+        code_hash {text} NOT NULL, identity {text}, expires_at {text} NOT NULL, attempts BIGINT NOT NULL,
         nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL,
         PRIMARY KEY (provider, owner))""",
     "box_connect_links_by_owner": "CREATE INDEX box_connect_links_by_owner ON connect_links (owner)",

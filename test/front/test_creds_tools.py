@@ -1,5 +1,6 @@
 import json
 import time
+from argparse import Namespace
 
 import jsonschema
 import pytest
@@ -12,7 +13,7 @@ from support.desk import ADMIN
 
 
 def test_fourteen_tools_are_printed_and_none_that_changes_accounts_claims_to_read(capsys):
-    box_tools.run(None)
+    box_tools.run(Namespace(self_service=False))
     (line,) = capsys.readouterr().out.splitlines()
     assert (len(set(json.loads(line))), len(set(CHANGING) & set(json.loads(line)))) == (14, 7)
     for tool in DEFINITIONS:

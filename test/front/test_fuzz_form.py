@@ -38,7 +38,7 @@ markup = st.lists(
 
 def entry(variant=VARIANT, url="https://vendor.example", egress=None, text="text"):
     provider = Provider("fake", text, Path(), None, variant.fields, (variant,), egress=egress)
-    return Entry(provider, variant, text, {"URL": url, "NAME": text}, 900, text)
+    return Entry(provider, variant, text, {"URL": url, "NAME": text}, 900, text, variant.secret_fields)
 
 
 def skeleton(page):

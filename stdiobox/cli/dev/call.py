@@ -21,7 +21,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def request_for(catalog: Catalog, tool: str, arguments: str | None) -> bytes:
     """Refuses what is plainly mistyped, before anything is installed."""
-    if tool not in catalog.tools and tool not in creds_tools.NAMES:
+    if tool not in catalog.tools and tool not in creds_tools.ALL_NAMES:
         nearest = suggestion(tool, [*catalog.tools, *creds_tools.NAMES])
         raise invalid(
             f"There is no tool {tool}{nearest or '.'}", f"The tools are {', '.join(catalog.tools)}."

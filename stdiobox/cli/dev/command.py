@@ -195,6 +195,7 @@ def _settings(state: DevState, port: int) -> Settings:
         allowed_hosts=(),
         bearer_token=state.client_token(),
         identity_audience=AUDIENCE,
+        browser_is_caller=True,
     )
 
 

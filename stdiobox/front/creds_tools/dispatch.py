@@ -11,16 +11,16 @@ from stdiobox.accounts.context import Actor
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.router import Router, explain, refusal_for, tool_patterns
 from stdiobox.accounts.routing import Caller
-from stdiobox.calls import Call, CallRecord
-from stdiobox.front.creds_tools.definitions import DEFINITIONS
+from stdiobox.calls import Call, CallPath, CallRecord, Outcome
+from stdiobox.front.creds_tools.definitions import listed, names
 from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.provider.snapshot import origin
-from stdiobox.refusals import invalid
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.wire import results
 
 Json = dict[str, Any]
 
-_BY_NAME = {definition["name"]: definition for definition in DEFINITIONS}
+_BY_NAME = {definition["name"]: definition for definition in listed(self_service=True)}
 _TYPES = {
     "string": (str, "a string"),
     "integer": (int, "a whole number"),
@@ -52,6 +52,15 @@ class CredsTools:
         self._accounts = accounts
         self._router = router
         self._describe = describe
+        self._self_service = accounts.context.settings.self_service
+        self._names = frozenset(names(self._self_service))
+
+    async def beside(self, calls: CallPath, call: Call) -> Outcome:
+        """Any call of a caller who has these tools. A person who lacks an account is told how to connect."""
+        outcome = await calls.run(call, self.work if call.tool in self._names else None)
+        if isinstance(outcome, Refusal):
+            return await self._accounts.self_service.with_link(call.identity.caller, outcome)
+        return outcome
 
     async def work(self, call: Call, record: CallRecord) -> bytes:
         """One of these tools, on the call path."""
@@ -67,7 +76,7 @@ class CredsTools:
         return results.success(answer.result)
 
     async def run(self, name: str, arguments: Mapping[str, Any], caller: Caller, jti: str | None) -> Answer:
-        """`name` is one of DEFINITIONS. Raises Refusal."""
+        """`name` is one that the box lists. Raises Refusal."""
         given = read_arguments(self._accounts.provider, _BY_NAME[name], arguments)
         actor = Actor(caller.sub, jti, name)
         result = await self._operations(actor, caller)[name](**given)
@@ -90,13 +99,17 @@ class CredsTools:
                 actor, subject, profile, replace, position
             ),
             "creds_unbind": lambda subject: accounts.bindings.unbind(actor, subject),
-            "creds_whoami": lambda: explain(self._router, caller),
+            "creds_whoami": lambda: self._whoami(caller),
             "creds_check": lambda profile: accounts.check(actor, profile),
             "creds_snapshot_tools": lambda: self._snapshot(actor, caller),
             "creds_desired_get": accounts.desired.get,
             "creds_desired_set": lambda text, from_version: accounts.desired.set(actor, text, from_version),
             # A model that fills in every argument sends an empty code to ask for the plan.
             "creds_sync": lambda prune, confirm: accounts.desired.sync(actor, prune, confirm or None),
+            "creds_connect": lambda variant, code: accounts.self_service.connect(
+                actor, caller, variant, code
+            ),
+            "creds_disconnect": lambda: accounts.self_service.disconnect(actor, caller),
         }
 
     async def _providers(self) -> Json:
@@ -111,6 +124,12 @@ class CredsTools:
             "unswapped_secrets": list(facts.unswapped),
         }
         return {"providers": [described]}
+
+    async def _whoami(self, caller: Caller) -> Json:
+        answer = await explain(self._router, caller)
+        if self._self_service and caller.sub_type == "human" and answer["profile"] is None:
+            answer["hint"] += " Or connect an account of your own: creds_connect gives the link."
+        return answer
 
     async def _snapshot(self, actor: Actor, caller: Caller) -> Json:
         found = await self._router.resolve(caller)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
 from html import escape
@@ -26,7 +26,7 @@ class Tone(Enum):
 
 @dataclass(frozen=True)
 class Entry:
-    """What the page that asks for secrets shows."""
+    """What a link's page shows. `fields` are typed on it; `typed` is what a failed post may show."""
 
     provider: Provider
     variant: Variant
@@ -34,6 +34,15 @@ class Entry:
     public: Mapping[str, str]
     seconds_left: float
     csrf: str
+    fields: tuple[Field, ...]
+    # The person whose own account this is to be.
+    owner: str | None = None
+    typed: Mapping[str, str] = field(default_factory=dict)
+    has_form: bool = True
+    leads_to_sign_in: bool = False
+    # The vendor's address for a sign-in, or else what to do about its absence.
+    sign_in: str = ""
+    sign_in_trouble: str = ""
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,10 @@ class Problem:
     offers_unchecked: bool = False
 
 
-def notice(tone: Tone, heading: str, message: str, advice: str = "") -> bytes:
-    """A page with nothing to fill in."""
+def notice(
+    tone: Tone, heading: str, message: str, advice: str = "", onward: tuple[str, str] | None = None
+) -> bytes:
+    """A page with nothing to fill in. `onward` is a link's words and its address."""
     body = _html(
         '<div class="mark {tone}" aria-hidden="true">{sign}</div>\n<h1>{heading}</h1>\n<p>{message}</p>\n',
         tone=tone.name.lower(),
@@ -55,26 +66,62 @@ def notice(tone: Tone, heading: str, message: str, advice: str = "") -> bytes:
         heading=heading,
         message=message,
     )
-    return _page(
-        heading, _join([body, _html('<p class="quiet">{text}</p>', text=advice) if advice else _NONE])
+    more = _html('<p class="quiet">{text}</p>', text=advice) if advice else _NONE
+    link = _html(_ONWARD, text=onward[0], url=onward[1]) if onward else _NONE
+    return _page(heading, _join([body, more, link]))
+
+
+def confirmation(title: str, code: str, owner: str, identity: str | None, seconds_left: float) -> bytes:
+    account = f"the {title} account {identity}" if identity else f"this {title} account"
+    unchecked = "" if identity else f" {title} has not said whose account it is."
+    lifetime = _minutes(seconds_left)
+    body = _html(
+        _CONFIRMATION, code=code, owner=owner, account=account, unchecked=unchecked, lifetime=lifetime
     )
+    return _page("One step is left", body)
 
 
 def form(entry: Entry, problem: Problem | None = None) -> bytes:
     heading = f"Connect {entry.provider.title}"
-    minutes = max(1, math.ceil(entry.seconds_left / 60))
     body = _html(
-        _FORM,
+        _LINK,
         heading=heading,
+        purpose=_html(_FOR_OWNER, title=entry.provider.title, owner=entry.owner) if entry.owner else _STORED,
         problem=_html(_PROBLEM, message=problem.message, advice=problem.advice) if problem else _NONE,
         facts=_facts(entry),
-        csrf=entry.csrf,
-        fields=_join(_input(entry, each, problem) for each in entry.variant.secret_fields),
-        unchecked=_html(_UNCHECKED, name=UNCHECKED) if problem and problem.offers_unchecked else _NONE,
-        lifetime=f"{minutes} minutes" if minutes > 1 else "a minute",
+        sign_in=_sign_in(entry),
+        form=_form(entry, problem) if entry.has_form else _NONE,
+        lifetime=_minutes(entry.seconds_left),
     )
     # A screen reader says the title first, and announces no alert that was there when the page loaded.
     return _page(f"Not accepted: {heading}" if problem else heading, body)
+
+
+def _minutes(seconds: float) -> str:
+    minutes = math.ceil(seconds / 60)
+    return f"{minutes} minutes" if minutes > 1 else "a minute"
+
+
+def _sign_in(entry: Entry) -> "_Markup":
+    title = entry.provider.title
+    if entry.sign_in_trouble:
+        return _html(
+            _PROBLEM, message=f"You cannot sign in at {title} just now.", advice=entry.sign_in_trouble
+        )
+    if not entry.sign_in:
+        return _NONE
+    link = _html(_SIGN_IN, url=entry.sign_in, title=title, host=_host(entry.sign_in)[1])
+    return _join([link, _OR if entry.has_form else _NONE])
+
+
+def _form(entry: Entry, problem: Problem | None) -> "_Markup":
+    return _html(
+        _FORM,
+        csrf=entry.csrf,
+        fields=_join((_input if each.secret else _text_input)(entry, each, problem) for each in entry.fields),
+        unchecked=_html(_UNCHECKED, name=UNCHECKED) if problem and problem.offers_unchecked else _NONE,
+        action="Next" if entry.leads_to_sign_in else "Check and save",
+    )
 
 
 def destinations(entry: Entry, secret: Field) -> list[str]:
@@ -106,8 +153,11 @@ def _host(address: str) -> tuple[str, str]:
 
 
 def _facts(entry: Entry) -> "_Markup":
-    rows = [("Account", entry.profile, entry.variant.title)]
-    rows += [(each.title, entry.public.get(each.name, ""), "") for each in entry.variant.public_fields]
+    first = ("For", entry.owner) if entry.owner else ("Account", entry.profile)
+    shown = [each for each in entry.variant.public_fields if each.name in entry.public or not entry.owner]
+    # A variant's title speaks of the token that a sign-in spares people.
+    rows = [(*first, entry.variant.title if entry.has_form and not entry.leads_to_sign_in else "")]
+    rows += [(each.title, entry.public.get(each.name, ""), "") for each in shown]
     return _join(_html(_FACT, name=name, value=value, note=note) for name, value, note in rows)
 
 
@@ -125,6 +175,17 @@ def _input(entry: Entry, secret: Field, problem: Problem | None) -> "_Markup":
         hint=secret.hint,
         where=where,
         invalid=invalid,
+    )
+
+
+def _text_input(entry: Entry, public: Field, problem: Problem | None) -> "_Markup":
+    return _html(
+        _TEXT_INPUT,
+        name=public.name,
+        label=public.title,
+        hint=public.hint,
+        value=entry.typed.get(public.name, ""),
+        invalid=_Markup(' aria-invalid="true"' if problem and problem.field == public.name else ""),
     )
 
 
@@ -182,16 +243,48 @@ _PAGE = """<!doctype html>
 </html>
 """
 
-_FORM = """<h1>{heading}</h1>
-<p>What you enter here is checked, then stored encrypted. It is never shown again, not even in chat.</p>
+_LINK = """<h1>{heading}</h1>
+<p>{purpose}</p>
 {problem}<dl>
 {facts}</dl>
-<form method="post" autocomplete="off" accept-charset="utf-8">
-<input type="hidden" name="csrf" value="{csrf}">
-{fields}{unchecked}<button type="submit">Check and save</button>
-</form>
-<p class="quiet">This link works once and expires in {lifetime}.
+{sign_in}{form}<p class="quiet last">This link works once and expires in {lifetime}.
 If you did not expect it, or do not know an address above, close this page.</p>"""
+
+_STORED = "What you enter here is checked, then stored encrypted. It is never shown again, not even in chat."
+
+_FOR_OWNER = """This lets the agents of <strong>{owner}</strong> work in {title} under your name.
+They never see your password or token. <strong>If you are not {owner}, close this page.</strong>"""
+
+_FORM = """<form method="post" autocomplete="off" accept-charset="utf-8">
+<input type="hidden" name="csrf" value="{csrf}">
+{fields}{unchecked}<button type="submit">{action}</button>
+</form>
+"""
+
+# A link, because form-action would block a post that redirects to the vendor.
+_SIGN_IN = """<a id="continue" href="{url}" class="button" rel="noreferrer">Sign in at {title}</a>
+<p class="quiet">You will go to <strong>{host}</strong>, and come back here.</p>
+"""
+
+_OR = _Markup('<p class="or">or enter a token</p>\n')
+
+_ONWARD = """
+<a href="{url}" class="button">{text}</a>"""
+
+_CONFIRMATION = """<h1>One step is left</h1>
+<p>Give this code to your own agent, in the chat where you got the link, and to nobody else.</p>
+<code id="confirmation">{code}</code>
+<p>With it, <strong>{owner}</strong> can act as <strong>{account}</strong>.{unchecked}</p>
+<p class="quiet last">If you are not {owner}, or a person asks you for the code, close this page and tell an
+administrator. Without the code nothing is connected, and it expires in {lifetime}.</p>"""
+
+_TEXT_INPUT = """<div class="field">
+<label for="{name}">{label}</label>
+<p class="quiet" id="{name}-hint">{hint}</p>
+<input type="text" id="{name}" name="{name}" value="{value}" required spellcheck="false"
+ autocapitalize="off" aria-describedby="{name}-hint"{invalid}>
+</div>
+"""
 
 _PROBLEM = """<div class="problem" role="alert"><p>{message}</p><p>{advice}</p></div>
 """

@@ -66,7 +66,8 @@ async def open_operations(
     listener: socket.socket, settings: Settings, paths: Sequence[CallPath], health: Health
 ) -> AsyncIterator[None]:
     each = {
-        calls.provider.name: Metrics(calls, creds_tools.NAMES, settings.replay_max_entries) for calls in paths
+        calls.provider.name: Metrics(calls, creds_tools.ALL_NAMES, settings.replay_max_entries)
+        for calls in paths
     }
     metrics = ByProvider(each, health) if settings.providers else each[paths[0].provider.name]
     events = Events(paths[0].sub_hash)

@@ -1,0 +1,164 @@
+"""What a browser is told, for each way in which a visit to a link can end. No I/O but the sending."""
+
+import time
+from dataclasses import dataclass
+
+from stdiobox import stamps
+from stdiobox.accounts.checks import Outcome, Verdict
+from stdiobox.accounts.form_links import STEP_WINDOW_SECONDS, Submission, SubmitResult
+from stdiobox.front.form import page
+from stdiobox.front.form.page import Entry, Problem, Tone
+from stdiobox.refusals import Refusal
+from stdiobox.store.connections import WaitingAccount
+from stdiobox.wire.http import Exchange
+
+HEADERS = (
+    ("Content-Type", "text/html; charset=utf-8"),
+    (
+        "Content-Security-Policy",
+        "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; "
+        "frame-ancestors 'none'; base-uri 'none'",
+    ),
+    ("X-Frame-Options", "DENY"),
+    # With no-referrer a browser would post "Origin: null".
+    ("Referrer-Policy", "same-origin"),
+    ("Cache-Control", "no-store"),
+    ("X-Content-Type-Options", "nosniff"),
+)
+ASK_AGAIN = "Ask the administrator for a new one."
+NO_ATTEMPT_LOST = "Nothing was saved, and no attempt was used."
+
+
+@dataclass(frozen=True)
+class Page:
+    status: int
+    page: bytes
+    headers: tuple[tuple[str, str], ...] = ()
+
+    async def send(self, exchange: Exchange) -> None:
+        await exchange.reply(self.status, self.page, HEADERS + self.headers)
+
+
+def after(submission: Submission, entry: Entry) -> Page:
+    title, verdict = entry.provider.title, submission.verdict
+    match submission.fate:
+        case SubmitResult.REJECTED:
+            return Page(422, page.form(entry, rejection(entry, verdict, submission.attempts_left)))
+        case SubmitResult.VENDOR_IN_TROUBLE:
+            return Page(503, page.form(entry, vendor_trouble(entry, verdict)))
+        case SubmitResult.KEPT_OLD_SECRETS:
+            message = (
+                f"{title} could not be reached to check these values, so the account keeps its old ones."
+            )
+            advice = f"{NO_ATTEMPT_LOST} Try again later, or enter them again and tick the box below."
+            return Page(503, page.form(entry, Problem(message, advice, "", offers_unchecked=True)))
+    return ended(title, submission)
+
+
+def ended(title: str, submission: Submission) -> Page:
+    if submission.fate is SubmitResult.SAVED:
+        return Page(200, _saved(title, submission.verdict))
+    if submission.fate is SubmitResult.EXHAUSTED:
+        advice = f"That was the last attempt, so this link is used up. {ASK_AGAIN}"
+        return trouble(410, "Not saved", submission.verdict.rejection(title), advice)
+    return not_valid()
+
+
+def rejection(entry: Entry, verdict: Verdict, attempts_left: int) -> Problem:
+    """Which secret failed, and what its owner can try."""
+    finding = verdict.worst
+    failed = [f"What failed is: {each.title}." for each in entry.variant.fields if each.name == finding.field]
+    if finding.http_status == 403:
+        cure = "It may lack a permission or a scope; make a new one that has it."
+    elif finding.http_status in (None, 200, 400, 401):
+        cure = (
+            "Check that you copied all of it, that it has not expired, and that it is for the account shown."
+        )
+    else:
+        cure = "The address shown may be wrong; if so, tell the administrator."
+    left = f"{attempts_left} attempts are left." if attempts_left > 1 else "One attempt is left."
+    advice = " ".join([*failed, cure, "Nothing was saved.", left])
+    return Problem(verdict.rejection(entry.provider.title), advice, finding.field)
+
+
+def vendor_trouble(entry: Entry, verdict: Verdict) -> Problem:
+    return Problem(
+        verdict.trouble(entry.provider.title), f"{NO_ATTEMPT_LOST} Try again in a few minutes.", ""
+    )
+
+
+def _saved(title: str, verdict: Verdict) -> bytes:
+    if verdict.outcome is Outcome.UNREACHABLE:
+        message = f"Saved, but {title} could not be reached to check them."
+        advice = "Tell the administrator, who can run the check again. You can close this page."
+        return page.notice(Tone.UNSURE, "Saved without a check", message, advice)
+    who = f" {title} says this account is {verdict.identity}." if verdict.identity else ""
+    return page.notice(Tone.GOOD, "Account connected", f"Saved.{who} You can close this page.")
+
+
+def not_valid() -> Page:
+    advice = "It may have expired, been used or replaced, or been cut off when it was copied."
+    advice += " If your agent gave it to you, ask your agent for another."
+    return trouble(404, "Link not valid", f"This link is not valid. {ASK_AGAIN}", advice)
+
+
+def out_of_order(status: int) -> Page:
+    advice = "Try the same link in a few minutes. If that fails too, tell the administrator."
+    return trouble(status, "Not available", "The form is out of order just now.", advice)
+
+
+def trouble(
+    status: int, heading: str, message: str, advice: str = "", header: tuple[str, str] | None = None
+) -> Page:
+    return Page(status, page.notice(Tone.BAD, heading, message, advice), (header,) if header else ())
+
+
+def too_fast() -> Page:
+    message = "Too many forms were sent in the last minute. Wait a minute and open the link again."
+    return trouble(429, "Not saved", message, header=("Retry-After", str(STEP_WINDOW_SECONDS)))
+
+
+def code(title: str, found: tuple[str, WaitingAccount] | None) -> Page:
+    if found is None:
+        message = "The code of this link has been used, or is no longer valid."
+        advice = "If your agent has not told you that you are connected, ask it for a new link."
+        return Page(200, page.notice(Tone.UNSURE, "Nothing is waiting", message, advice))
+    text, waiting = found
+    seconds_left = stamps.epoch(waiting.expires_at) - time.time()
+    return Page(200, page.confirmation(title, text, waiting.owner, waiting.identity, seconds_left))
+
+
+def unknown_state() -> Page:
+    message = "This sign-in is not one that the box knows, or it has expired. No account was connected."
+    return trouble(400, "Not connected", message, "Open your link again, or ask for a new one.")
+
+
+def other_browser() -> Page:
+    message = "This sign-in began in another browser, so it was cancelled. No account was connected."
+    advice = (
+        "If someone sent you the address of the sign-in, they may have wanted to use your account: tell an "
+        "administrator. If you began it, open your link again, with cookies allowed, and stay in one browser."
+    )
+    return trouble(403, "Not connected", message, advice)
+
+
+def replayed(link: str) -> Page:
+    message = "This sign-in has been used already, and it counts only once. Nothing more was connected."
+    return Page(400, page.notice(Tone.UNSURE, "Already used", message, onward=("See how it ended", link)))
+
+
+def sign_in_failed(refusal: Refusal, link: str) -> Page:
+    advice = f"No account was connected. {refusal.hint}"
+    status = 503 if refusal.extra.get("retryable") else 400
+    return Page(status, page.notice(Tone.BAD, "Not connected", refusal.message, advice, ("Try again", link)))
+
+
+def grant_not_accepted(title: str, submission: Submission, link: str) -> Page:
+    verdict = submission.verdict
+    if submission.fate is SubmitResult.VENDOR_IN_TROUBLE:
+        status, message, advice = 503, verdict.trouble(title), "Try again in a few minutes."
+    else:
+        status, message = 422, f"You signed in, but {verdict.rejection(title)}"
+        advice = "Your account, or the company's app, may lack a permission. Tell the administrator."
+    advice = f"No account was connected. {advice}"
+    return Page(status, page.notice(Tone.BAD, "Not connected", message, advice, ("Try again", link)))
