@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from stdiobox.secret_parts import parts_of
+
 HIDDEN = "***"
 MIN_MASKED_CHARS = 6
 
@@ -35,14 +37,18 @@ def hide_token_shapes(text: str) -> str:
 
 
 class Mask:
-    """Replaces each value of six characters or more, written plainly or with any JSON escapes."""
+    """Replaces each value of six characters or more, written plainly or with any JSON escapes.
+
+    So it does with the credentials inside a value that is structured.
+    """
 
     def __init__(self, values: Iterable[str]) -> None:
         self.reset(values)
 
     def reset(self, values: Iterable[str]) -> None:
         vars(self).clear()  # The cached patterns go too.
-        long_enough = {value for value in values if len(value) >= MIN_MASKED_CHARS}
+        with_parts = (each for value in values for each in (value, *parts_of(value)))
+        long_enough = {value for value in with_parts if len(value) >= MIN_MASKED_CHARS}
         self._values = sorted(long_enough, key=len, reverse=True)
         self._anchors = [max(_PLAIN_RUN.findall(v), key=len, default="").encode() for v in self._values]
 

@@ -24,6 +24,8 @@ class Channel:
     def __init__(self, stream: trio.abc.Stream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
+        # Some of what h11 counts as sent never left.
+        self.is_spoilt = False
 
     async def send(self, *events: h11.Event) -> None:
         """Send the events in one write."""
@@ -56,7 +58,7 @@ class Channel:
 
     def recycle(self) -> bool:
         """Get ready for another exchange, if the last one ended cleanly on both sides."""
-        if self.http.our_state is not h11.DONE or self.http.their_state is not h11.DONE:
+        if self.is_spoilt or self.http.our_state is not h11.DONE or self.http.their_state is not h11.DONE:
             return False
         self.http.start_next_cycle()
         return True
@@ -68,6 +70,10 @@ class Channel:
             stream = stream.transport_stream
         assert isinstance(stream, trio.SocketStream)
         return any(self.http.trailing_data) or stream.socket.is_readable()
+
+    def remainder(self) -> "Remainder":
+        """The stream, starting with the bytes that h11 had read past the last message."""
+        return Remainder(self.stream, self.http.trailing_data[0])
 
     async def aclose(self) -> None:
         await trio.aclose_forcefully(self.stream)
@@ -100,11 +106,11 @@ def explain(fault: BaseException) -> str:
 
 
 class Remainder(trio.abc.Stream):
-    """A channel's stream, starting with the bytes that h11 had read past the last message."""
+    """A stream, starting with bytes that were read from it already."""
 
-    def __init__(self, channel: Channel) -> None:
-        self._stream = channel.stream
-        self._early = channel.http.trailing_data[0]
+    def __init__(self, stream: trio.abc.Stream, early: bytes = b"") -> None:
+        self._stream = stream
+        self._early = early
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
         if not self._early:
@@ -125,13 +131,17 @@ class Remainder(trio.abc.Stream):
 
 
 async def splice(
-    child: trio.abc.Stream, vendor: trio.abc.Stream, toward_child: Callable[[bytes], bytes] = bytes
+    child: trio.abc.Stream,
+    vendor: trio.abc.Stream,
+    idle_seconds: float,
+    toward_child: Callable[[bytes], bytes] = bytes,
 ) -> None:
-    """Copy both ways until either side ends. On a plain socket, the vendor may answer the child's end."""
+    """Copy both ways until one side ends or both fall silent. On a plain socket, an end may be answered."""
 
     async def copy(source: trio.abc.Stream, sink: trio.abc.Stream, change: Callable[[bytes], bytes]) -> None:
         with suppress(*FAULTS):
             while data := await source.receive_some(READ_BYTES):
+                tasks.cancel_scope.relative_deadline = idle_seconds
                 if changed := change(bytes(data)):
                     await sink.send_all(changed)
             if isinstance(sink, trio.SocketStream):
@@ -140,5 +150,6 @@ async def splice(
         tasks.cancel_scope.cancel()
 
     async with trio.open_nursery() as tasks:
+        tasks.cancel_scope.relative_deadline = idle_seconds
         tasks.start_soon(copy, child, vendor, bytes)
         tasks.start_soon(copy, vendor, child, toward_child)

@@ -10,6 +10,7 @@ import h11
 import trio
 
 from stdiobox import __version__
+from stdiobox.egress import upload
 from stdiobox.egress.addresses import Origin, UrlRefused
 from stdiobox.egress.bodies import PIECE_BYTES, Inflater, Undecodable, inflater_for
 from stdiobox.egress.channel import FAULTS, Channel, Headers, explain, values_of
@@ -102,7 +103,7 @@ class HttpClient:
 
     def __init__(self, outbound: Outbound, reply_seconds: float) -> None:
         self.outbound = outbound
-        self._reply_seconds = reply_seconds
+        self.reply_seconds = reply_seconds
         self._kept: list[_Kept] = []
         self._closed = False
 
@@ -140,10 +141,9 @@ class HttpClient:
     async def _exchange(self, channel: Channel, request: Request, head: h11.Request) -> Response:
         vendor = request.origin.authority
         try:
-            with trio.move_on_after(self._reply_seconds):
-                await _write(channel, head, request.body)
-                return Response(channel, await channel.response(), request.method)
-            raise Unreachable(f"{vendor} did not answer in {self._reply_seconds:g} s")
+            with trio.move_on_after(self.reply_seconds):
+                return Response(channel, await upload.exchange(channel, head, request.body), request.method)
+            raise Unreachable(f"{vendor} did not answer in {self.reply_seconds:g} s")
         except BaseException as fault:
             with trio.CancelScope(shield=True):
                 await channel.aclose()
@@ -219,13 +219,3 @@ def _head(request: Request) -> h11.Request:
         return h11.Request(method=request.method, target=request.target, headers=headers)
     except h11.LocalProtocolError:
         raise BadHeader("a value holds a character that cannot be sent in an HTTP header") from None
-
-
-async def _write(channel: Channel, head: h11.Request, body: bytes | AsyncIterator[bytes]) -> None:
-    if isinstance(body, bytes):
-        await channel.send(head, h11.Data(body), h11.EndOfMessage())
-        return
-    await channel.send(head)
-    async for piece in body:
-        await channel.send(h11.Data(piece))
-    await channel.send(h11.EndOfMessage())

@@ -8,7 +8,7 @@ import h11
 import trio
 
 from stdiobox.egress.addresses import Blocked, Url
-from stdiobox.egress.channel import FAULTS, READ_BYTES, Channel, Remainder, splice
+from stdiobox.egress.channel import FAULTS, READ_BYTES, Channel, splice
 from stdiobox.egress.client import Request
 from stdiobox.egress.relay import Relay
 from stdiobox.egress.replies import Reply
@@ -44,7 +44,8 @@ async def pass_through(child: Channel, head: h11.Request, url: Url, relay: Relay
             watch.cancel()
             if reply.status == 101:
                 await watched.wait()
-                await _carry_websocket(child, reply)
+                await _carry_websocket(child, reply, relay.idle_seconds)
+    await _linger(child)
 
 
 async def refuse(child: Channel, blocked: Blocked) -> None:
@@ -72,11 +73,15 @@ async def refuse(child: Channel, blocked: Blocked) -> None:
         # h11 objects to a body in the answer to HEAD, which is complete without one.
         with suppress(h11.LocalProtocolError):
             await child.send(h11.Data(body), h11.EndOfMessage())
-        # Closing on unread input would reset the connection, and the child would lose the answer.
-        while child.http.their_state in (h11.SEND_BODY, h11.ERROR) and await child.stream.receive_some(
-            READ_BYTES
-        ):
-            pass
+        await _linger(child)
+
+
+async def _linger(child: Channel) -> None:
+    """Closing on unread input would reset the connection, and the child would lose the answer."""
+    if child.http.their_state in (h11.SEND_BODY, h11.ERROR):
+        with trio.move_on_after(LINGER_SECONDS), suppress(*FAULTS):
+            while await child.stream.receive_some(READ_BYTES):
+                pass
 
 
 def _ready_body(child: Channel) -> bytes:
@@ -126,8 +131,10 @@ async def _watch_for_hang_up(
 async def _send_reply(child: Channel, reply: Reply) -> None:
     data = reply.read_ready()
     length = [(b"Content-Length", b"%d" % len(data))] if reply.ended and reply.has_body else []
+    # The vendor has answered without waiting for the rest of the request.
+    closing = [(b"Connection", b"close")] if child.http.their_state is h11.SEND_BODY else []
     events: list[h11.Event] = [
-        h11.Response(status_code=reply.status, reason=reply.reason, headers=reply.headers + length)
+        h11.Response(status_code=reply.status, reason=reply.reason, headers=reply.headers + length + closing)
     ]
     while not reply.ended:
         await child.send(*events, h11.Data(data))
@@ -135,9 +142,11 @@ async def _send_reply(child: Channel, reply: Reply) -> None:
     await child.send(*events, h11.Data(data), h11.EndOfMessage())
 
 
-async def _carry_websocket(child: Channel, reply: Reply) -> None:
+async def _carry_websocket(child: Channel, reply: Reply, idle_seconds: float) -> None:
     from stdiobox.egress.frames import FrameScrubber
 
     headers = [*reply.headers, (b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
     await child.send(h11.InformationalResponse(status_code=101, reason=reply.reason, headers=headers))
-    await splice(Remainder(child), Remainder(reply.channel), FrameScrubber(reply.patterns).feed)
+    await splice(
+        child.remainder(), reply.channel.remainder(), idle_seconds, FrameScrubber(reply.patterns).feed
+    )

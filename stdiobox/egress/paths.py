@@ -13,7 +13,8 @@ MAX_DECODINGS = 4
 Prefix = tuple[bytes, ...]
 
 # Two dots as a whole segment, also before a `;parameter` or with the spaces that some servers trim.
-_CLIMB = re.compile(r"[/\\][\x00-\x20]*\.[\x00-\x20]*\.[.\x00-\x20]*(?:[/\\;?#\x00]|\Z)")
+# Three dots are a name like any other.
+_CLIMB = re.compile(r"[/\\][\x00-\x20]*\.[\x00-\x20]*\.(?:\.*[\x00-\x20][.\x00-\x20]*)?(?:[/\\;?#\x00]|\Z)")
 # One step down under every reading, so that a `..` right after it only undoes it.
 _PLAIN_SEGMENT = re.compile(rb"[\w~-][\w.~-]*")
 # Overlong UTF-8 and %uXXXX: further ways to write a dot or a slash.

@@ -8,13 +8,14 @@ import ssl
 from base64 import b64encode
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import partial
 
 import h11
 import trio
 
 from stdiobox import logs
-from stdiobox.egress import exchange
+from stdiobox.egress import exchange, openings
 from stdiobox.egress.addresses import (
     DEFAULT_PORTS,
     Blocked,
@@ -28,18 +29,17 @@ from stdiobox.egress.addresses import (
 from stdiobox.egress.authority import Authority
 from stdiobox.egress.channel import FAULTS, MAX_HEAD_BYTES, READ_BYTES, Channel, Remainder, splice, values_of
 from stdiobox.egress.exchange import bad_request
+from stdiobox.egress.openings import TLS_HANDSHAKE
 from stdiobox.egress.policy import Destination
-from stdiobox.egress.relay import Relay
+from stdiobox.egress.relay import IDLE_SECONDS, Relay
 from stdiobox.refusals import unwrap
 from stdiobox.wire.accept import serve_at_most
 
 MAX_CONNECTIONS = 128
 HEAD_SECONDS = 30
-IDLE_SECONDS = 300
 PROXY_USER = "box"
 UNKNOWN_HOST = "(unknown)"
 
-_TLS_HANDSHAKE = b"\x16"
 _CONNECT_LINE = re.compile(rb"\A(CONNECT \S+ HTTP/1\.)1")
 _IGNORES_PROXY = (
     "the server connects directly instead of using HTTPS_PROXY; Node's fetch needs Node 22.22 or later,"
@@ -58,6 +58,7 @@ class Proxy:
         self._authority = authority
         self._report = report
         self._password = secrets.token_hex(16)
+        self._port: int | None = None
         self._contexts: dict[str, ssl.SSLContext] = {}
 
     def url(self, port: int) -> str:
@@ -67,6 +68,7 @@ class Proxy:
         async def converse(connection: socket.socket) -> None:
             await self.serve_stream(trio.SocketStream(trio.socket.from_stdlib_socket(connection)))
 
+        self._port = listener.getsockname()[1]
         reason = f"the server holds {MAX_CONNECTIONS} connections, so its next one has to wait"
         when_full = partial(self._report, UNKNOWN_HOST, Blocked(503, "too_many_connections", reason))
         await serve_at_most(MAX_CONNECTIONS, listener, converse, when_full)
@@ -75,8 +77,8 @@ class Proxy:
         """Serve one connection to its end. Nothing that happens on it reaches the caller."""
         try:
             async with aclosing(Channel(stream, h11.SERVER)) as child:
-                opening = await _first_line(stream)
-                if opening.startswith(_TLS_HANDSHAKE):
+                opening = await self._opening(stream, UNKNOWN_HOST)
+                if opening.startswith(TLS_HANDSHAKE):
                     self._report(UNKNOWN_HOST, Blocked(400, "proxy_ignored", _IGNORES_PROXY))
                 elif opening:
                     # Some clients send CONNECT without Host, which h11 accepts only from HTTP/1.0.
@@ -85,6 +87,21 @@ class Proxy:
         except Exception as error:
             if not isinstance(unwrap(error), (trio.TooSlowError, *FAULTS)):
                 log.bug("egress_connection_failed", error)
+
+    async def _opening(self, stream: trio.abc.Stream, where: str) -> bytes:
+        """At least the first line, unless it is TLS, too long or cut short. Empty if it is not HTTP/1.1."""
+        data = b""
+        with trio.move_on_after(HEAD_SECONDS) as patience:
+            while more := await stream.receive_some(READ_BYTES):
+                if blocked := openings.foreign(data := data + more):
+                    self._report(where, blocked)
+                    return b""
+                if b"\n" in more or data.startswith(TLS_HANDSHAKE) or len(data) > MAX_HEAD_BYTES:
+                    break
+        # After a CONNECT, silence is as likely a client that keeps a spare connection.
+        if patience.cancelled_caught and not data and where == UNKNOWN_HOST:
+            self._report(where, openings.not_http(openings.SILENT))
+        return b"" if patience.cancelled_caught else data
 
     async def _converse(self, child: Channel, inside: Origin | None) -> None:
         """Serve requests: those for the proxy, or those inside a CONNECT to `inside`."""
@@ -96,6 +113,8 @@ class Proxy:
                 if inside is None:
                     self._authenticate(head)
                 url = _url_of(head, inside)
+                if inside is None and head.method != b"CONNECT" and url.origin.port == self._port:
+                    url = _at_the_hosts_port(url, head)
                 where = url.origin.endpoint
                 if head.method == b"CONNECT":
                     await self._connect(child, url.origin)
@@ -126,14 +145,17 @@ class Proxy:
                 raise bad_request("CONNECT takes no body")
         if destination.swaps:
             await _establish(child)
-            await self._read_inside(Remainder(child), destination)
+            await self._read_inside(child.remainder(), destination)
             return
         async with aclosing(Channel(await self._relay.tunnel(destination), h11.CLIENT)) as vendor:
             await _establish(child)
-            await splice(Remainder(child), vendor.stream)
+            await splice(child.remainder(), vendor.stream, self._relay.idle_seconds)
 
     async def _read_inside(self, stream: trio.abc.Stream, destination: Destination) -> None:
         origin = destination.origin
+        if not (opening := await self._opening(stream, origin.endpoint)):
+            return
+        stream = Remainder(stream, opening)
         if origin.scheme == "http":
             # Node tunnels plain HTTP too.
             await self._converse(Channel(stream, h11.SERVER), origin)
@@ -162,17 +184,6 @@ class Proxy:
         return self._contexts[origin.endpoint]
 
 
-async def _first_line(stream: trio.abc.Stream) -> bytes:
-    """At least the first line, unless what comes is TLS, too long, or cut short."""
-    data = bytearray()
-    with trio.fail_after(HEAD_SECONDS):
-        while more := await stream.receive_some(READ_BYTES):
-            data += more
-            if b"\n" in more or data.startswith(_TLS_HANDSHAKE) or len(data) > MAX_HEAD_BYTES:
-                break
-    return bytes(data)
-
-
 async def _next_head(child: Channel) -> h11.Request | None:
     try:
         event = None
@@ -183,6 +194,8 @@ async def _next_head(child: Channel) -> h11.Request | None:
             event = await child.next_event()
     except h11.RemoteProtocolError as error:
         raise Blocked(error.error_status_hint, "bad_request", "the request is not valid HTTP/1.1") from None
+    if isinstance(event, h11.Request) and event.method == b"PRI":
+        raise openings.not_http(openings.HTTP_2)
     return event if isinstance(event, h11.Request) else None
 
 
@@ -199,6 +212,14 @@ def _url_of(head: h11.Request, inside: Origin | None) -> Url:
         raise refused(str(refusal)) from None
     if inside is not None and url.origin != inside:
         raise refused("the request's URL is not at the CONNECT target")
+    return url
+
+
+def _at_the_hosts_port(url: Url, head: h11.Request) -> Url:
+    """Where both axios and Node 24 apply the proxy, its port ends up in the URL. `Host` is still right."""
+    with suppress(UrlRefused):
+        _, port = split_authority(b"".join(values_of(list(head.headers), b"host")).decode("latin-1"))
+        return Url(replace(url.origin, port=port or DEFAULT_PORTS[url.origin.scheme]), url.target)
     return url
 
 

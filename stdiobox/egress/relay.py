@@ -20,6 +20,7 @@ from stdiobox.egress.strays import Stray, StraySearch
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 # Of the bodies that a rule has to read whole, all that one instance has under way.
 MAX_HELD_BYTES = 16 * 1024 * 1024
+IDLE_SECONDS = 300
 BASIC_LOGINS_REMEMBERED = 8
 # A compressed reply is held whole, and a child must not be able to fill the box's memory with them.
 MAX_SETTLED_REPLIES = 2
@@ -38,6 +39,8 @@ class Relay:
         self._client = client
         self._on_stray = on_stray
         self._held_bytes = 0
+        # A tunnel is silent while its vendor works on a reply.
+        self.idle_seconds = max(IDLE_SECONDS, client.reply_seconds)
         self._settling = trio.Semaphore(MAX_SETTLED_REPLIES)
         self._patterns = lru_cache(BASIC_LOGINS_REMEMBERED)(Patterns)
 

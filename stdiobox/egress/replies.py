@@ -43,7 +43,9 @@ class Reply:
         except Undecodable as fault:
             raise vendor_failed(f"the vendor's reply cannot be scrubbed: {fault}") from None
         framing = (b"content-length", b"content-encoding") if self.has_body else ()
-        self.headers = _scrub_headers(without_hop_headers(response.headers, *framing), patterns)
+        # The relay drops `Range`, and a client that counted on it would take the whole for a part.
+        kept = without_hop_headers(response.headers, b"accept-ranges", *framing)
+        self.headers = _scrub_headers(kept, patterns)
         self.must_settle = self.must_settle and not self.is_event_stream
         self._scrubber = Scrubber(patterns)
         self._patience = HOLD_SECONDS

@@ -1,26 +1,25 @@
 """Turning secrets in a byte stream back into placeholders, however the stream is cut. No I/O."""
 
-import html
-import json
 import re
-from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
-from urllib.parse import quote_plus
+from functools import cached_property
 
+from stdiobox.egress import spellings
+from stdiobox.egress.spellings import BREAK_SO_FAR, LINE_BREAK, MAX_SPELLING_BYTES
 from stdiobox.masking import MIN_MASKED_CHARS
+from stdiobox.secret_parts import parts_of
 
 # A regular expression finds a secret's first characters; the rest is compared in Python.
 LEAD_CHARS = 4
-# A character outside the BMP, with its four bytes URL-escaped twice.
-MAX_SPELLING_BYTES = 20
 WINDOW_STEP_BYTES = 4096
+# A line that ends in this much base64 may go on in the next.
+MIN_WRAPPED_CHARS = 16
+MAX_BREAK_BYTES = 40
+MAX_ENCODED_PARTS = 8
 
 _ALPHANUMERIC_RUN = re.compile(rb"[A-Za-z0-9]*")
-_ALPHANUMERIC_CODE = rb"(3[0-9]|[46][1-9a-fA-F]|[57][0-9aA])"
-# Two patterns, since `re` is many times faster when it can look for one literal first.
-_ALPHANUMERIC_ESCAPES = (re.compile(rb"%" + _ALPHANUMERIC_CODE), re.compile(rb"\\u00" + _ALPHANUMERIC_CODE))
+_WRAPPED_END = re.compile(rb"[\w+/-]{%d}(?:&#13;|&#x0?[Dd];)?\r?[\r\n]\Z" % MIN_WRAPPED_CHARS)
 
 
 @dataclass(frozen=True)
@@ -28,16 +27,22 @@ class _Needle:
     # For each character of the secret, the ways in which it can be written.
     spellings: tuple[tuple[bytes, ...], ...]
     replacement: bytes
+    # It is base64, which may be broken into lines.
+    wraps: bool
 
     def walk(self, data: bytes, start: int) -> tuple[int, bool]:
         """Where the longest match from `start` ends (0 for none), and whether more data could make one."""
         positions, open_ended = {start}, False
-        for ways in self.spellings:
+        for number, ways in enumerate(self.spellings):
+            if self.wraps and number:
+                open_ended = open_ended or any(BREAK_SO_FAR.fullmatch(data, at) for at in positions)
+                positions |= {found.end() for at in positions if (found := LINE_BREAK.match(data, at))}
             for at in positions:
                 if len(data) - at < MAX_SPELLING_BYTES:
                     rest = data[at:]
                     open_ended = open_ended or any(way != rest and way.startswith(rest) for way in ways)
-            positions = {at + len(way) for at in positions for way in ways if data.startswith(way, at)}
+            alive = (at for at in positions if data.startswith(ways, at))
+            positions = {at + len(way) for at in alive for way in ways if data.startswith(way, at)}
             if not positions:
                 break
         return max(positions, default=0), open_ended
@@ -50,19 +55,23 @@ class Patterns:
         self, pairs: Iterable[tuple[bytes, bytes]], encoded: Iterable[tuple[bytes, bytes]] = ()
     ) -> None:
         """Each pair is a secret and what replaces it. Those in `encoded` are base64 already."""
-        plain = [pair for pair in pairs if len(pair[0].decode()) >= MIN_MASKED_CHARS]
-        inside = [form for pair in plain for form in zip(*map(_in_base64, pair), strict=True)]
-        replacements = dict([*inside, *encoded, *plain])
-        self._needles = [
-            _Needle(tuple(map(_spellings, secret.decode())), replacement)
-            for secret, replacement in replacements.items()
+        whole = [pair for pair in pairs if len(pair[0].decode()) >= MIN_MASKED_CHARS]
+        parts = [
+            (part.encode(), placeholder)
+            for secret, placeholder in whole
+            for part in parts_of(secret.decode())
+            if len(part) >= MIN_MASKED_CHARS
         ]
-        self._anchors = {max(_ALPHANUMERIC_RUN.findall(secret), key=len) for secret in replacements}
-        longest = max((len(needle.spellings) for needle in self._needles), default=0) * MAX_SPELLING_BYTES
+        # The lines of a key are many, and are sought only as they are.
+        short = [pair for pair in parts if len(parts) <= MAX_ENCODED_PARTS]
+        self._plain = dict([*parts, *whole])
+        self._base64 = dict(
+            [*(form for pair in short + whole for form in spellings.in_base64(*pair)), *encoded]
+        )
+        self._plain_anchors, self._base64_anchors = _anchors(self._plain), _anchors(self._base64)
+        longest = max(map(len, [*self._plain, *self._base64]), default=0) * MAX_SPELLING_BYTES
         # No secret is longer than this in any spelling. It is rounded so that it does not tell a length.
         self.window = -(-longest // WINDOW_STEP_BYTES) * WINDOW_STEP_BYTES
-        self._lead = _any_of(lead for needle in self._needles for lead in _leads(needle))
-        self._first = _any_of({re.escape(way[:1]) for each in self._needles for way in each.spellings[0]})
 
     def may_hold(self, data: bytes) -> bool:
         """Whether the longest run of letters and digits of some secret is there.
@@ -70,11 +79,13 @@ class Patterns:
         Comparing character by character takes longer the more of a guess is right, and a child could time
         that. It starts only on this evidence, which no guess produces.
         """
-        unescaped = data
-        for escape in _ALPHANUMERIC_ESCAPES:
-            unescaped = escape.sub(lambda found: bytes([int(found[1], 16)]), unescaped)
-        forms = (data,) if len(unescaped) == len(data) else (data, unescaped)
-        return any(anchor in form for form in forms for anchor in self._anchors)
+        if not self._plain and not self._base64:
+            return False
+        forms = {data, spellings.with_plain_alphanumerics(data)}
+        joined = [spellings.without_line_breaks(form) for form in forms]
+        return any(anchor in form for form in forms for anchor in self._plain_anchors) or any(
+            anchor in form for form in joined for anchor in self._base64_anchors
+        )
 
     def scrub(self, data: bytes) -> bytes:
         return self.split(data, final=True)[0] if self.may_hold(data) else data
@@ -85,10 +96,12 @@ class Patterns:
         copied = at = 0
         while found := self._candidate(data, at, final):
             start, at = found.start(), found.start() + 1
-            walks = [(*needle.walk(data, start), needle.replacement) for needle in self._needles]
+            walks = [
+                (*needle.walk(data, start), needle.replacement) for needle in self._needles_at(data, start)
+            ]
             if not final and any(open_ended for _, open_ended, _ in walks):
                 return b"".join([*clean, data[copied:start]]), data[start:]
-            end, _, replacement = max(walks)
+            end, _, replacement = max(walks, default=(0, False, b""))
             if end:
                 clean += [data[copied:start], replacement]
                 copied = at = end
@@ -96,10 +109,30 @@ class Patterns:
 
     def _candidate(self, data: bytes, at: int, final: bool) -> re.Match[bytes] | None:
         found = self._lead.search(data, at)
-        edge = len(data) - LEAD_CHARS * MAX_SPELLING_BYTES
+        edge = len(data) - LEAD_CHARS * MAX_SPELLING_BYTES - MAX_BREAK_BYTES
         if final or (found and found.start() < edge):
             return found
         return self._first.search(data, max(at, edge))
+
+    def _needles_at(self, data: bytes, start: int) -> list[_Needle]:
+        near_end = len(data) - start < MAX_SPELLING_BYTES
+        return [each for each in self._needles if near_end or data.startswith(each.spellings[0], start)]
+
+    # What follows is made when a reply first needs it, which most never do.
+    @cached_property
+    def _needles(self) -> list[_Needle]:
+        return [
+            _Needle(tuple(map(spellings.of_char, secret.decode())), replacement, secret not in self._plain)
+            for secret, replacement in (self._base64 | self._plain).items()
+        ]
+
+    @cached_property
+    def _lead(self) -> re.Pattern[bytes]:
+        return _any_of({lead for needle in self._needles for lead in _leads(needle)})
+
+    @cached_property
+    def _first(self) -> re.Pattern[bytes]:
+        return _any_of({re.escape(way[:1]) for each in self._needles for way in each.spellings[0]})
 
 
 class Scrubber:
@@ -107,7 +140,8 @@ class Scrubber:
 
     While data flows, it keeps back the end of the unfinished line whatever that holds. Were it to keep only
     what begins a secret, a child could have its guesses echoed and read the secret off the chunk sizes,
-    one character at a time. A secret has no line break, so an SSE event is never kept waiting.
+    one character at a time. A line is unfinished too when it ends like wrapped base64. An SSE event ends
+    with an empty line, so it is never kept waiting.
     """
 
     def __init__(self, patterns: Patterns) -> None:
@@ -125,7 +159,7 @@ class Scrubber:
             clean += scrubbed
         # No whole secret is left in `raw`, and one that has only begun lies beyond the cut.
         kept = clean + raw
-        cut = max(len(kept) - self._patterns.window, kept.rfind(b"\n") + 1, kept.rfind(b"\r") + 1)
+        cut = _end_of_lines(kept, max(0, len(kept) - self._patterns.window))
         self._clean, self._raw = clean[cut:], raw[max(0, cut - len(clean)) :]
         self.backlog = len(kept) - cut
         return kept[:cut]
@@ -142,35 +176,36 @@ class Scrubber:
         return clean + self._patterns.scrub(raw)
 
 
-@lru_cache(maxsize=512)
-def _spellings(char: str) -> tuple[bytes, ...]:
-    units = char.encode("utf-16-be").hex(" ", 2).split()
-    octets = char.encode().hex(" ").split()
-    in_json = {"".join(f"\\u{case(unit)}" for unit in units) for case in (str.lower, str.upper)}
-    in_json |= {json.dumps(char)[1:-1], char.replace("/", "\\/")}
-    in_url = {"".join(f"%{case(octet)}" for octet in octets) for case in (str.lower, str.upper)}
-    ways = {char, quote_plus(char), *in_json, *in_url}
-    if not char.isalnum() or not char.isascii():
-        # JSON inside a JSON string, a URL inside a URL, and an error page.
-        twice = {json.dumps(way)[1:-1] for way in in_json}
-        ways |= twice | {way.replace("/", "\\/") for way in twice}
-        ways |= {way.replace("%", "%25") for way in in_url}
-        ways |= {html.escape(char), f"&#{ord(char)};", f"&#x{ord(char):x};", f"&#x{ord(char):X};"}
-    return tuple(sorted(way.encode() for way in ways))
+def _end_of_lines(data: bytes, earliest: int) -> int:
+    """Where the last line ends that does not go on in the next."""
+    end = len(data)
+    while (end := max(data.rfind(b"\n", earliest, end), data.rfind(b"\r", earliest, end)) + 1) > earliest:
+        if not (wrapped := _WRAPPED_END.search(data, max(0, end - MAX_BREAK_BYTES), end)):
+            return end
+        end = wrapped.start()
+    return earliest
 
 
-def _in_base64(data: bytes) -> Iterator[bytes]:
-    """The characters that `data` alone decides, at each of the three offsets where it can start."""
-    for encode in (b64encode, urlsafe_b64encode):
-        for offset in range(3):
-            yield encode(bytes(offset) + data)[-(-offset * 4 // 3) : (offset + len(data)) * 4 // 3]
+def _anchors(secrets: Iterable[bytes]) -> set[bytes]:
+    return {max(_ALPHANUMERIC_RUN.findall(secret), key=len) for secret in secrets}
 
 
 def _leads(needle: _Needle) -> Iterator[bytes]:
     # Each alternative starts with a literal, which lets `re` skip ahead by a character set.
     first, *following = needle.spellings[:LEAD_CHARS]
-    rest = b"".join(b"(?:%b)" % b"|".join(map(re.escape, ways)) for ways in following)
-    return (re.escape(way) + rest for way in first)
+    gap = b"(?:%b)?" % LINE_BREAK.pattern if needle.wraps else b""
+    rest = b"".join(gap + b"(?:%b)" % b"|".join(_loosely(ways)) for ways in following)
+    by_start: dict[bytes, list[bytes]] = {}
+    for way in first:
+        by_start.setdefault(way[:1], []).append(re.escape(way[1:]))
+    return (re.escape(start) + b"(?:%b)" % b"|".join(ends) + rest for start, ends in by_start.items())
+
+
+def _loosely(ways: Iterable[bytes]) -> set[bytes]:
+    """Any entity will do here: they are many, and a short pattern is quicker to make."""
+    return {
+        rb"(?:&|\\u0026)(?:amp;)?#?\w+;" if way.endswith(b";") and way[1:] else re.escape(way) for way in ways
+    }
 
 
 def _any_of(alternatives: Iterable[bytes]) -> re.Pattern[bytes]:

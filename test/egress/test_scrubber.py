@@ -20,6 +20,7 @@ def in_json(text):
     return json.dumps(text)[1:-1]
 
 
+NAMED = {"/": "&sol;", "+": "&plus;", "=": "&equals;", "_": "&lowbar;", "é": "&eacute;", '"': "&#034;"}
 ESCAPES = [
     str,
     in_json,
@@ -31,6 +32,10 @@ ESCAPES = [
     lambda text: quote(quote(text, safe=""), safe=""),
     lambda text: "".join(f"%{byte:02x}" for byte in text.encode()),
     html.escape,
+    lambda text: "".join(f"&#{ord(char)};" for char in text),
+    lambda text: "".join(f"&#x{ord(char):04X};" for char in text),
+    lambda text: "".join(NAMED.get(char, char) for char in text),
+    lambda text: html.escape(html.escape(text)),
 ]
 
 secrets = st.text('abAB019-_./+=%\\"& é😀', min_size=6, max_size=40)
@@ -87,6 +92,35 @@ def test_a_secret_inside_any_base64_is_replaced_and_the_base64_still_decodes(bef
     )
     decoded = base64.b64decode(scrubbed, alphabet)
     assert decoded.startswith(before) and decoded.endswith(after) and placeholder[1:-1] in decoded
+
+
+@given(
+    st.integers(0, 80),
+    st.sampled_from([16, 60, 64, 76]),
+    st.sampled_from([b"\n", b"\r\n", b"\n    ", b"\\n", b"\\r\\n", b"&#13;\n"]),
+    st.sampled_from([str, in_json, ESCAPES[2], lambda text: in_json(text).replace("&", "\\u0026")]),
+    cuts | st.just(range(400)),
+    st.booleans(),
+)
+def test_so_it_is_in_wrapped_base64_and_in_base64_of_escaped_json(
+    before, width, gap, escape, positions, pause
+):
+    secret = 'ghp_0123456789/abc"defghijklmnop&qrstuvwxyz=é'
+    placeholder = mint(secret).encode()
+    encoded = base64.b64encode(b"." * before + escape(secret).encode() + b"the end")
+    data = gap.join(encoded[at : at + width] for at in range(0, len(encoded), width))
+    scrubbed = streamed(Patterns([(secret.encode(), placeholder)]), data, positions, pause)
+    decoded = base64.b64decode(scrubbed.replace(gap, b""))
+    assert decoded.endswith(b"the end") and placeholder[1:-1] in decoded and b"ghijk" not in decoded
+
+
+@given(cuts, st.booleans())
+def test_no_line_of_a_key_gets_out_nor_the_token_inside_a_secret(positions, pause):
+    lines = [base64.b64encode(bytes([number]) * 3 + bytes(range(45))).decode() for number in (7, 99, 200)]
+    key = "\n".join(["-----BEGIN PRIVATE KEY-----", *lines, "-----END PRIVATE KEY-----"])
+    patterns = Patterns([(key.encode(), b"<key>"), (b'{"Authorization": "Bearer abc123xyz"}', b"<header>")])
+    output = streamed(patterns, f"{key}\n bad token abc123xyz".encode(), positions, pause)
+    assert output.endswith(b"bad token <header>") and not any(line.encode() in output for line in lines)
 
 
 def test_of_two_secrets_that_start_alike_the_longer_wins():

@@ -1,0 +1,95 @@
+"""The credentials inside a structured secret, which a server may quote without what stands around them."""
+
+import binascii
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import unquote
+
+MAX_PARTS = 256
+MAX_DEPTH = 8
+
+_NAMES_A_CREDENTIAL = re.compile(
+    r"(?:auth(?:orization|entication)?|token|secret|pass(?:word|wd|phrase|code)?|pwd|key|credential|cookie"
+    r"|sig(?:nature)?|session|bearer|jwt|(?<![a-z])pat)s?(?:[_-]?(?:data|value|base64))?\Z",
+    re.IGNORECASE,
+)
+_WITH_SCHEME = re.compile(r"(bearer|basic|token|oauth|bot|ssws|api-?key|key) +(\S+)", re.IGNORECASE)
+_URL = re.compile(r"(?<![\w+.-])[A-Za-z][\w+.-]{0,30}://(?:([^\s/:@]*)(?::([^\s/]*))?@)?")
+_PAIR = re.compile(r"""(?<![\w.-])([A-Za-z][\w.-]{0,63})["']?[ \t]*[=:][ \t]*("[^"\n]*"|'[^'\n]*'|)""")
+_BARE_VALUE = re.compile(r"(?:[A-Za-z-]{3,7} +(?![\w.-]+[=:][^=\s]))?[^\s;&,]+")
+_PEM_LINE = re.compile(r"^[ \t]*([A-Za-z0-9+/]{16,}=*)[ \t]*\r?$", re.MULTILINE)
+_LONG_RUN = re.compile(r"[A-Za-z0-9]{20,}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def parts_of(secret: str) -> list[str]:
+    """From JSON, a URL, a header, `name=value` pairs and PEM. Ordinary words are left out."""
+    found: dict[str, None] = {}
+    for part in _inside(secret, 0):
+        if part and part != secret and not _SURROGATE.search(part):
+            found[part] = None
+        if len(found) == MAX_PARTS:
+            break
+    return list(found)
+
+
+def _inside(text: str, depth: int) -> Iterator[str]:
+    if depth > MAX_DEPTH:
+        return
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            yield from _in_json("", json.loads(text, parse_int=str, strict=False), depth + 1)
+            return
+    if found := _WITH_SCHEME.fullmatch(text):
+        yield found[2]
+        if found[1].lower() == "basic":
+            with suppress(ValueError):
+                yield from _of_login(*binascii.a2b_base64(found[2]).decode().partition(":")[::2])
+        return
+    for url in _URL.finditer(text):
+        for part in _of_login(url[1] or "", url[2] or ""):
+            yield from (part, unquote(part))
+    if _URL.match(text):
+        # A webhook's secret is a segment of its path.
+        yield from filter(_looks_random, re.split("[?#]", text)[0].split("/")[3:])
+    for pair in _PAIR.finditer(text):
+        bare = _BARE_VALUE.match(text, pair.end())
+        value = pair[2][1:-1] or (bare[0] if bare else "")
+        if _NAMES_A_CREDENTIAL.search(pair[1]):
+            yield from (value, unquote(value), *_inside(value, MAX_DEPTH))
+    # A log is masked line by line.
+    if "\n" in text:
+        yield from _PEM_LINE.findall(text)
+
+
+def _in_json(name: str, value: object, depth: int) -> Iterator[str]:
+    if depth > MAX_DEPTH:
+        return
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            # Headers are often written as a list of names and values.
+            yield from _in_json(str(value.get("name")) if key == "value" else key, inner, depth + 1)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _in_json(name, inner, depth + 1)
+    elif isinstance(value, str):
+        if (_NAMES_A_CREDENTIAL.search(name) and not _URL.match(value)) or _looks_random(value):
+            yield value
+        if name.lower() == "cookie":
+            yield from filter(_looks_random, re.split("[=; ]", value))
+        yield from _inside(value, depth + 1)
+
+
+def _of_login(user: str, password: str) -> Iterator[str]:
+    """Some vendors take the token as the user's name."""
+    if _looks_random(user):
+        yield user
+    if password != "x-oauth-basic":
+        yield password
+
+
+def _looks_random(text: str) -> bool:
+    is_word = re.fullmatch(r"[\w.+/=~-]+", text) is not None
+    return is_word and any(not run.isalpha() and not run.isdigit() for run in _LONG_RUN.findall(text))
