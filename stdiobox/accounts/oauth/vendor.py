@@ -27,8 +27,6 @@ from stdiobox.store.store import Transaction
 if TYPE_CHECKING:
     from stdiobox.accounts.context import Change
 
-CALLBACK_PATH = "/creds/oauth/callback"
-CLIENT_METADATA_PATH = "/creds/oauth/client.json"
 METADATA_SECONDS = 300
 REGISTRATION_SECONDS = 3600
 # Those who waited behind a look-up that failed share its failure.
@@ -101,8 +99,8 @@ class OAuth:
         self._located: _Cache[_Located] = _Cache(METADATA_SECONDS)
         self._registered: _Cache[App] = _Cache(REGISTRATION_SECONDS)
         self.company_app = App(settings.oauth_client_id, settings.oauth_client_secret)
-        self.callback_path = CALLBACK_PATH
-        self.client_metadata_path = CLIENT_METADATA_PATH
+        self.callback_path = settings.oauth_callback_path
+        self.client_metadata_path = self.callback_path.replace("callback", "client", 1) + ".json"
 
     @property
     def callback_url(self) -> str:

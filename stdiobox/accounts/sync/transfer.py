@@ -1,17 +1,19 @@
 """Moving accounts to another box, sealed to that box's public key, so that no store key is shared."""
 
 import base64
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 from nacl.exceptions import CryptoError
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
-from stdiobox.accounts import fields, names
+from stdiobox.accounts import fields, names, ownership
 from stdiobox.accounts.checks import SKIPPED
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
+from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.sync.parse import Wanted
 from stdiobox.accounts.sync.plan import MANAGER
 from stdiobox.provider import textfile
@@ -35,13 +37,27 @@ class _Envelope(msgspec.Struct):
     sealed: bytes
 
 
-class _Exported(msgspec.Struct):
+class _Exported(msgspec.Struct, omit_defaults=True):
     id: str
     variant: str
     description: str | None
     managed_by: str | None
     public_fields: dict[str, str]
     secrets: dict[str, str] | None
+    owner: str | None = None
+    grant: bytes | None = None
+
+
+@dataclass(frozen=True)
+class _Imported:
+    wanted: Wanted
+    managed_by: str | None
+    owner: str | None
+    grant: Grant | None
+
+    @property
+    def id(self) -> str:
+        return self.wanted.id
 
 
 class _Contents(msgspec.Struct):
@@ -60,7 +76,9 @@ async def export_accounts(context: AccountStore, actor: Actor, to: str) -> dict[
 
     def read(tx: Transaction) -> _Contents:
         bindings = [(each.subject, each.profile_id) for each in tx.bindings.all(provider)]
-        return _Contents(provider, [_exported(tx, each) for each in tx.profiles.all(provider)], bindings)
+        return _Contents(
+            provider, [_exported(context, tx, each) for each in tx.profiles.all(provider)], bindings
+        )
 
     contents = await context.read(read)
     try:
@@ -91,7 +109,10 @@ async def import_accounts(
     ids = {each.id for each in profiles}
     if len(ids) < len(profiles) or len(bindings) < len(contents.bindings) or not ids >= {*bindings.values()}:
         raise invalid("The export contradicts itself.", "Export again on the old box.")
-    managed = {each.id for each in contents.profiles if each.managed_by == MANAGER}
+    owners = {each.id: each.owner for each in profiles}
+    for subject, profile_id in bindings.items():
+        if not ownership.may_bind(owners[profile_id], subject):
+            raise ownership.is_personal(profile_id)
 
     def plan(tx: Transaction) -> dict[str, Any]:
         return {
@@ -114,7 +135,7 @@ async def import_accounts(
         planned = plan(change.tx)
         for wanted, row in zip(profiles, planned["profiles"], strict=True):
             if row["action"] in ("created", "rotated"):
-                _write_profile(change, wanted, MANAGER if wanted.id in managed else None)
+                _write_profile(context, change, wanted)
                 change.note("import_profile", wanted.id, result=row["action"])
         for row in planned["bindings"]:
             if row["action"] != "unchanged":
@@ -126,11 +147,21 @@ async def import_accounts(
     return await context.read(plan) if dry_run else await context.change(actor, write)
 
 
-def _exported(tx: Transaction, profile: Profile) -> _Exported:
+def _exported(context: AccountStore, tx: Transaction, profile: Profile) -> _Exported:
     unsealed = tx.secrets.open(profile.id)
     secrets = {name: secret.reveal() for name, secret in unsealed.values.items()} if unsealed else None
     public = dict(profile.public_fields)
-    return _Exported(profile.id, profile.variant, profile.description, profile.managed_by, public, secrets)
+    grant = context.oauth.load(tx, profile.id) if secrets else None
+    return _Exported(
+        profile.id,
+        profile.variant,
+        profile.description,
+        profile.managed_by,
+        public,
+        secrets,
+        profile.owner,
+        grant.to_bytes() if grant else None,
+    )
 
 
 def _open(data: bytes, keys: Keys, provider: Provider) -> _Contents:
@@ -151,7 +182,7 @@ def _open(data: bytes, keys: Keys, provider: Provider) -> _Contents:
     return contents
 
 
-def _validated(provider: Provider, exported: _Exported) -> Wanted:
+def _validated(provider: Provider, exported: _Exported) -> _Imported:
     """Anyone can seal to a public key, so the contents get the checks of any other input."""
     names.name_within(provider.name, exported.id)
     try:
@@ -160,18 +191,42 @@ def _validated(provider: Provider, exported: _Exported) -> Wanted:
         fields.require(variant, variant.public_fields, public)
         given = exported.secrets
         secrets = None if given is None else fields.complete_values(variant, given | public).secrets
-        return Wanted(exported.id, variant, public, secrets, fields.description(exported.description))
+        wanted = Wanted(exported.id, variant, public, secrets, fields.description(exported.description))
+        managed_by = MANAGER if exported.managed_by == MANAGER else None
+        return _Imported(wanted, managed_by, _owner(provider, exported), _grant(wanted, exported.grant))
     except Refusal as refusal:
         raise invalid(f"{exported.id}: {refusal.message}", refusal.hint) from None
 
 
-def _profile_action(tx: Transaction, wanted: Wanted, overwrite: bool) -> str:
+def _owner(provider: Provider, exported: _Exported) -> str | None:
+    if (owner := exported.owner) is not None:
+        names.subject(names.USER + owner)
+        if exported.id != ownership.personal_id(provider.name, owner):
+            raise invalid("Its name is not that of its owner's account.", "Export again on the old box.")
+    return owner
+
+
+def _grant(wanted: Wanted, data: bytes | None) -> Grant | None:
+    if data is None:
+        return None
+    with suppress(ValueError):
+        grant = Grant.from_bytes(data)
+        same_place = grant.variant == wanted.variant.name and grant.public.items() <= wanted.public.items()
+        if same_place and grant.field in (wanted.secrets or {}):
+            return grant
+    raise invalid("Its OAuth grant is damaged, or is another account's.", "Export again on the old box.")
+
+
+def _profile_action(tx: Transaction, imported: _Imported, overwrite: bool) -> str:
+    wanted = imported.wanted
     known, stored = tx.profiles.get(wanted.id), tx.secrets.open(wanted.id)
     if known is None:
         return "created"
-    present = (known.variant, known.public_fields, stored and stored.values)
-    if present == (wanted.variant.name, wanted.public, wanted.secrets):
+    present = (known.variant, known.public_fields, stored and stored.values, known.owner)
+    if present == (wanted.variant.name, wanted.public, wanted.secrets, imported.owner):
         return "unchanged"
+    if known.owner is not None or imported.owner is not None:
+        raise ownership.is_personal(wanted.id)
     if not overwrite:
         raise _conflict("profile_exists", f"The profile {wanted.id} exists here with other values.")
     # Without secrets of its own it would point the stored ones at its address.
@@ -187,13 +242,16 @@ def _binding_action(tx: Transaction, provider: Provider, subject: str, profile: 
     return "unchanged" if known.profile_id == profile else "rebound"
 
 
-def _write_profile(change: Change, wanted: Wanted, managed_by: str | None) -> None:
-    profile = change.tx.profiles.get(wanted.id) or change.add(wanted.id, wanted.variant, wanted.public)
-    profile = replace(profile, description=wanted.description, managed_by=managed_by)
+def _write_profile(context: AccountStore, change: Change, imported: _Imported) -> None:
+    wanted, known = imported.wanted, change.tx.profiles.get(imported.id)
+    profile = known or change.add(wanted.id, wanted.variant, wanted.public, imported.owner)
+    profile = replace(profile, description=wanted.description, managed_by=imported.managed_by)
     if wanted.secrets is None:
         change.tx.profiles.update(profile)
     else:
         change.overwrite(profile, Values(wanted.variant, wanted.public, wanted.secrets), SKIPPED)
+    if imported.grant:
+        context.oauth.save(change, wanted.id, imported.grant)
 
 
 def _conflict(code: str, message: str) -> Refusal:
