@@ -17,6 +17,7 @@ from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
 from stdiobox.masking import hide_token_shapes
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import HttpCheck, ToolCheck, fill
+from stdiobox.provider.problems import Node
 from stdiobox.refusals import Failure, Refusal, ungrouped
 from stdiobox.store.records import LastCheck
 
@@ -182,7 +183,9 @@ async def _by_tool(account: Account, check: ToolCheck, call_tool: CallTool | Non
     except Refusal as refusal:
         return Finding(Outcome.UNREACHABLE, reason=_reason(account, refusal.message))
     if result.get("isError"):
-        return Finding(Outcome.REJECTED, reason=f"the tool {check.name} answered with an error")
+        said = " ".join(filter(None, (part["text"].text for part in Node(result)["content"].each())))
+        reason = f"the tool {check.name} answered with an error{': ' if said else ''}{said}"
+        return Finding(Outcome.REJECTED, reason=_reason(account, reason))
     structured = result.get("structuredContent")
     named = structured.get("identity") if isinstance(structured, dict) else None
     return Finding(Outcome.OK, identity=_identity(account, named))
@@ -219,14 +222,14 @@ def _harmless(account: Account, text: str, max_characters: int) -> str:
 async def call_one_off(supervisor: Supervisor, account: Account, check: ToolCheck) -> bytes:
     with ungrouped():
         async with supervisor.one_off(account) as running:
-            return await _within_time(running.call, check)
+            return await within_time(running.call, check)
 
 
 async def call_serving(supervisor: Supervisor, account: Account, check: ToolCheck) -> bytes:
-    return await _within_time(lambda call: supervisor.call(account, call), check)
+    return await within_time(lambda call: supervisor.call(account, call), check)
 
 
-async def _within_time(call: Callable[[ToolCall], Awaitable[bytes]], check: ToolCheck) -> bytes:
+async def within_time(call: Callable[[ToolCall], Awaitable[bytes]], check: ToolCheck) -> bytes:
     from stdiobox.instances.mcp_client import ToolCall
 
     with trio.move_on_after(check.timeout_seconds):

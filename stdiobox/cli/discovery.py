@@ -48,14 +48,18 @@ def list_all(
     """Under `real` values if there are any, else the descriptor's placeholders. Raises Refusal."""
     if (declared := kind_of(provider, settings).declared_tools()) is not None:
         return declared, NO_EXTRAS
-    account, provider = _account(provider, real), provider.for_discovery()
+    account, provider = account_for(provider, real), provider.for_discovery()
     with _cache(settings) as cache, ungrouped():
         # The snapshot will name the descriptor's command, so BOX_COMMAND must have no say.
         settings = replace(settings, cache_dir=cache, command="")
         tools, extras = trio.run(_ask, settings, provider, account, with_extras)
-    if real is None:
-        return tools, extras
-    # The lists are going to be committed.
+    return (tools, extras) if real is None else masked(provider, account, tools, extras)
+
+
+def masked(
+    provider: Provider, account: Account, tools: list[Definition], extras: Extras
+) -> tuple[list[Definition], Extras]:
+    """The lists are going to be committed."""
     both = lossless_json.dumps([tools, extras_snapshot.document(provider, extras)])
     tools, doc = lossless_json.loads(account.keyring.mask().json(both))
     return tools, extras_snapshot.extras_of(doc)
@@ -67,7 +71,7 @@ def report_failure(refusal: Refusal) -> None:
         print(f"  | {line if line.isprintable() else ascii(line)}", file=sys.stderr)
 
 
-def _account(provider: Provider, real: Mapping[str, str] | None) -> Account:
+def account_for(provider: Provider, real: Mapping[str, str] | None) -> Account:
     """Of the variants that the values fill, the one that shows the most."""
     manual = provider.discovery.mode is DiscoveryMode.MANUAL
     # Real secrets are never mixed with made-up addresses, nor the other way round.

@@ -1,7 +1,8 @@
 """Check a provider's directory: provider.yaml, and box.yaml if there is one.
 
 Each problem is one `path: message` line, and the exit code is 1. A lock or a snapshot that is missing or
-does not fit is a warning, since both are written after the descriptor.
+does not fit is a warning, since both are written after the descriptor. So is a policy or a manifest that
+names a tool that is gone. An unshielded server gets a note, which fails nothing.
 """
 
 import argparse
@@ -25,6 +26,8 @@ def run(args: argparse.Namespace) -> int:
     findings = list(review.findings(provider))
     for finding in findings:
         print(finding if args.strict else f"warning: {finding}", file=sys.stderr)
+    for note in review.notes(provider):
+        print(f"note: {note}")
     if findings and args.strict:
         return 1
     print(f"{provider.name} is valid")

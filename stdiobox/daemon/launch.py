@@ -113,7 +113,7 @@ def _separate_uids(
         if has_store:
             owners.make_parents(settings.data_dir)
             owners.check_reach(uid, [settings.data_dir.parent])
-        claimed = _claim_uids(uid)
+        claimed = claim_uids(uid)
         own_programs = [Path(each.argv[0]) for each in programs if each and os.path.exists(each.argv[0])]
         owners.check_reach(claimed.first, [*owners.our_code(), Path(homes.path), *own_programs])
         if None in programs:
@@ -137,7 +137,7 @@ def _close_unused(settings: Settings, uid: int) -> None:
             owners.give(settings.data_dir, uid, 0o700, [])
 
 
-def _claim_uids(wrapper_uid: int) -> UidRange:
+def claim_uids(wrapper_uid: int) -> UidRange:
     # A box in a container does not see our lock, and will use the first range for its next child.
     contained = any(map(process_table.in_container, process_table.of_uids({WRAPPER_UID})))
     if claimed := uids.claim(avoid=[wrapper_uid, uids.FIRST_UID] if contained else [wrapper_uid]):

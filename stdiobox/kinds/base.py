@@ -120,7 +120,10 @@ class Kind:
             return installer.install(recipe, settings.cache_dir, env, settings.install_timeout_seconds)
 
         done = work() if uid is None else Install(**owners.run_as(uid, lambda: vars(work())))
-        return InstalledServer(recipe.program(installer.tree_of(recipe, settings.cache_dir)), done)
+        tree = installer.tree_of(recipe, settings.cache_dir)
+        if uid is None:
+            installer.close_directories(tree)
+        return InstalledServer(recipe.program(tree), done)
 
     def _own_program(self) -> Program | None:
         return None

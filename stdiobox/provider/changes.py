@@ -13,8 +13,27 @@ _ABSENT = object()
 
 def describe(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """No lines when nothing but the time and the order differs."""
-    # A description is text for a model, from a stranger. Nothing in it may be invisible to the reviewer.
-    return ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in _lines(old, new)]
+    return list(map(visible, _lines(old, new)))
+
+
+def packages(old: Mapping[str, set[str]], new: Mapping[str, set[str]]) -> list[str]:
+    """How two locks differ. New packages come first: each is a new author to trust."""
+
+    def shown(versions: set[str]) -> str:
+        return ", ".join(sorted(versions))
+
+    moved = sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
+    lines = [
+        *(f"new package {name} {shown(new[name])}" for name in sorted(new.keys() - old.keys())),
+        *(f"changed package {name} {shown(old[name])} -> {shown(new[name])}" for name in moved),
+        *(f"removed package {name}" for name in sorted(old.keys() - new.keys())),
+    ]
+    return list(map(visible, lines))
+
+
+def visible(line: str) -> str:
+    """A description is text for a model, from a stranger. Nothing in it may be invisible to the reviewer."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
 
 
 def _lines(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from stdiobox.refusals import Refusal
 MAX_COMMAND_CHARACTERS = 4096
 
 _DISTRIBUTION = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]*[A-Za-z0-9])?")
-_NPM_PACKAGE = re.compile(r"(@[a-z0-9][a-z0-9._-]*/)?[A-Za-z0-9][A-Za-z0-9._-]*")
+NPM_PACKAGE = re.compile(r"(@[a-z0-9][a-z0-9._-]*/)?[A-Za-z0-9][A-Za-z0-9._-]*")
 _NUMBER = r"(0|[1-9][0-9]*)"
 _NPM_VERSION = re.compile(rf"{_NUMBER}\.{_NUMBER}\.{_NUMBER}(-[0-9A-Za-z-]+(\.[0-9A-Za-z-]+)*)?")
 _GRAMMAR = "Write uvx <distribution>==<version> [arguments] or npx [-y] <package>@<X.Y.Z> [arguments]."
@@ -43,6 +43,11 @@ class Command:
     @property
     def release(self) -> str:
         return f"{self.package}{'==' if self.kind is Installer.UVX else '@'}{self.version}"
+
+    @property
+    def text(self) -> str:
+        runner = "uvx" if self.kind is Installer.UVX else "npx -y"
+        return f"{runner} {shlex.join([self.release, *self.arguments])}"
 
 
 def parse_command(text: str) -> Command:
@@ -88,7 +93,7 @@ def _python_release(release: str) -> tuple[str, str]:
 
 def _npm_release(release: str) -> tuple[str, str]:
     name, _, version = release.rpartition("@")
-    if not _NPM_PACKAGE.fullmatch(name):
+    if not NPM_PACKAGE.fullmatch(name):
         raise _invalid("the package must be a plain name, then @ and an exact version")
     if not _NPM_VERSION.fullmatch(version):
         raise _invalid(f"{version!r} is not one exact version")

@@ -14,36 +14,49 @@ from stdiobox.provider.loading import BOX_FILE, DESCRIPTOR_FILE
 TEMPLATE_KINDS = ("stdio", "remote", "cli")
 
 _TEMPLATES = Path(__file__).parent / "templates"
+_SHIELD_COMMENT = (
+    "# The shield. The server reaches only what is named here, and `hosts` get no secret.\n"
+    "# `stdio-box dev` prints the line to add when it turns a request away."
+)
 _UNUSED = Field("UNUSED", hint="No variant uses this; a descriptor must declare at least one field")
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A stdio provider with one variant. Without `placeholders`, discovery is manual."""
+    """A provider with one variant. Without `placeholders`, discovery is manual. `box` is box.yaml."""
 
     name: str
     title: str
-    command: str
-    bin: str
+    server: Mapping[str, Any]
     static_env: Mapping[str, str]
     fields: tuple[Field, ...]
     check: Mapping[str, Mapping[str, Any]]
     naming: Naming
     placeholders: Mapping[str, str] | None
+    box: Mapping[str, Any] | None = None
+    # Version 1 has only installed servers, with at least one field and one check.
+    version: int = 1
 
 
 def template_files(kind: str, name: str, title: str) -> dict[str, str]:
     heading = f"name: {_json(name)}\ntitle: {_json(title)}\n"
-    files = {DESCRIPTOR_FILE: _template(f"{kind}.yaml").replace("name: example\ntitle: Example\n", heading)}
-    return files | {BOX_FILE: _template(BOX_FILE)} if kind == "stdio" else files
+    texts = {DESCRIPTOR_FILE: _template(f"{kind}.yaml").replace("name: example\ntitle: Example\n", heading)}
+    return texts | {BOX_FILE: _template(BOX_FILE)} if kind == "stdio" else texts
 
 
 def placeholder(field: Field) -> str:
     return "https://discovery.invalid" if field.type is FieldType.URL else "discovery-placeholder"
 
 
-def descriptor(draft: Draft) -> str:
-    ((kind, check),) = draft.check.items()
+def locked_server(command: str, executable: str) -> dict[str, str]:
+    return {"command": command, "bin": executable, "lock": parse_command(command).kind.lock}
+
+
+def files(draft: Draft) -> dict[str, str]:
+    return {DESCRIPTOR_FILE: _descriptor(draft)} | ({BOX_FILE: _box(draft.box)} if draft.box else {})
+
+
+def _descriptor(draft: Draft) -> str:
     naming = draft.naming
     tools = {
         "strip_prefix": naming.strip_prefix,
@@ -51,28 +64,38 @@ def descriptor(draft: Draft) -> str:
         "rename": naming.rename,
         "hide": naming.hide,
     }
+    fields = draft.fields or ([_UNUSED] if draft.version == 1 else [])
     lines = [
-        "schema_version: 1",
-        *_pairs({"name": draft.name, "title": draft.title}, 0),
-        "server:",
-        *_pairs(
-            {"command": draft.command, "bin": draft.bin, "lock": parse_command(draft.command).kind.lock}, 2
-        ),
+        *_pairs({"schema_version": draft.version, "name": draft.name, "title": draft.title}, 0),
+        *_section("server", draft.server, 0),
         *_section("static_env", draft.static_env, 2),
-        "# People read each hint on the form. Say where to find the value.",
-        "fields:",
-        *(f"  - {_field(field)}" for field in draft.fields or [_UNUSED]),
-        "variants:",
-        "  - name: default",
-        *_pairs({"fields": [field.name for field in draft.fields]}, 4),
-        "    checks:",
-        f"      - {kind}:",
-        *_pairs(check, 10),
-        *_section("tools", {key: value for key, value in tools.items() if value}, 0),
-        "discovery:",
-        f"  mode: {'manual' if draft.placeholders is None else 'placeholder'}",
-        *_section("env", draft.placeholders or {}, 2),
     ]
+    if fields:
+        lines += ["# People read each hint on the form. Say where to find the value.", "fields:"]
+        lines += [f"  - {_field(field)}" for field in fields]
+    if fields or draft.check:
+        lines += ["variants:", "  - name: default", *_pairs({"fields": [f.name for f in draft.fields]}, 4)]
+        lines.append("    checks:" if draft.check else "    checks: []")
+    for kind, check in draft.check.items():
+        lines += [f"      - {kind}:", *_pairs(check, 10)]
+    lines += _section("tools", {key: value for key, value in tools.items() if value}, 0)
+    if fields or draft.placeholders:
+        lines += ["discovery:", f"  mode: {'manual' if draft.placeholders is None else 'placeholder'}"]
+        lines += _section("env", draft.placeholders or {}, 2)
+    return "\n".join(lines) + "\n"
+
+
+def _box(box: Mapping[str, Any]) -> str:
+    lines = ["schema_version: 1", *_pairs({key: box[key] for key in box if key != "egress"}, 0)]
+    if "egress" in box:
+        lines += [_SHIELD_COMMENT, "egress:"]
+    for key, value in box.get("egress", {}).items():
+        if isinstance(value, Mapping):
+            lines += _section(key, value, 2)
+        elif key == "hosts":
+            lines += _pairs({key: value}, 2)
+        elif value:
+            lines += [f"  {key}:", *(f"    - {', '.join(_pairs(rule, 0)).join('{}')}" for rule in value)]
     return "\n".join(lines) + "\n"
 
 

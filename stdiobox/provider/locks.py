@@ -2,7 +2,9 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +51,35 @@ def check_lock(provider: Provider, command: Command) -> None:
         ) from None
 
 
+def packages(provider: Provider) -> dict[str, set[str]]:
+    """The versions of each package in the lock. Nothing, if there is no lock that can be read."""
+    found: dict[str, set[str]] = defaultdict(set)
+    lock = provider.server.lock if isinstance(provider.server, StdioServer) else None
+    with suppress(_NotLocked):
+        if lock == Installer.UVX.lock:
+            for name, version in _pins(_read(provider.directory / lock)):
+                found[name].add(str(version))
+        for name, package in _npm_packages(provider):
+            found[name].add(package["version"].text)
+    return dict(found)
+
+
+def skipped_scripts(provider: Provider) -> list[str]:
+    """The packages whose install script a Linux machine would run, and the box does not."""
+    with suppress(_NotLocked):
+        scripted = [each for each in _npm_packages(provider) if each[1]["hasInstallScript"].value]
+        systems = {name: [system.text for system in package["os"].each()] for name, package in scripted}
+        return sorted(name for name, wanted in systems.items() if not wanted or "linux" in wanted)
+    return []
+
+
+def _npm_packages(provider: Provider) -> Iterator[tuple[str, Node]]:
+    if isinstance(provider.server, StdioServer) and provider.server.lock == Installer.NPX.lock:
+        for path, package in _json(provider.directory / provider.server.lock)["packages"].pairs():
+            if path:
+                yield path.rpartition("node_modules/")[2], package
+
+
 def _read(path: Path) -> str:
     try:
         return textfile.decode(textfile.read(path, MAX_LOCK_BYTES))
@@ -56,12 +87,14 @@ def _read(path: Path) -> str:
         raise _NotLocked(f"{path.name} {error}") from None
 
 
-def _check_requirements(text: str, command: Command) -> None:
-    versions: list[Version] = []
+def _pins(text: str) -> Iterator[tuple[str, Version]]:
     for number, line in _logical_lines(text):
         if not _INDEX_OPTION.fullmatch(line):
-            name, version = _pin(line, f"requirements.txt line {number}")
-            versions += [version] if name == command.package else []
+            yield _pin(line, f"requirements.txt line {number}")
+
+
+def _check_requirements(text: str, command: Command) -> None:
+    versions = [version for name, version in _pins(text) if name == command.package]
     if Version(command.version) not in versions:
         found = f"pins version {versions[0]}" if versions else f"has no line for {command.package}"
         raise _NotLocked(f"requirements.txt {found}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from stdiobox.provider import held, naming, snapshot
+from stdiobox.provider import door_edits, held, naming, snapshot
 from stdiobox.provider.catalog import Catalog, load_catalog
 from stdiobox.provider.command import parse_command
 from stdiobox.provider.descriptor import ProgramServer, Provider, StdioServer, ToolCheck
@@ -34,10 +34,26 @@ def findings(provider: Provider) -> Iterator[str]:
         yield from error.problems
         return
     yield from _naming(provider, catalog)
+    try:
+        yield from door_edits.stale(provider, catalog)
+    except ProviderError as error:
+        yield from error.problems
     yield from _variants(provider, catalog)
     for tool in catalog.tools.values():
         if len(lossless_json.dumps(tool.definition.get("inputSchema"))) > DOOR_SCHEMA_BYTES:
             yield f"tools: the door leaves out {tool.name}, whose schema is over {DOOR_SCHEMA_BYTES} bytes"
+
+
+def notes(provider: Provider) -> Iterator[str]:
+    """What its author may have chosen, and so fails nothing."""
+    secrets = [field.name for field in provider.fields if field.secret]
+    if not isinstance(provider.server, StdioServer | ProgramServer):
+        return
+    if provider.egress is None:
+        holding = f"holds the real {', '.join(secrets)} and " if secrets else ""
+        yield f"the server is unshielded: it {holding}may reach any host. Declare egress in a box.yaml."
+    elif bare := [name for name in secrets if name not in provider.egress.hidden]:
+        yield f"the server holds the real {', '.join(bare)}: box.yaml has no rule for it."
 
 
 def _naming(provider: Provider, catalog: Catalog) -> Iterator[str]:

@@ -54,7 +54,7 @@ def test_the_tree_is_read_only_compiled_and_reused_without_the_index(
     modes = {
         (path.is_dir(), path.stat().st_mode & 0o777) for path in tree.rglob("*") if not path.is_symlink()
     }
-    assert modes == {(True, 0o755), (False, 0o555), (False, 0o444)}
+    assert modes == {(True, 0o555), (False, 0o555), (False, 0o444)}
     assert "+ fake-server==1.0.0" in capfd.readouterr().err
 
     index.downloads.clear()

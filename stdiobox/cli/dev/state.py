@@ -16,6 +16,7 @@ from stdiobox.secret import Secret
 from stdiobox.settings import MIN_KEY_BYTES
 
 PATH_DIGEST_CHARACTERS = 8
+_CACHE = ".cache"
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class DevState:
             "BOX_PROVIDERS": "",
             "BOX_COMMAND": "",
             "BOX_DATA_DIR": str(self.directory / "data"),
-            "BOX_CACHE_DIR": str(self.directory.parent / ".cache"),
+            "BOX_CACHE_DIR": str(self.directory.parent / _CACHE),
             "BOX_STORE_KEY": self._key("store.key").reveal(),
             "BOX_STORE_KEY_FILE": "",
             "BOX_STORE_URL": "",
@@ -71,14 +72,23 @@ class DevState:
 
 def open_state(provider_name_or_dir: str) -> DevState:
     provider = load_provider(find_provider(provider_name_or_dir).resolve())
-    directory = _state_home() / "stdio-box" / _directory_name(provider)
+    directory = cache_directory().with_name(_directory_name(provider))
     try:
-        directory.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for each in (directory, directory / "data"):
             each.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
         raise _unusable(directory, error) from None
     return DevState(provider, directory)
+
+
+def cache_directory() -> Path:
+    """Where `dev` keeps installed servers. Its parent is made, and holds every provider's state."""
+    top = _state_home() / "stdio-box"
+    try:
+        top.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise _unusable(top, error) from None
+    return top / _CACHE
 
 
 def environment(provider_name_or_dir: str) -> dict[str, str]:

@@ -8,7 +8,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stdiobox import logs, stamps
@@ -60,6 +60,15 @@ def install(recipe: Recipe, cache: Path, env: InstallEnv, timeout_seconds: float
     done = Install(recipe.key, stamps.now(), round(progress.seconds * 1000), from_cache)
     log.info("provider_installed", provider=recipe.provider, **vars(done))
     return done
+
+
+def close_directories(tree: Path) -> None:
+    """For children under the tree's own uid, who could else leave one account's files for the next."""
+    # A cache that is read-only, or another user's, is closed to them already. The top is the last.
+    with suppress(OSError):
+        if tree.stat().st_mode & stat.S_IWUSR:
+            for directory, _, _ in os.walk(tree, topdown=False):
+                os.chmod(directory, 0o555)
 
 
 def _is_complete(tree: Path) -> bool:

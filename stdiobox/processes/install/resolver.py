@@ -1,19 +1,26 @@
-"""Resolves the lock of a new provider. As in an install, no package runs code of its own."""
+"""Resolves the lock of a provider. As in an install, no package runs code of its own."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
+from importlib.metadata import distributions
 from pathlib import Path
 
 from uv import find_uv_bin
 
-from stdiobox.processes.install.environment import InstallEnv
+from stdiobox.processes.install.environment import install_env
+from stdiobox.provider import textfile
 from stdiobox.provider.command import Command, Installer
 from stdiobox.provider.problems import Node
+from stdiobox.provider.readme_command import Package
 from stdiobox.refusals import Refusal
+from stdiobox.settings import Settings
 
 # A lock made for the oldest Python that the box runs on serves the later ones too.
 OLDEST_PYTHON = "3.11"
@@ -22,8 +29,12 @@ QUOTED_CHARACTERS = 1500
 Run = Callable[[list[str]], None]
 
 
-def resolve_lock(command: Command, directory: Path, env: InstallEnv, timeout_seconds: float) -> list[str]:
-    """Write the lock files, which name no registry, and return the package's executables. Raises Refusal."""
+def resolve_lock(package: Package, directory: Path, settings: Settings) -> tuple[Command, list[str]]:
+    """Write the lock files, which name no registry. Gives the release and its executables, or a Refusal.
+
+    What else `requirements.in` or `package.json` holds stays.
+    """
+    env, timeout_seconds = install_env(settings, os.environ, own_uid=False), settings.install_timeout_seconds
     with tempfile.TemporaryDirectory(prefix="stdio-box-lock-") as scratch:
         variables = env.within(Path(scratch))
 
@@ -38,21 +49,30 @@ def resolve_lock(command: Command, directory: Path, env: InstallEnv, timeout_sec
                     timeout=timeout_seconds,
                 )
             except subprocess.TimeoutExpired:
-                raise _failed(command, f"it took over {timeout_seconds} seconds.") from None
+                raise _failed(package, f"it took over {timeout_seconds} seconds.") from None
             if done.returncode:
                 said = " ".join(env.mask(done.stderr.decode(errors="replace")).split())
-                raise _failed(command, said[-QUOTED_CHARACTERS:])
+                raise _failed(package, said[-QUOTED_CHARACTERS:])
 
-        if command.kind is Installer.UVX:
-            return _python_lock(command, directory, Path(scratch), run)
-        return _node_lock(command, directory, run)
+        if package.kind is Installer.UVX:
+            return _python_lock(package, directory, Path(scratch), run)
+        return _node_lock(package, directory, run)
 
 
-def _python_lock(command: Command, directory: Path, scratch: Path, run: Run) -> list[str]:
-    (directory / "requirements.in").write_text(f"{command.release}\n")
+def _python_lock(package: Package, directory: Path, scratch: Path, run: Run) -> tuple[Command, list[str]]:
     uv = [find_uv_bin(), "--no-config", "--quiet", "--color=never", "pip"]
     wheels = ["--only-binary", ":all:", "--python", sys.executable]
-    files = ["requirements.in", "-o", command.kind.lock]
+    # Alone, so that the resolver cannot settle for an old release in order to please a dependency.
+    run([*uv, "install", *wheels, "--no-deps", "--target", str(scratch / "alone"), package.requirement])
+    (found,) = distributions(path=[str(scratch / "alone")])
+    command = Command(package.kind, package.name, found.version)
+
+    wishes = directory / "requirements.in"
+    before = textfile.decode(wishes.read_bytes()) if wishes.exists() else ""
+    wishes.write_text(after := _with_release(before, replace(package, version=f"=={found.version}")), "utf-8")
+    if after != before:
+        (directory / command.kind.lock).unlink(missing_ok=True)
+    files = [wishes.name, "-o", command.kind.lock]
     compile_lock = [*uv, "compile", *wheels, "--universal", "--generate-hashes", "--no-header", *files]
     running = f"{sys.version_info.major}.{sys.version_info.minor}"
     try:
@@ -61,37 +81,39 @@ def _python_lock(command: Command, directory: Path, scratch: Path, run: Run) -> 
         if running == OLDEST_PYTHON:
             raise
         run([*compile_lock, "--python-version", running])
-    run([*uv, "install", *wheels, "--no-deps", "--target", str(scratch / "alone"), command.release])
-    return sorted(path.name for path in scratch.glob("alone/bin/*"))
+    return command, sorted(path.name for path in scratch.glob("alone/bin/*"))
 
 
-def _node_lock(command: Command, directory: Path, run: Run) -> list[str]:
+def _with_release(wishes: str, package: Package) -> str:
+    """The package's own line keeps its extras, its marker and its comment."""
+    name = "[-_.]+".join(map(re.escape, package.name.split("-")))
+    own_line = re.compile(rf"(?im)^([ \t]*{name}(?![\w.-])(?:[ \t]*\[[^]]*\])?)[^;#\n]*?(?=[ \t]*(?:[;#]|$))")
+    changed, count = own_line.subn(lambda line: line[1] + package.version, wishes)
+    return (
+        changed if count else "".join(f"{line}\n" for line in (package.requirement, *package.also)) + wishes
+    )
+
+
+def _node_lock(package: Package, directory: Path, run: Run) -> tuple[Command, list[str]]:
     npm = shutil.which("npm")
     if npm is None:
         raise Refusal("lock_failed", "A Node server needs npm, which is not on PATH.", "Install Node 24.")
-    dependencies = {command.package: command.version}
-    package = {"name": f"stdio-box-provider-{directory.name}", "private": True, "dependencies": dependencies}
-    (directory / "package.json").write_text(json.dumps(package, indent=2) + "\n")
+    manifest, lock = directory / "package.json", directory / package.kind.lock
+    if not manifest.exists():
+        blank = {"name": f"stdio-box-provider-{directory.name}", "private": True}
+        manifest.write_text(json.dumps(blank, indent=2) + "\n")
+    only_lock = ["--package-lock-only", "--lockfile-version=3", "--omit-lockfile-registry-resolved"]
     quiet = ["--no-audit", "--no-fund", "--no-update-notifier", "--loglevel=error"]
-    run(
-        [
-            npm,
-            "install",
-            "--package-lock-only",
-            "--lockfile-version=3",
-            "--omit-lockfile-registry-resolved",
-            "--ignore-scripts",
-            *quiet,
-        ]
-    )
-    lock = Node(json.loads((directory / command.kind.lock).read_bytes()))
-    return sorted(name for name, _ in lock["packages"][f"node_modules/{command.package}"]["bin"].pairs())
+    run([npm, "install", *only_lock, "--ignore-scripts", "--save-exact", *quiet, package.requirement])
+    locked = Node(json.loads(lock.read_bytes()))["packages"][f"node_modules/{package.name}"]
+    command = Command(package.kind, package.name, locked["version"].text)
+    return command, sorted(name for name, _ in locked["bin"].pairs())
 
 
-def _failed(command: Command, reason: str) -> Refusal:
+def _failed(package: Package, reason: str) -> Refusal:
     return Refusal(
         "lock_failed",
-        f"No lock could be resolved for {command.release}: {reason}",
+        f"No lock could be resolved for {package.requirement}: {reason}",
         "Check the name and the version. For a mirror set BOX_PIP_INDEX_URL or BOX_NPM_REGISTRY; "
         "for a slow one, BOX_INSTALL_TIMEOUT_SECONDS.",
     )

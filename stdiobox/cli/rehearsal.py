@@ -1,0 +1,114 @@
+"""Starts a server as production would, for `wrap` and `upgrade`, and says what stands in its way."""
+
+import re
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from stdiobox.accounts import checks
+from stdiobox.accounts.checks import Verdict
+from stdiobox.cli import authoring, discovery
+from stdiobox.cli.dev import state
+from stdiobox.daemon.rehearsal import Stage, open_stage
+from stdiobox.egress.outbound import Outbound
+from stdiobox.instances.instance import ReadyChild
+from stdiobox.provider import extras_snapshot, locks, naming, snapshot
+from stdiobox.provider.account import Account
+from stdiobox.provider.catalog import needs_task
+from stdiobox.provider.descriptor import Naming, Provider
+from stdiobox.provider.snapshot import Definition
+from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.settings import Settings
+from stdiobox.store.records import AuditRow
+from stdiobox.wire.extras import Extras
+
+_NOT_WRITABLE = re.compile(r"EACCES|EROFS|EPERM|(?i:permission denied|read-only|readonly)")
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    stage: Stage
+    # What the shield turned away, by host.
+    refused: dict[str, str] = field(default_factory=dict)
+
+    @asynccontextmanager
+    async def child(self, account: Account) -> AsyncIterator[ReadyChild]:
+        async with self.stage.starter(self._note) as starter, starter.start(account) as child:
+            yield child
+
+    async def check(self, account: Account, child: ReadyChild | None) -> Verdict:
+        call = partial(checks.within_time, child.call) if child else None
+        return await checks.run_checks(Outbound(self.stage.settings), account, call)
+
+    def explain(self, refusal: Refusal) -> None:
+        """Put the cause in place of the hint, where the server's last words show it."""
+        said, tree = [refusal.message, *(refusal.stderr_tail or [])], self.stage.tree
+        named = re.compile(rf"{re.escape(str(tree))}/([^\s'\",:]+)")
+        paths = [found[1] for line in said if _NOT_WRITABLE.search(line) and (found := named.search(line))]
+        if paths:
+            refusal.hint = (
+                f"It writes beside its code ({paths[0]}), which is read-only in the box because every "
+                "account shares it. Give the variable or flag that moves that path a relative one: "
+                "a child starts in its own empty home."
+            )
+
+    def _note(self, row: AuditRow) -> None:
+        detail = row.detail or {}
+        self.refused.setdefault(str(detail.get("host")), str(detail.get("reason")))
+
+
+@contextmanager
+def rehearsing(settings: Settings, provider: Provider) -> Iterator[Rehearsal]:
+    """The install is kept where `dev` will look for it. Raises Refusal."""
+    with ExitStack() as stack:
+        try:
+            cache = state.cache_directory()
+        except Refusal:
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stdio-box-cache-")))
+        for name in locks.skipped_scripts(provider):
+            authoring.warn(f"the install script of {name} is not run; whatever needs its work will fail")
+        stage = stack.enter_context(open_stage(replace(settings, cache_dir=cache), provider.for_discovery()))
+        who = f"as you, since {stage.why_shared}" if stage.why_shared else "under a uid of its own"
+        authoring.say(f"Starting the server with read-only code and an empty home, {who}")
+        rehearsal = Rehearsal(stage)
+        try:
+            with ungrouped():
+                yield rehearsal
+        except Refusal as refusal:
+            rehearsal.explain(refusal)
+            raise
+        finally:
+            for host, reason in rehearsal.refused.items():
+                authoring.warn(f"the shield kept the server from {host}: {reason}")
+
+
+async def read_lists(
+    child: ReadyChild, provider: Provider, account: Account, real: Mapping[str, str] | None
+) -> tuple[list[Definition], Extras]:
+    lists = await child.list_tools(), await child.list_extras()
+    return lists if real is None else discovery.masked(provider, account, *lists)
+
+
+def write_snapshots(provider: Provider, tools: list[Definition], extras: Extras) -> None:
+    documents = {
+        snapshot.FILE: snapshot.document(provider, tools),
+        extras_snapshot.FILE: extras_snapshot.document(provider, extras),
+    }
+    authoring.write(provider.directory, {name: snapshot.render(doc) for name, doc in documents.items()})
+
+
+def unusable_tools(rules: Naming, tools: list[Definition]) -> list[str]:
+    """The entries that `tools.hide` needs for what can never run through the box. It warns of each."""
+    hidden = []
+    for tool in tools:
+        name = naming.renamed(rules, tool["name"])
+        fault = naming.fault(name)
+        why = "it requires a task, and the box relays none" if needs_task(tool) else None
+        why = why or (fault and f"its name {fault}; tools.rename can give it another")
+        if why and not any(naming.matches(name, pattern) for pattern in rules.hide):
+            authoring.warn(f"the tool {tool['name']} is not published: {why}")
+            hidden.append(name)
+    return hidden

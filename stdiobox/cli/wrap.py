@@ -1,0 +1,161 @@
+"""Wrap an MCP server and shield it: lock it, rehearse it as production would run it, and record its tools.
+
+  stdio-box wrap fetch "uvx mcp-server-fetch" --host example.com
+  stdio-box wrap acme "npx -y acme-mcp@latest" --secret ACME_TOKEN --check-url https://api.acme.example/me
+  stdio-box wrap acme --from-config mcp.json --field ACME_URL --check-url "{ACME_URL}/api/me"
+  stdio-box wrap acme "/usr/local/bin/acme-mcp --stdio" --sha256
+  stdio-box wrap acme https://mcp.acme.example/mcp --secret ACME_TOKEN --env-file acme.env
+
+The directory appears whole or not at all, and no secret is written to it.
+Exit status: 2 for a wrong option, 3 when the server cannot be resolved, installed or started.
+"""
+
+import argparse
+import secrets
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import trio
+
+from stdiobox.accounts.checks import Finding, Outcome
+from stdiobox.cli import authoring, discovery, rehearsal, shield_options, wrap_options
+from stdiobox.cli.rehearsal import Rehearsal
+from stdiobox.instances.instance import ReadyChild
+from stdiobox.processes.install.resolver import resolve_lock
+from stdiobox.provider import drafting, extras_snapshot, naming, snapshot
+from stdiobox.provider.account import Account
+from stdiobox.provider.catalog import load_catalog, needs_task
+from stdiobox.provider.descriptor import HttpCheck, Provider, ToolCheck, references
+from stdiobox.provider.drafting import Draft
+from stdiobox.provider.readme_command import Package, Source
+from stdiobox.provider.snapshot import Definition
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+from stdiobox.settings import ConfigError, Settings
+
+MADE_UP_BYTES = 16
+
+add_arguments = wrap_options.add_arguments
+
+
+def run(args: argparse.Namespace) -> int:
+    if sum(map(bool, (args.command, args.from_config, args.template))) != 1:
+        raise ConfigError(
+            ['give one of: a command such as "uvx acme-mcp", a URL, --from-config or --template']
+        )
+    if args.template:
+        return authoring.write_template(args)
+    target, settings = authoring.target(args), authoring.quiet_settings()
+    try:
+        source, draft = wrap_options.read(args)
+        with authoring.appearing(target) as directory:
+            provider = _fill(args, settings, source, draft, directory)
+            published, extras = authoring.write_door_files(provider), load_catalog(provider).extras
+    except Refusal as refusal:
+        return authoring.failed(refusal)
+    print(f"Wrote {target}, with {len(published)} tools: {', '.join(published)}")
+    if extras:
+        print(f"It also offers {extras_snapshot.summary(extras)}: see {extras_snapshot.FILE}.")
+    print(f"Read the descriptions in {snapshot.FILE}, then try it: stdio-box dev {shlex.quote(str(target))}")
+    print(*shield_options.summary(provider), sep="\n")
+    return 0
+
+
+def _fill(
+    args: argparse.Namespace, settings: Settings, source: Source, draft: Draft, directory: Path
+) -> Provider:
+    provider = authoring.load_without_lock(draft, directory)
+    for note in source.notes:
+        authoring.say(f"note: {note}")
+    real = discovery.read_env_file(args.env_file, provider, args.unquote) if args.env_file else None
+    account = discovery.account_for(provider, real)
+    if isinstance(package := source.server, Package):
+        authoring.say(f"Resolving the lock of {package.requirement}")
+        command, executables = resolve_lock(package, directory, settings)
+        executable = args.bin or package.executable or authoring.executable(command, executables)
+        command = replace(command, arguments=source.arguments)
+        draft = replace(draft, server=drafting.locked_server(command.text, executable))
+        authoring.say(f"Installing {command.release}")
+    with rehearsal.rehearsing(settings, authoring.load(draft, directory)) as stage:
+        return trio.run(_rehearse, stage, draft, account, real)
+
+
+async def _rehearse(
+    stage: Rehearsal, draft: Draft, account: Account, real: Mapping[str, str] | None
+) -> Provider:
+    provider = stage.stage.provider
+    async with stage.child(account) as child:
+        tools, extras = await rehearsal.read_lists(child, provider, account, real)
+        provider = authoring.load(_fitted(draft, tools), provider.directory)
+        rehearsal.write_snapshots(provider, tools, extras)
+        account = replace(account, variant=provider.variants[0])
+        if not account.variant.checks:
+            if account.secrets:
+                authoring.warn("there is no check, so a wrong secret shows only at the first call")
+        elif real is not None or not provider.fields:
+            _require_passed((await stage.check(account, child)).worst, stage)
+        else:
+            await _try_made_up(stage, account, child)
+    if real is not None and account.secrets and account.variant.checks:
+        await _try_wrong_secrets(stage, account)
+    return provider
+
+
+def _fitted(draft: Draft, tools: list[Definition]) -> Draft:
+    draft = authoring.fitted(draft, [tool["name"] for tool in tools])
+    if (check := draft.check.get("tool")) and needs_task(snapshot.by_name(tools)[check["name"]]):
+        raise ConfigError([f"--check-tool {check['name']} requires a task, and the box relays none"])
+    hide = (*draft.naming.hide, *rehearsal.unusable_tools(draft.naming, tools))
+    draft = replace(draft, naming=replace(draft.naming, hide=hide))
+    if clashes := naming.publish(draft.naming, [tool["name"] for tool in tools])[1]:
+        raise ConfigError([f"{clash.message}; see --rename and --hide" for clash in clashes])
+    return draft
+
+
+def _require_passed(finding: Finding, stage: Rehearsal) -> None:
+    """With values that are not made up. A check that the shield stopped says nothing about them."""
+    if finding.outcome is Outcome.REJECTED and not stage.refused:
+        hint = "No account could be saved with it, so nothing was written. Correct the check or the values."
+        raise Refusal("check_failed", f"The check fails: {_why(finding)}.", hint)
+    if finding.outcome is not Outcome.OK:
+        authoring.warn(f"the check did not pass: {_why(finding)}")
+
+
+async def _try_made_up(stage: Rehearsal, account: Account, child: ReadyChild) -> None:
+    addresses = (check.url for check in account.variant.checks if isinstance(check, HttpCheck))
+    if any(map(references, addresses)):
+        authoring.say(
+            "note: the check was not tried, since its address is made up; --env-file gives a real one"
+        )
+    else:
+        _report_made_up(account, (await stage.check(account, child)).worst)
+
+
+async def _try_wrong_secrets(stage: Rehearsal, account: Account) -> None:
+    wrong = replace(
+        account, secrets={name: Secret(secrets.token_hex(MADE_UP_BYTES)) for name in account.secrets}
+    )
+    if not any(isinstance(check, ToolCheck) for check in account.variant.checks):
+        return _report_made_up(wrong, (await stage.check(wrong, None)).worst)
+    try:
+        async with stage.child(wrong) as child:
+            _report_made_up(wrong, (await stage.check(wrong, child)).worst)
+    except* Refusal:
+        authoring.say("note: the server does not start with a made-up secret")
+
+
+def _report_made_up(account: Account, finding: Finding) -> None:
+    if finding.outcome is not Outcome.OK:
+        verb = "refuses made-up values" if finding.outcome is Outcome.REJECTED else "could not be tried"
+        authoring.say(f"note: the check {verb}: {_why(finding)}")
+    elif account.secrets:
+        authoring.warn(
+            "the check accepts a made-up token, so it cannot fail. Choose a URL or a tool that needs the "
+            "secret; if the vendor answers 200 either way, add --check-require KEY=VALUE"
+        )
+
+
+def _why(finding: Finding) -> str:
+    return finding.reason.rstrip(".") or f"HTTP {finding.http_status}"

@@ -1,0 +1,189 @@
+"""Reads a server from an MCP client's config, as people paste it, or from a registry's `server.json`.
+
+The text may hold real secrets, so a message names keys and lines, and never a value.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from stdiobox.provider import readme_command, textfile
+from stdiobox.provider.problems import Node, suggestion
+from stdiobox.provider.readme_command import RemoteUrl, Source
+from stdiobox.settings import ConfigError
+
+MAX_BYTES = 1024 * 1024
+
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_COMMENT = re.compile(
+    rf"{_STRING}|(//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|^[ \t]*```\w*|[\u00a0\u200b])", re.MULTILINE
+)
+_LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*+(?:[\]}}]|\Z))")
+_GROUPS = ("mcp", "mcpServers", "servers", "context_servers")
+_URL_KEYS = ("url", "serverUrl", "httpUrl")
+_READ_KEYS = ("command", "args", "env", "environment", "headers", "type", "transport", *_URL_KEYS)
+_CLIENTS_OWN_KEYS = (
+    *("name", "description", "disabled", "enabled", "timeout", "source", "trust", "transportType"),
+    *("autoApprove", "alwaysAllow", "tools", "disabledTools", "version", "gallery"),
+)
+_RUNNERS = {"npm": "npx", "pypi": "uvx"}
+_OLD_TRANSPORT = (
+    "is the old HTTP+SSE transport; give the server's streamable HTTP URL, which often ends in /mcp"
+)
+
+
+def read(data: bytes, name: str, chosen: str | None = None) -> Source:
+    """Of several servers, the one called `chosen`, or else `name`. Raises ConfigError."""
+    if len(data) > MAX_BYTES:
+        raise _refused(f"is larger than {MAX_BYTES} bytes")
+    top = Node(_parse(textfile.decode(data)))
+    for listing in (top, top["server"]):
+        if listing["packages"].each() or listing["remotes"].each():
+            return _from_registry(listing)
+    servers = dict(_servers(top))
+    if not servers:
+        raise _refused("holds no server; paste a block with mcpServers or servers, or a server.json")
+    if chosen is None and len(servers) == 1:
+        return _from_client(*servers.values())
+    if (chosen or name) not in servers:
+        raise _refused(f"has the servers {', '.join(map(ascii, servers))}; choose one with --server")
+    return _from_client(servers[chosen or name])
+
+
+def _parse(text: str) -> Any:
+    def blank(match: re.Match[str]) -> str:
+        return re.sub(r"[^\n]", " ", match[0]) if match[1] else match[0]
+
+    text = _LAST_COMMA.sub(blank, _COMMENT.sub(blank, text))
+    # People copy one entry, without the braces around it.
+    text = f"{{{text}}}" if text.lstrip().startswith('"') else text
+    try:
+        return json.loads(text, object_pairs_hook=_unique, parse_int=str, parse_float=str)
+    except json.JSONDecodeError as error:
+        curly = "; retype its curly quotes" if text[error.pos : error.pos + 1] in tuple("“”‘’") else ""  # noqa: RUF001
+        raise _refused(f"is not JSON at line {error.lineno}: {error.msg}{curly}") from None
+    except RecursionError:
+        raise _refused("is nested too deeply") from None
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise _refused(f"has the key {key!a} twice; keep one")
+        found[key] = value
+    return found
+
+
+def _servers(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    if any(node[key] for key in ("command", *_URL_KEYS)):
+        yield name, node
+    elif node.path.count(".") < len(_GROUPS):
+        groups = [(key, node[key]) for key in _GROUPS if node[key]]
+        for key, inner in groups or node.pairs():
+            yield from _servers(inner, key)
+
+
+def _from_client(entry: Node) -> Source:
+    for key, value in entry.pairs():
+        if key not in (*_READ_KEYS, *_CLIENTS_OWN_KEYS, "cwd", "envFile"):
+            ending = suggestion(key, _READ_KEYS) or "; remove it"
+            raise _refused(f"{value.path} is not a key that the box can follow{ending}")
+    notes = [
+        f"{entry[key].path} is left out: a child sees none of your files"
+        for key in ("cwd", "envFile")
+        if entry[key]
+    ]
+    urls = [entry[key] for key in _URL_KEYS if entry[key]]
+    if len(urls) + bool(entry["command"]) > 1:
+        raise _refused(f"{entry.path or 'the server'} must have either a command or one URL")
+    if "sse" in (entry["type"].text, entry["transport"].text):
+        raise _refused(f"{entry.path or 'the server'} {_OLD_TRANSPORT}")
+    source = readme_command.read(
+        [_text(urls[0])] if urls else [*_command(entry["command"]), *_list(entry["args"])]
+    )
+    env = source.env | _mapping(entry["env"]) | _mapping(entry["environment"])
+    return replace(source, env=env, headers=_mapping(entry["headers"]), notes=tuple(notes))
+
+
+def _command(command: Node) -> list[str]:
+    """Clients take a program, a whole line or a list."""
+    if isinstance(command.value, list):
+        return _list(command)
+    text = _text(command).strip()
+    is_path = re.match(r"/|[A-Za-z]:\\", text) and (readme_command.is_runner(text) or " -" not in text)
+    return [text] if is_path else readme_command.split(text)
+
+
+def _text(node: Node) -> str:
+    if not isinstance(node.value, str):
+        raise _refused(f"{node.path} must be text")
+    return node.value
+
+
+def _list(node: Node) -> list[str]:
+    if node and not isinstance(node.value, list):
+        raise _refused(f"{node.path} must be a list")
+    return [_text(each) for each in node.each()]
+
+
+def _mapping(node: Node) -> dict[str, str]:
+    if node and not isinstance(node.value, dict):
+        raise _refused(f"{node.path} must be an object of names and values")
+    return {key: value.text for key, value in node.pairs()}
+
+
+def _from_registry(listing: Node) -> Source:
+    for package in listing["packages"].each():
+        registry = _either(package, "registryType", "registry_type", "registry_name").text
+        if registry in _RUNNERS and package["transport"]["type"].text in ("", "stdio"):
+            return _registry_package(package, _RUNNERS[registry])
+    for remote in listing["remotes"].each():
+        if _either(remote, "type", "transport_type").text != "sse":
+            headers = {each["name"].text: each["value"].text for each in remote["headers"].each()}
+            return Source(RemoteUrl(_text(remote["url"])), headers=headers)
+    raise _refused(
+        "lists neither an npm or PyPI package that speaks stdio nor a streamable HTTP URL. Copy the "
+        "server's program into your image, and wrap its absolute path"
+    )
+
+
+def _registry_package(package: Node, runner: str) -> Source:
+    name, version = _text(_either(package, "identifier", "name")), package["version"].text or "latest"
+    before = _registry_arguments(_either(package, "runtimeArguments", "runtime_arguments"))
+    after = _registry_arguments(_either(package, "packageArguments", "package_arguments"))
+    source = readme_command.read([runner, *before, f"{name}@{version}", *after])
+    env, hints, notes = {}, {}, []
+    for variable in _either(package, "environmentVariables", "environment_variables").each():
+        key, required = _text(variable["name"]), _either(variable, "isRequired", "is_required").value
+        optional = required is False or (required is None and bool(variable["default"]))
+        if optional and _either(variable, "isSecret", "is_secret").value is not True:
+            notes.append(f"{key!a} is optional, and left out unless --env or --field names it")
+        else:
+            env[key] = _either(variable, "value", "default").text
+        hints[key] = variable["description"].text
+    return replace(source, env=env, hints=hints, notes=tuple(notes))
+
+
+def _registry_arguments(arguments: Node) -> list[str]:
+    words = []
+    for argument in arguments.each():
+        flag = [_text(argument["name"])] if argument["type"].text == "named" else []
+        required = _either(argument, "isRequired", "is_required").value is True
+        value = argument["value"].text or (argument["default"].text if required else "")
+        unknown = argument["variables"] or _either(argument, "isSecret", "is_secret").value is True
+        if (required and not value) or (value and unknown):
+            raise _refused(f"{argument.path} needs a value of yours; give wrap the whole command instead")
+        words += [*flag, value] if value else []
+    return words
+
+
+def _either(node: Node, *keys: str) -> Node:
+    """The registry has renamed its keys twice."""
+    return next((node[key] for key in keys if node[key]), node[keys[0]])
+
+
+def _refused(reason: str) -> ConfigError:
+    return ConfigError([f"--from-config: {reason}"])
