@@ -185,7 +185,7 @@ class Client:
             "Accept": "application/json, text/event-stream",
             **({"Content-Type": "application/json", "Content-Length": str(len(body))} if body else {}),
             **headers,
-            **dict([self._remote.credential]),
+            **dict([self._remote.credential] if self._remote.credential else []),
         }
         url = self._remote.url
         for _ in range(MAX_REDIRECTS + 1):

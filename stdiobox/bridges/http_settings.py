@@ -15,8 +15,8 @@ MAX_MESSAGE_BYTES = 16 * 1024 * 1024
 @dataclass(frozen=True)
 class Remote:
     url: str
-    # The name and the value of the header that carries the placeholder.
-    credential: tuple[str, str] = field(repr=False)
+    # The name and the value of the header that carries the placeholder, if the server asks for one.
+    credential: tuple[str, str] | None = field(repr=False)
     proxy: str | None = field(default=None, repr=False)
     max_message_bytes: int = MAX_MESSAGE_BYTES
 
@@ -26,11 +26,11 @@ def read(argv: Sequence[str] | None, environ: Mapping[str, str]) -> Remote:
     parser = _parser()
     args = parser.parse_args(argv)
     if args.child:
-        if missing := [n for n in (URL_VARIABLE, HEADER_VARIABLE, "HTTPS_PROXY") if not environ.get(n)]:
+        if missing := [n for n in (URL_VARIABLE, "HTTPS_PROXY") if not environ.get(n)]:
             parser.error(f"--child is for the box, which sets {', '.join(missing)}")
-        name, _, value = environ[HEADER_VARIABLE].partition(": ")
+        name, _, value = environ.get(HEADER_VARIABLE, "").partition(": ")
         limit = int(environ.get(LIMIT_VARIABLE, MAX_MESSAGE_BYTES))
-        return Remote(environ[URL_VARIABLE], (name, value), environ["HTTPS_PROXY"], limit)
+        return Remote(environ[URL_VARIABLE], (name, value) if name else None, environ["HTTPS_PROXY"], limit)
     if not _is_base_url(args.proxy_url or ""):
         parser.error("--proxy-url takes the http:// or https:// URL that `holderctl attach` printed")
     if not re.fullmatch(r"/[!-~]*", args.path):

@@ -37,10 +37,10 @@ class Forwarder:
     """One attachment's way to one remote provider. It speaks in the vendor's own names for tools."""
 
     def __init__(self, job: Job, service: Service, shield: Shield, settings: Settings) -> None:
-        assert service.kind.endpoint is not None
+        assert service.kind.endpoint is not None and service.kind.endpoint.auth is not None
         self.job = job
         self.placeholder = credentials.mint()
-        self._server = service.kind.endpoint
+        self._server, self._auth = service.kind.endpoint, service.kind.endpoint.auth
         self._calls = service.calls
         self._shield = shield
         self._settings = settings
@@ -117,7 +117,7 @@ class Forwarder:
         except UrlRefused as refusal:
             raise refused(str(refusal)) from None
         way = await self._relay_for(account)
-        name, value = auth_header(self._server.auth, way.policy.values)
+        name, value = auth_header(self._auth, way.policy.values)
         headers = [*message_filter.to_vendor(exchange.headers), (name.encode(), value.encode())]
         if outgoing.body:
             headers.append((b"content-type", b"application/json"))
@@ -173,7 +173,7 @@ class Forwarder:
         if self._relay is not None and self._relay[0] == account.edition:
             return self._relay[1]
         stale = self._closing.pop_all()
-        swap = {self._server.auth.field: self.placeholder}
+        swap = {self._auth.field: self.placeholder}
         way = await self._closing.enter_async_context(self._shield.relay(self._calls.provider, account, swap))
         self._relay = account.edition, way
         await stale.aclose()

@@ -17,12 +17,15 @@ class Remote(Kind):
 
     def __init__(self, provider: Provider, settings: Settings, server: RemoteServer) -> None:
         super().__init__(provider, settings)
-        self._server = self.endpoint = server
+        self._server = server
+        # With no secret there is no placeholder to give a job.
+        self.endpoint = server if server.auth else None
 
     def launch(self, account: Account, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+        auth = self._server.auth
         return [], {
             http_settings.URL_VARIABLE: address(self._server.url, values),
-            http_settings.HEADER_VARIABLE: ": ".join(auth_header(self._server.auth, values)),
+            http_settings.HEADER_VARIABLE: ": ".join(auth_header(auth, values)) if auth else "",
             http_settings.LIMIT_VARIABLE: str(self.settings.max_message_bytes),
         }
 

@@ -71,7 +71,8 @@ def _server(raw: Raw) -> StdioServer | ProgramServer | RemoteServer | held.CliSe
     if "cli" in raw:
         return held.parse(raw["cli"])
     if "remote" in raw:
-        return RemoteServer(raw["remote"]["url"], _auth(raw["remote"]["auth"]))
+        remote = raw["remote"]
+        return RemoteServer(remote["url"], _auth(remote["auth"]) if "auth" in remote else None)
     if "program" in raw:
         digest = raw["sha256"].lower() if "sha256" in raw else None
         return ProgramServer(
@@ -170,5 +171,7 @@ def _swap_rule(raw: Raw) -> SwapRule:
 
 
 def _remote_egress(server: RemoteServer) -> Egress:
+    if server.auth is None:
+        return Egress(hosts=(server.url.partition("?")[0],), always=True)
     header = server.auth.header if isinstance(server.auth, HeaderAuth) else SwapRule.header
     return Egress(swap=(SwapRule(server.auth.field, server.url.partition("?")[0], header),), always=True)

@@ -141,7 +141,7 @@ class ProgramServer:
 @dataclass(frozen=True)
 class RemoteServer:
     url: str
-    auth: Auth
+    auth: Auth | None
 
 
 @dataclass(frozen=True)

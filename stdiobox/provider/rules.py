@@ -144,7 +144,9 @@ def _remote_server(descriptor: Node, scope: Scope) -> Iterator[Problem]:
     remote = descriptor["server"]["remote"]
     if not remote:
         return
-    for variant in descriptor["variants"].each():
+    if not remote["auth"] and any(field["secret"].value is True for field in scope.declared.values()):
+        yield remote["auth"].problem("is required where there is a secret")
+    for variant in descriptor["variants"].each() or [Node({"fields": []})]:
         yield from scope.within(variant).destination(remote["url"])
         yield from scope.within(variant).auth(remote["auth"])
     for field in descriptor["fields"].each():
