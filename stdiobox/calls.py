@@ -12,10 +12,11 @@ from stdiobox import logs
 from stdiobox.accounts.router import Router, refusal_for, tool_refusal
 from stdiobox.accounts.routing import Caller
 from stdiobox.counters import Counters
+from stdiobox.instances.load import Load
 from stdiobox.instances.mcp_client import Progress, ToolCall
 from stdiobox.instances.questions import Party, Questions, Round
-from stdiobox.instances.seats import Waiter
 from stdiobox.instances.supervisor import Supervisor
+from stdiobox.instances.waiter import Waiter
 from stdiobox.kinds.base import Kind
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog, Tool
@@ -27,6 +28,7 @@ from stdiobox.store.records import AuditOutcome, AuditRow
 from stdiobox.store.replay_guard import ReplayGuard
 from stdiobox.store.sql import Outage
 from stdiobox.wire import elicitation, eras, jsonrpc, results
+from stdiobox.wire.unread import Reader
 
 if TYPE_CHECKING:
     from stdiobox.kinds.cli.calls import JobRoot
@@ -58,6 +60,11 @@ class Identity:
     tool_patterns: tuple[str, ...] = ()
     job_root: "JobRoot | None" = None
 
+    @property
+    def sender(self) -> str:
+        """Whose shares the call counts against. Jobs often have one subject, and each has its own."""
+        return f"job\t{self.job}" if self.job else self.caller.sub
+
 
 @dataclass(slots=True)
 class Call:
@@ -72,6 +79,12 @@ class Call:
     traceparent: str | None = None
     # From a caller who takes questions, or answers one.
     round: Round | None = None
+    # Where the reply will wait until it is read.
+    reader: Reader | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.target) + len(self.arguments or b"") + sum(map(len, self.meta.values()))
 
     @property
     def tool(self) -> str | None:
@@ -131,6 +144,7 @@ class CallPath:
     counters: Counters
     sub_hash: Callable[[str], str]
     questions: Questions
+    load: Load
     # In a box of several, a row without a profile has to say whose it is.
     names_provider: bool = False
 
@@ -139,12 +153,15 @@ class CallPath:
         record, began = CallRecord(), time.perf_counter()
         try:
             record.revision = await self._admit(call)
-            result = await (work or self._ask_child)(call, record)
+            with self.load.of_caller(call.identity.sender, call.size):
+                result = await (work or self._ask_child)(call, record)
             record.outcome, record.code = "error" if results.is_error(result) else "ok", None
             if elicitation.is_input_required(result):
                 record.reason = elicitation.INPUT_REQUIRED
             return result
         except Refusal as refusal:
+            # A frame that holds its own exception would keep the arguments until the next collection.
+            refusal.__traceback__ = refusal.__context__ = None
             told = for_callers(refusal)
             record.outcome = "error" if told.failed else "refused"
             record.code, record.reason = told.code, told.extra.get("reason")
@@ -177,6 +194,9 @@ class CallPath:
         record.edition = found.route.account.edition
         return found.route.account, tool
 
+    def waiter(self, call: Call, record: CallRecord) -> Waiter:
+        return Waiter(call.identity.sender, partial(self.permit_again, call, record), call.reader)
+
     async def permit_again(self, call: Call, record: CallRecord) -> Account:
         """For a call that has waited: its binding may have changed since."""
         record.revision = await self.replay_guard.revision()
@@ -204,7 +224,7 @@ class CallPath:
         if self.provider.identity_to_child and call.identity.assertion is not None:
             meta[IDENTITY_META_KEY] = Raw(jsonrpc.encode(call.identity.assertion.token.reveal()))
 
-        waiter = Waiter(call.identity.caller.sub, partial(self.permit_again, call, record))
+        waiter = self.waiter(call, record)
 
         def send(name: str, arguments: bytes | None) -> Awaitable[bytes]:
             progress = call.progress if self.provider.progress else None
@@ -214,9 +234,10 @@ class CallPath:
             to_child = partial(self.supervisor.call, account, waiter=waiter)
             return self.questions.run(call.round, _party(call.identity, record, to_child), asked)
 
-        if call.tool is None:
-            return await send(call.target, call.arguments)
-        return await self.kind.call(send, tool.child_name, call.arguments, call.identity.job_root)
+        with self.load.of_account(account.profile, call.size):
+            if call.tool is None:
+                return await send(call.target, call.arguments)
+            return await self.kind.call(send, tool.child_name, call.arguments, call.identity.job_root)
 
     def _audit(self, call: Call, record: CallRecord, seconds: float) -> None:
         identity, tool, milliseconds = call.identity, _shown(call.target), round(seconds * 1000)

@@ -18,6 +18,7 @@ from stdiobox.counters import Counters
 from stdiobox.daemon.spawning import NOT_LAUNCHED, Inherited, open_spawner
 from stdiobox.egress.shield import Shield, open_shield
 from stdiobox.instances.instance import InstanceState, InstanceView
+from stdiobox.instances.load import Load
 from stdiobox.instances.questions import open_questions
 from stdiobox.instances.starter import Starter
 from stdiobox.instances.supervisor import Supervisor, open_supervisor
@@ -68,6 +69,7 @@ class Daemon:
     slots: Slots = field(default_factory=Slots)
     # For what belongs to no one provider. Each of those counts for itself.
     counters: Counters = field(default_factory=Counters)
+    load: Load = field(default_factory=Load)
     hosts: list[ServedProvider] = field(default_factory=list)
     faults: dict[str, Refusal] = field(default_factory=dict)
 
@@ -105,6 +107,7 @@ class Daemon:
                 counters,
                 lru_cache(HASHED_SUBJECTS)(self.store.keys.sub_hash),
                 questions,
+                self.load,
                 names_provider=bool(settings.providers),
             )
             host = ServedProvider(provider, settings, shield, catalog, supervisor, accounts, router, calls)

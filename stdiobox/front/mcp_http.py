@@ -37,11 +37,13 @@ class McpEndpoint:
     max_body_bytes: int
 
     async def handle(self, exchange: Exchange) -> None:
-        admitted = await self.authenticator.admit(exchange.headers)
+        with exchange.as_stranger():
+            admitted = await self.authenticator.admit(exchange.headers)
         if isinstance(admitted, Denial):
             self.offering.counters.refusals_total[admitted.code] += 1
             await exchange.reply(admitted.status, admitted.body, admitted.headers)
             return
+        exchange.sent_by(admitted.sender)
         if exchange.method != "POST":
             await exchange.reply(405, b'{"error":"method_not_allowed"}', (*JSON, ("Allow", "POST")))
             return
@@ -51,7 +53,8 @@ class McpEndpoint:
         if client.accepts == _ONLY_EVENTS and answer.http_status == 200 and not exchange.streaming:
             await exchange.begin(200, EVENT_STREAM)
         if exchange.streaming:
-            await exchange.end(sse.encode(answer.body))
+            answer.body = sse.encode(answer.body)  # One copy waits for a slow reader, not two.
+            await exchange.end(answer.body)
         else:
             await exchange.reply(answer.http_status, answer.body, JSON if answer.body else ())
 
@@ -85,6 +88,7 @@ class _HttpClient:
         return outcome
 
     async def _run(self, request: Request, call: Call, run: mcp.Run) -> Outcome:
+        call.reader = self._exchange.reader
         # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
         if request.era is Era.HANDSHAKE or call.tool in creds_tools.ALL_NAMES:
             return await run(call)

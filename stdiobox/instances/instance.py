@@ -15,6 +15,7 @@ from stdiobox.instances.mcp_client import McpClient, Progress, ToolCall
 from stdiobox.instances.rules import MAX_MISSED_PINGS, Silence
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.instances.turns import Turns
+from stdiobox.instances.waiter import Waiter
 from stdiobox.masking import Mask, hide_token_shapes
 from stdiobox.processes.children import Slot
 from stdiobox.provider.account import Account
@@ -196,10 +197,10 @@ class Instance:
         same = (account.profile, account.edition) == (self.account.profile, self.account.edition)
         return same and self.stop_reason != "evicted"
 
-    async def take_turn(self, caller: str, seconds: float) -> None:
+    async def take_turn(self, waiter: Waiter) -> None:
         self.awaiting_turns += 1
         try:
-            await self.turns.take(caller, seconds)
+            await waiter.take_turn(self.turns)
         finally:
             self.awaiting_turns -= 1
 

@@ -1,14 +1,12 @@
 """Who gets a child when there are more accounts than BOX_MAX_INSTANCES: first come, first seated."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import trio
 
 from stdiobox.instances.instance import Instance
-from stdiobox.instances.turns import TURN_WAIT_SECONDS
-from stdiobox.provider.account import Account
 
 USHER_SECONDS = 0.1
 # A child keeps its seat this long after it is ready, so that its start was worth the cost.
@@ -19,28 +17,6 @@ BETWEEN_CALLS_SECONDS = 0.2
 ASK_ANOTHER_SECONDS = 2
 # After this it serves the calls that it has held back, well before their wait for a turn runs out.
 MAX_DRAIN_SECONDS = 20
-# A call that has waited for longer may no longer be its account's.
-ROUTE_LASTS_SECONDS = 1
-
-
-@dataclass(slots=True)
-class Waiter:
-    """One call's patience. `route` finds its account afresh, and raises Refusal when it has none."""
-
-    caller: str = ""
-    route: Callable[[], Awaitable[Account]] | None = None
-    routed_at: float = field(default_factory=trio.current_time)
-    queued_seconds: float = 0
-    turn_seconds_left: float = TURN_WAIT_SECONDS
-
-    @property
-    def is_stale(self) -> bool:
-        return trio.current_time() - self.routed_at > ROUTE_LASTS_SECONDS
-
-    async def route_again(self, account: Account) -> Account:
-        found = await self.route() if self.route else account
-        self.routed_at = trio.current_time()
-        return found
 
 
 @dataclass(eq=False)
@@ -122,7 +98,7 @@ class Seats:
                 continue
             if not wanted:
                 instance.stay()
-            elif instance.awaiting_turns and now >= since + MAX_DRAIN_SECONDS:
+            elif instance.turns.are_awaited and now >= since + MAX_DRAIN_SECONDS:
                 instance.stay()
                 instance.seated_at = now
             elif now < since + ASK_ANOTHER_SECONDS:

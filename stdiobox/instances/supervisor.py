@@ -14,9 +14,10 @@ from stdiobox import logs
 from stdiobox.instances.instance import Instance, InstanceState, InstanceView, ReadyChild, unavailable
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
-from stdiobox.instances.seats import Seats, Waiter
+from stdiobox.instances.seats import Seats
 from stdiobox.instances.starter import Starter, StartFailed
 from stdiobox.instances.turns import Turns
+from stdiobox.instances.waiter import Waiter
 from stdiobox.provider import extras_snapshot, snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog
@@ -71,30 +72,31 @@ class Supervisor:
         """The raw result, masked. Raises Refusal."""
         waiter = waiter or Waiter()
         while True:
+            await waiter.catch_up()
             instance = self._instance_for(account) or await self._wait_for_seat(account, waiter)
             with instance:
                 await instance.ready()
-                began = trio.current_time()
-                await instance.take_turn(waiter.caller, waiter.turn_seconds_left)
-                waiter.turn_seconds_left -= trio.current_time() - began
+                await instance.take_turn(waiter)
                 try:
-                    account = (
-                        await waiter.route_again(instance.account) if waiter.is_stale else instance.account
-                    )
-                    if instance.serves(account):
+                    account = await waiter.route_if_stale(instance.account)
+                    if instance.serves(account) and not waiter.is_behind:
                         return await instance.call(call)
                 finally:
                     instance.turns.give_back(waiter.caller)
-                    self._replace_if_mute(instance)
 
-    def _replace_if_mute(self, instance: Instance) -> None:
-        """Most servers never answer a cancelled call, and could then never ask a question again."""
-        if instance.running and instance.running.client.is_mute and instance in self._serving.values():
-            self._retire(instance)
-
-    def turns(self, account: Account) -> Turns:
-        """They last for as long as someone holds on to them."""
-        return self._turns.setdefault((account.profile, account.edition), Turns(account.profile))
+    @asynccontextmanager
+    async def turn(self, account: Account, waiter: Waiter) -> AsyncIterator[Account]:
+        """For a call that needs no child. Gives the account that is the call's when its turn has come."""
+        while True:
+            await waiter.catch_up()
+            await waiter.take_turn(turns := self._turns_of(account))
+            try:
+                account = await waiter.route_if_stale(account)
+                if turns is self._turns_of(account) and not waiter.is_behind:
+                    yield account
+                    return
+            finally:
+                turns.give_back(waiter.caller)
 
     async def probe(self, account: Account) -> InstanceView:
         """Start the child now, whatever went wrong before. A Refusal has the tail of its stderr."""
@@ -182,6 +184,10 @@ class Supervisor:
                 if not instance.users and instance.last_used < cutoff:
                     self._stop(instance, "idle")
 
+    def _turns_of(self, account: Account) -> Turns:
+        """They last for as long as an instance or a call holds on to them."""
+        return self._turns.setdefault((account.profile, account.edition), Turns(account.profile))
+
     async def _wait_for_seat(self, account: Account, waiter: Waiter) -> Instance:
         while (seconds := self._queue_seconds - waiter.queued_seconds) > 0:
             with self.seats.place(account.profile) as called:
@@ -224,7 +230,7 @@ class Supervisor:
             return None
         self._backoffs[account.profile] = backoff
         self._serving[account.profile] = instance = Instance(
-            account, next(self._generations), self.turns(account)
+            account, next(self._generations), self._turns_of(account)
         )
         self._alive.add(instance)
         self._nursery.start_soon(self._live, instance, backoff)

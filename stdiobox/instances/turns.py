@@ -19,6 +19,10 @@ class Turns:
         # The callers in the order of the round, and each one's calls in the order of arrival.
         self._waiting: dict[str, dict[trio.Event, None]] = {}
 
+    @property
+    def are_awaited(self) -> bool:
+        return bool(self._waiting)
+
     def take_now(self, caller: str) -> bool:
         if self._paused or self._taken >= CALLS_AT_ONCE:
             return False
@@ -26,13 +30,11 @@ class Turns:
         self._held[caller] += 1
         return True
 
-    async def take(self, caller: str, seconds: float = TURN_WAIT_SECONDS) -> None:
-        """Raises Refusal when no turn has come in that time."""
-        if self.take_now(caller):
-            return
+    async def wait(self, caller: str, deadline: float) -> None:
+        """After `take_now` has said no. Raises Refusal when no turn has come by the deadline."""
         given = trio.Event()
         self._waiting.setdefault(caller, {})[given] = None
-        with trio.move_on_after(max(0, seconds)):
+        with trio.move_on_at(deadline):
             try:
                 await given.wait()
                 return

@@ -1,12 +1,14 @@
 """The HTTP endpoint at which a job's placeholder stands in for a remote provider's secret."""
 
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 import trio
 
 from stdiobox.accounts.router import tool_refusal
+from stdiobox.budgets import Budget, Hold
 from stdiobox.calls import Call, CallRecord, for_callers
 from stdiobox.egress import client, credentials, relay
 from stdiobox.egress.addresses import Blocked, UrlRefused, parse_url, refused, vendor_failed
@@ -15,6 +17,7 @@ from stdiobox.egress.policy import address
 from stdiobox.egress.replies import Reply
 from stdiobox.egress.shield import Shield
 from stdiobox.front import mcp
+from stdiobox.instances.waiter import Waiter
 from stdiobox.jobs import message_filter
 from stdiobox.jobs.job import Job
 from stdiobox.jobs.message_filter import Outgoing
@@ -22,6 +25,7 @@ from stdiobox.jobs.services import Service
 from stdiobox.provider.account import Account
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.settings import Settings
+from stdiobox.tasks import background
 from stdiobox.wire import eras, jsonrpc, sse
 from stdiobox.wire.eras import Request
 from stdiobox.wire.http import JSON, Exchange, HttpError, PeerGone
@@ -31,6 +35,9 @@ from stdiobox.wire.jsonrpc import RpcError
 PATH = "/mcp"
 METHODS = ("POST", "GET", "DELETE")
 EXCHANGES_PER_JOB = 128
+# Of all jobs together. It is less than the server's connections, so that a refusal always finds one.
+MAX_EXCHANGES = 1536
+BINDING_WATCH_SECONDS = 1
 
 
 class Forwarder:
@@ -58,12 +65,46 @@ class Forwarder:
             with self.job.calling():
                 await self._call(exchange, outgoing, outgoing.request)
             return
-        route = await self._calls.router.route(self.job.caller, await self._calls.replay_guard.revision())
+        account = await self._account()
         with exchange.cancel_on_hangup():
-            await self._forward(exchange, outgoing, route.account)
+            async with AsyncExitStack() as stack:
+                # An answer or a cancellation is for a call that has its turn, and must not wait for another.
+                if outgoing.request:
+                    waiter = Waiter(self.job.sender, self._account, exchange.reader)
+                    account = await stack.enter_async_context(self._calls.supervisor.turn(account, waiter))
+                async with self._while_bound(account, same_edition=outgoing.request is None):
+                    await self._forward(exchange, outgoing, account)
 
     async def aclose(self) -> None:
         await self._closing.aclose()
+
+    async def _account(self) -> Account:
+        route = await self._calls.router.route(self.job.caller, await self._calls.replay_guard.revision())
+        return route.account
+
+    @asynccontextmanager
+    async def _while_bound(self, account: Account, *, same_edition: bool) -> AsyncIterator[None]:
+        """Raises Refusal in the block when the account is no longer the job's."""
+
+        async def watch() -> None:
+            await trio.sleep(BINDING_WATCH_SECONDS)
+            while await self._is_bound(account, same_edition):
+                await trio.sleep(BINDING_WATCH_SECONDS)
+            raise Failure(
+                "instance_unavailable",
+                f"The account {account.profile} was changed or taken from this job during the request.",
+                "The request may have run. Check its effect, then send it again.",
+            )
+
+        async with background(watch):
+            yield
+
+    async def _is_bound(self, account: Account, same_edition: bool) -> bool:
+        try:
+            found = await self._account()
+        except Refusal as refusal:
+            return refusal.code.startswith("store_")
+        return found.profile == account.profile and (found.edition == account.edition or not same_edition)
 
     async def _call(self, exchange: Exchange, outgoing: Outgoing, request: Request) -> None:
         """The call path decides and audits. Its own refusals are results, as on the socket."""
@@ -77,9 +118,10 @@ class Forwarder:
             call = Call(
                 await self.job.identify(request.method, tool), request.method, tool, arguments, request.meta
             )
+            call.reader = exchange.reader
             outcome = await self._calls.run(call, partial(self._perform, exchange, outgoing, attempt))
         if attempt.blocked:
-            raise attempt.blocked
+            raise attempt.take_blocked()
         if not attempt.relayed:
             reply = mcp.render(request, outcome)
             await (
@@ -92,8 +134,13 @@ class Forwarder:
         account, _ = await self._calls.permit(call, record)
         seconds = self._settings.call_timeout_seconds
         try:
-            with trio.fail_after(seconds):
-                answer = await self._forward(exchange, outgoing, account)
+            with self._calls.load.of_account(account.profile, call.size):
+                async with (
+                    self._calls.supervisor.turn(account, self._calls.waiter(call, record)) as account,
+                    self._while_bound(account, same_edition=False),
+                ):
+                    with trio.fail_after(seconds):
+                        answer = await self._forward(exchange, outgoing, account)
         except trio.TooSlowError:
             message = f"The vendor did not answer within {seconds} seconds."
             raise Failure("upstream_timeout", message, "The call may have run.") from None
@@ -186,6 +233,12 @@ class _Attempt:
     relayed = False
     blocked: Blocked | PeerGone | None = None
 
+    def take_blocked(self) -> Exception:
+        """An exception that its own frames can reach would keep the request in memory."""
+        blocked, self.blocked = self.blocked, None
+        assert blocked is not None
+        return blocked
+
 
 @dataclass
 class PlaceholderSite:
@@ -195,6 +248,7 @@ class PlaceholderSite:
     shield: Shield
     settings: Settings
     _forwarders: dict[str, Forwarder] = field(default_factory=dict)
+    _exchanges: Budget = field(default_factory=lambda: Budget(MAX_EXCHANGES, each=EXCHANGES_PER_JOB))
 
     def grant(self, job: Job, service: Service) -> dict[str, str]:
         forwarder = Forwarder(job, service, self.shield, self.settings)
@@ -214,7 +268,10 @@ class PlaceholderSite:
         except RpcError as error:
             await exchange.reply(400, jsonrpc.error_response(jsonrpc.NULL, error), JSON)
         except Refusal as refusal:
-            status, told = 503 if refusal.code.startswith("store_") else 403, for_callers(refusal)
+            status, told = (
+                503 if refusal.code.startswith(("store_", "instance_")) else 403,
+                for_callers(refusal),
+            )
             await _refuse(exchange, Blocked(status, refusal.code, f"{told.message} {told.hint}"))
         except Blocked as blocked:
             await _refuse(exchange, blocked)
@@ -229,9 +286,11 @@ class PlaceholderSite:
             raise Blocked(
                 403, "egress_refused", f"a placeholder is good for {', '.join(METHODS)} of {PATH} only"
             )
-        if forwarder.job.visits >= EXCHANGES_PER_JOB:
-            raise HttpError(429, f"This job has {EXCHANGES_PER_JOB} requests under way. Wait for one to end.")
-        with forwarder.job.visit():
+        exchange.sent_by(sender := forwarder.job.sender)
+        if not self._exchanges.fits(sender, 1):
+            held = self._exchanges.held(sender)
+            raise HttpError(429, f"This job has {held} requests under way. Wait for one to end.")
+        with Hold(self._exchanges, sender, 1), forwarder.job.visit():
             await forwarder.handle(exchange)
             return
         raise Blocked(

@@ -106,6 +106,8 @@ class Job:
         self.order = order
         self.root = root
         self.caller = order.caller
+        self._identity = Identity(self.caller, None, order.job_id, order.tools, root)
+        self.sender = self._identity.sender
         self.attached_at = stamps.now()
         self.expires_at = stamps.stamp(time.time() + order.ttl_seconds)
         self._deadline = trio.current_time() + order.ttl_seconds
@@ -124,14 +126,10 @@ class Job:
     def expired(self) -> bool:
         return trio.current_time() >= self._deadline
 
-    @property
-    def visits(self) -> int:
-        return len(self._visits)
-
     async def identify(self, method: str, target: str) -> Identity:
         if self._winding_down:
             raise refused("shutting_down", "The daemon is stopping. This call did not run.")
-        return Identity(self.caller, None, self.order.job_id, self.order.tools, self.root)
+        return self._identity
 
     @contextmanager
     def calling(self) -> Iterator[None]:

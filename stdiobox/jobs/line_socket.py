@@ -8,26 +8,39 @@ from contextlib import contextmanager, suppress
 
 import trio
 
+from stdiobox import logs
+from stdiobox.jobs.intake import LineRoom
 from stdiobox.wire.direct import Outbox
-from stdiobox.wire.jsonrpc import as_line
+from stdiobox.wire.jsonrpc import in_one_line
 from stdiobox.wire.lines import LineFramer, Overlong
+from stdiobox.wire.unread import Reader, unread_budget
 
 READ_BYTES = 64 * 1024
+# A line that has been given room must end within this, also on a connection that is not idle.
+LINE_SECONDS = 60
+
+Take = Callable[[bytes | Overlong], Awaitable[object]]
+
+log = logs.get("jobs")
 
 
 class LineSocket:
     """Writing to a peer that is gone does nothing. The socket's owner closes it."""
 
-    def __init__(self, sock: socket.socket, max_line_bytes: int, idle_seconds: float) -> None:
+    def __init__(
+        self, sock: socket.socket, max_line_bytes: int, idle_seconds: float, reader: Reader | None = None
+    ) -> None:
+        self.reader = reader or Reader(unread_budget())
         self.max_line_bytes = max_line_bytes
         self._socket = sock
         self._idle_seconds = idle_seconds
         self._outbox = Outbox(sock.fileno())
         self._busy = 0
         self._idle_at = trio.current_time() + idle_seconds
+        self._line_ends_at = math.inf
         self._waiting = trio.CancelScope()
 
-    async def read(self, take: Callable[[bytes | Overlong], Awaitable[object]]) -> None:
+    async def read(self, take: Take, room: LineRoom | None = None) -> None:
         """Pass on each line until the peer stops writing or has been idle. Half a line is no activity."""
         framer, timed_out = LineFramer(self.max_line_bytes), False
         while True:
@@ -42,24 +55,31 @@ class LineSocket:
                 continue
             except OSError:
                 return
-            for line in framer.feed(data) if data or timed_out else framer.finish():
-                with self.busy():
-                    await take(line)
+            await self._pass_on(framer.feed(data) if data or timed_out else framer.finish(), take)
             if not data:
                 return
+            if room is not None and await room.fit(framer.held_bytes):
+                self._line_ends_at = trio.current_time() + LINE_SECONDS
+                self._idle_at = trio.current_time() + self._idle_seconds
+            elif room is not None and room.is_empty:
+                self._line_ends_at = math.inf
+
+    async def _pass_on(self, lines: list[bytes | Overlong], take: Take) -> None:
+        for line in lines:
+            with self.busy():
+                await take(line)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
         """The connection is not idle during this."""
         self._busy += 1
-        self._waiting.deadline = math.inf
+        self._waiting.deadline = self._deadline()
         try:
             yield
         finally:
             self._busy -= 1
             self._idle_at = trio.current_time() + self._idle_seconds
-            if not self._busy:
-                self._waiting.deadline = self._idle_at
+            self._waiting.deadline = self._deadline()
 
     def peer_is_gone(self) -> bool:
         """False for a peer that has only stopped writing."""
@@ -69,23 +89,24 @@ class LineSocket:
 
     async def send(self, message: bytes) -> None:
         """A peer that takes nothing for the idle time is cut off."""
-        self._outbox.put(as_line(message))
-        while self._outbox.unsent_bytes:
-            try:
-                await self._outbox.flush(self._idle_seconds)
-            except trio.TooSlowError:
-                self._shut(socket.SHUT_RDWR)
-                self._outbox.put(b"")
+        self._outbox.put(in_one_line(message), b"\n")
+        if not await self.reader.deliver(self._outbox, len(message), self._idle_seconds):
+            self._shut(socket.SHUT_RDWR)
 
     def send_or_drop(self, message: bytes) -> None:
         """Send a line that the peer can do without. Never waits."""
         if not self._outbox.is_behind:
-            self._outbox.put(as_line(message))
+            self._outbox.put(in_one_line(message), b"\n")
+
+    def _deadline(self) -> float:
+        return min(self._line_ends_at, math.inf if self._busy else self._idle_at)
 
     async def _wait_readable(self) -> bool:
-        self._waiting = trio.CancelScope(deadline=math.inf if self._busy else self._idle_at)
+        self._waiting = trio.CancelScope(deadline=self._deadline())
         with self._waiting:
             await trio.lowlevel.wait_readable(self._socket)
+        if self._waiting.cancel_called and self._line_ends_at < math.inf:
+            log.warning("request_cut", reason="a large line did not end in time")
         return not self._waiting.cancel_called
 
     def _shut(self, how: int) -> None:

@@ -12,6 +12,7 @@ from stdiobox.calls import Call, Outcome
 from stdiobox.front import mcp
 from stdiobox.front.auth import Principal
 from stdiobox.front.back_channel import BackChannel, Declared
+from stdiobox.jobs.intake import Intake
 from stdiobox.jobs.job import Job, refused
 from stdiobox.jobs.line_socket import LineSocket
 from stdiobox.jobs.services import Service
@@ -20,6 +21,7 @@ from stdiobox.wire.accept import accept_forever
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.jsonrpc import NULL, Members, RpcError
 from stdiobox.wire.lines import Overlong
+from stdiobox.wire.unread import Reader
 
 CONNECTIONS_PER_JOB = 16
 CALLS_PER_SOCKET = 32
@@ -33,6 +35,7 @@ log = logs.get("jobs")
 class Limits:
     idle_seconds: float
     max_message_bytes: int
+    intake: Intake = field(default_factory=Intake)
 
 
 class Endpoint:
@@ -43,6 +46,7 @@ class Endpoint:
         self.offering = service.offering(job.order)
         self.turns = trio.Semaphore(CALLS_PER_SOCKET)
         self.declared = Declared()
+        self.intake = limits.intake
         self._limits = limits
         self._connections = connections
 
@@ -62,7 +66,8 @@ class Endpoint:
             await accept_forever(listener, take)
 
     async def _converse(self, connection: socket.socket) -> None:
-        peer = LineSocket(connection, self._limits.max_message_bytes, self._limits.idle_seconds)
+        reader = Reader(self.intake.unread, self.job.sender)
+        peer = LineSocket(connection, self._limits.max_message_bytes, self._limits.idle_seconds, reader)
         try:
             await Conversation(peer, self).run()
         except Exception as error:
@@ -85,7 +90,8 @@ class Conversation:
         """Returns when the peer has no more to ask and has all its answers. Only a detach cancels it."""
         try:
             async with trio.open_nursery() as lines:
-                await self.peer.read(lambda line: lines.start(self._answer, line))
+                with self.endpoint.intake.room(self.endpoint.job.sender, self.peer.max_line_bytes) as room:
+                    await self.peer.read(lambda line: lines.start(self._answer, line), room)
                 self.back_channel.close()
                 # Only in the stateless era does hanging up cancel a call.
                 for scope, request in self.pending.items() if self.peer.peer_is_gone() else ():
@@ -101,7 +107,13 @@ class Conversation:
 
     async def _answer(self, line: bytes | Overlong, task_status: trio.TaskStatus[None]) -> None:
         """The next line is read once this one is answered, or its call is under way."""
-        with self.peer.busy(), self.endpoint.job.calling(), ExitStack() as turn:
+        job, size = self.endpoint.job, len(line.head if isinstance(line, Overlong) else line)
+        with (
+            self.peer.busy(),
+            job.calling(),
+            self.endpoint.intake.hold(job.sender, size),
+            ExitStack() as turn,
+        ):
             client = _SocketClient(self, task_status, turn)
             if isinstance(line, Overlong):
                 limit = self.peer.max_line_bytes
@@ -138,6 +150,7 @@ class _SocketClient:
     async def run(self, request: Request, call: Call, run: mcp.Run) -> Outcome | None:
         conversation, scope = self._conversation, trio.CancelScope()
         conversation.pending[scope] = request
+        call.reader = conversation.peer.reader
         try:
             await self._take_turn()
             with scope:
@@ -156,7 +169,7 @@ class _SocketClient:
                 del conversation.pending[scope]
 
     async def _take_turn(self) -> None:
-        """No more is read meanwhile, which is what bounds a job's share of memory."""
+        """No more is read meanwhile."""
         if not self.has_turn:
             await self._conversation.endpoint.turns.acquire()
             self._turn.callback(self._conversation.endpoint.turns.release)

@@ -69,7 +69,10 @@ class Service:
         if isinstance(outcome, Refusal) and (
             error := self.kind.job_error(outcome, is_published=is_published)
         ):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # It would hold this frame, and so the arguments, until the next collection.
         return outcome
 
     async def start(self) -> Refusal | None:

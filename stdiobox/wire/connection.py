@@ -1,8 +1,9 @@
 """One HTTP/1.1 connection of a server, over h11."""
 
+import math
 import socket
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import lru_cache
@@ -11,7 +12,10 @@ from http import HTTPStatus
 import h11
 import trio
 
+from stdiobox.budgets import MIB, Budget, Hold
 from stdiobox.wire.direct import Hangups, Outbox
+from stdiobox.wire.unread import Reader, cut, unread_budget
+from stdiobox.wire.waits import Waits
 
 MAX_HEAD_BYTES = 64 * 1024
 REQUEST_SECONDS = 30
@@ -19,11 +23,8 @@ KEEP_ALIVE_SECONDS = 75
 REPLY_SECONDS = 60
 LINGER_SECONDS = 2
 READ_BYTES = 64 * 1024
-# All replies that wait for slow readers together; beyond it the oldest is given up.
-MAX_STALLED_BYTES = 128 * 1024 * 1024
-
 # All request bodies in memory together. Small ones, and one alone, are always taken.
-MAX_HELD_BODY_BYTES = 128 * 1024 * 1024
+MAX_HELD_BODY_BYTES = 128 * MIB
 
 Headers = Iterable[tuple[str, str]]
 
@@ -53,12 +54,12 @@ class Stage(Enum):
 
 @dataclass
 class Shared:
-    """What a server's connections have in common. Each dictionary is in order of age."""
+    """What a server's connections have in common."""
 
     closing: bool = False
-    body_bytes: int = 0
-    idle: dict[socket.socket, trio.CancelScope] = field(default_factory=dict)
-    stalled: dict[trio.CancelScope, int] = field(default_factory=dict)
+    bodies: Budget = field(default_factory=lambda: Budget(MAX_HELD_BODY_BYTES))
+    unread: Budget = field(default_factory=unread_budget)
+    waits: Waits = field(default_factory=Waits)
     hangups: Hangups = field(default_factory=Hangups)
 
 
@@ -69,7 +70,9 @@ class Connection:
         self.h11: h11.Connection
         self.outbox = Outbox(sock.fileno())
         self.stage = Stage.NEW
-        self._body_bytes = 0
+        # Whose token the present request has shown, or between requests the last one.
+        self.sender: str | None = None
+        self._body = Hold(shared.bodies, "")
         self._deadline = 0.0
         self._received = 0
 
@@ -90,6 +93,7 @@ class Connection:
         request = await self.next_event()
         if not isinstance(request, h11.Request):
             raise PeerGone
+        self.sender = None
         if (
             self._received > MAX_HEAD_BYTES
             and self._received - len(self.h11.trailing_data[0]) > MAX_HEAD_BYTES
@@ -115,10 +119,10 @@ class Connection:
             if self.h11.their_state is h11.IDLE:
                 await self._wait_idle(self._deadline)
                 continue
-            with trio.move_on_at(self._deadline):
+            with self.waiting(self._deadline):
                 await trio.lowlevel.wait_readable(self.sock)
                 continue
-            raise _too_slow()
+            raise _too_slow() if trio.current_time() >= self._deadline else PeerGone
         if not data and not self._received:
             raise PeerGone
         if self._received and trio.current_time() > self._deadline:
@@ -136,35 +140,48 @@ class Connection:
 
     async def _wait_idle(self, deadline: float) -> None:
         """Wait for a request's head. A server that is full or closing ends the wait early."""
-        with trio.move_on_at(deadline) as self.shared.idle[self.sock]:
-            try:
-                return await trio.lowlevel.wait_readable(self.sock)
-            finally:
-                self.shared.idle.pop(self.sock, None)
+        with self.waiting(deadline, idle=True):
+            return await trio.lowlevel.wait_readable(self.sock)
         raise _too_slow() if self._received and trio.current_time() >= deadline else PeerGone
 
-    def hold_body(self, size: int) -> None:
-        """Count this much as the present request's body; 0 when the request is over."""
-        others = self.shared.body_bytes - self._body_bytes
-        if others and size > READ_BYTES and others + size > MAX_HELD_BODY_BYTES:
-            raise HttpError(503, "Too many large requests are under way. Try again shortly.")
-        self.shared.body_bytes, self._body_bytes = others + size, size
+    @contextmanager
+    def waiting(self, deadline: float = math.inf, *, idle: bool = False) -> Iterator[None]:
+        """The block is left at the deadline, or earlier when a full server needs the connection."""
+        waits, sender = self.shared.waits, self.sender
+        with trio.move_on_at(deadline) as scope:
+            waits.add(scope, sender, idle=idle)
+            try:
+                yield
+            finally:
+                waits.remove(scope, sender)
 
-    async def write(self, data: bytes) -> None:
-        outbox, stalled = self.outbox, self.shared.stalled
-        outbox.put(data)
+    @property
+    def reader(self) -> Reader:
+        return Reader(self.shared.unread, self.sender or "")
+
+    def hold_body(self, size: int) -> None:
+        """Count at least this much as the present request's body."""
+        body, size = self._body, self._body.budget.counted(size)
+        if size <= max(READ_BYTES, body.amount):
+            return
+        if not body.amount:
+            body.owner = self.sender or ""
+        if not body.budget.fits(body.owner, size - body.amount):
+            raise HttpError(503, "Too many large requests are under way. Try again shortly.")
+        body.resize(size)
+
+    def release_body(self) -> None:
+        self._body.resize(0)
+
+    async def write(self, *parts: bytes) -> None:
+        outbox = self.outbox
+        outbox.put(*parts)
         if outbox.unsent_bytes:
-            while stalled and sum(stalled.values()) + outbox.unsent_bytes > MAX_STALLED_BYTES:
-                oldest = next(iter(stalled))
-                oldest.cancel()
-                del stalled[oldest]
-            with trio.move_on_after(REPLY_SECONDS) as scope:
-                stalled[scope] = outbox.unsent_bytes
-                try:
-                    await outbox.flush()
-                finally:
-                    stalled.pop(scope, None)
-        if outbox.unsent_bytes or outbox.broken:
+            with self.waiting():
+                await self.reader.deliver(outbox, max(outbox.unsent_bytes, *map(len, parts)), REPLY_SECONDS)
+            if outbox.unsent_bytes:
+                cut(outbox, "the box is out of connections")
+        if outbox.broken:
             raise PeerGone
 
     async def reply(
@@ -173,7 +190,7 @@ class Connection:
         close = self._must_close() or last
         head = _whole_head(status, tuple(headers), len(body), close)
         self.stage = Stage.REPLYING
-        await self.write(head if head_only else head + body)
+        await self.write(head, b"" if head_only else body)
         if not close:
             self.stage = Stage.REUSABLE
 
@@ -197,7 +214,7 @@ class Connection:
 
     async def linger(self) -> None:
         """Closing with unread input resets the connection, and the peer may lose the reply."""
-        with suppress(OSError), trio.move_on_after(LINGER_SECONDS):
+        with suppress(OSError), self.waiting(trio.current_time() + LINGER_SECONDS):
             self.sock.shutdown(socket.SHUT_WR)
             while self._read_now() != b"":
                 await trio.lowlevel.wait_readable(self.sock)

@@ -4,7 +4,6 @@ That saves a trip through the scheduler for each read and write. docs/performanc
 """
 
 import fcntl
-import math
 import os
 import select
 from collections import deque
@@ -50,6 +49,7 @@ class Outbox:
         self._blocked = trio.Event()
         self._flushing = trio.Lock()
         self.unsent_bytes = 0
+        self.sent_bytes = 0
         # The peer is gone, and all that is put is dropped.
         self.broken = False
 
@@ -61,11 +61,19 @@ class Outbox:
     def is_behind(self) -> bool:
         return self.unsent_bytes > MAX_BEHIND_BYTES
 
-    def put(self, message: bytes) -> None:
-        """Write what the peer takes at once, and keep the rest for `flush`."""
-        self._queue.append(message)
-        self.unsent_bytes += len(message)
-        self._write_now()
+    def put(self, *parts: bytes) -> None:
+        """Write what the peer takes at once, and keep the rest for `flush`. A large part is not copied."""
+        if self.broken:
+            return
+        size = sum(map(len, parts))
+        self._queue.extend(parts if size > USUAL_PIPE_BYTES else [b"".join(parts)])
+        self.unsent_bytes += size
+        self.write_now()
+
+    def abandon(self) -> None:
+        self.broken, self.unsent_bytes, self._begun = True, 0, memoryview(b"")
+        self._queue.clear()
+        self._blocked.set()
 
     def withdraw(self, message: bytes) -> bool:
         """Take a message back if none of it was written."""
@@ -74,13 +82,11 @@ class Outbox:
             self.unsent_bytes -= len(message)
         return found
 
-    async def flush(self, patience_seconds: float = math.inf) -> None:
-        """Raises trio.TooSlowError when the peer takes nothing for that long."""
+    async def flush(self) -> None:
         async with self._flushing:
             while self.unsent_bytes:
-                with trio.fail_after(patience_seconds):
-                    await trio.lowlevel.wait_writable(self._fd)
-                self._write_now()
+                await trio.lowlevel.wait_writable(self._fd)
+                self.write_now()
 
     async def run(self) -> None:
         """Flush for writers that do not wait. Returns when the peer is gone."""
@@ -89,7 +95,7 @@ class Outbox:
             self._blocked = trio.Event()
             await self.flush()
 
-    def _write_now(self) -> None:
+    def write_now(self) -> None:
         try:
             while self._begun or self._queue:
                 data = self._begun or memoryview(self._queue[0])
@@ -98,11 +104,11 @@ class Outbox:
                     self._queue.popleft()
                 self._begun = data[written:] if written < len(data) else memoryview(b"")
                 self.unsent_bytes -= written
-        except OSError as error:
+                self.sent_bytes += written
+        except BlockingIOError:
             self._blocked.set()
-            if not isinstance(error, BlockingIOError):
-                self.broken, self.unsent_bytes, self._begun = True, 0, memoryview(b"")
-                self._queue.clear()
+        except OSError:
+            self.abandon()
 
 
 class Hangups:

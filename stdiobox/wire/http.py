@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import h11
 
 from stdiobox.wire.connection import Connection, Headers, HttpError, PeerGone
+from stdiobox.wire.unread import Reader
 
 __all__ = ["JSON", "Exchange", "Headers", "HttpError", "PeerGone"]
 
@@ -36,13 +37,30 @@ class Exchange:
             with suppress(ValueError):
                 self.path = urlsplit(self.path).path
 
+    @contextmanager
+    def as_stranger(self) -> Iterator[None]:
+        """Around a wait to learn who sent this. Raises PeerGone when a full server needs the connection."""
+        with self._connection.waiting():
+            yield
+            return
+        raise PeerGone
+
+    def sent_by(self, sender: str) -> None:
+        """The request has shown a valid token. From here on it counts against this sender's shares."""
+        self._connection.sender = sender
+
+    @property
+    def reader(self) -> Reader:
+        return self._connection.reader
+
     async def body(self, limit: int) -> bytes:
         """Raises HttpError(413) without reading more than `limit` bytes."""
         if self._body is not None:
             return self._body
         connection = self._connection
-        if int(self.headers.get("content-length", 0)) > limit:
+        if (announced := int(self.headers.get("content-length", 0))) > limit:
             raise _too_large(limit)
+        connection.hold_body(announced)
         if connection.h11.they_are_waiting_for_100_continue:
             connection.outbox.put(connection.h11.send(h11.InformationalResponse(status_code=100, headers=[])))
         body = bytearray()
@@ -64,11 +82,13 @@ class Exchange:
 
     async def send(self, chunk: bytes) -> None:
         if chunk:
-            await self._connection.write(self._connection.h11.send(h11.Data(chunk)))
+            await self._connection.write(*self._framed(chunk))
 
     async def end(self, chunk: bytes = b"") -> None:
-        last = self._connection.h11.send(h11.Data(chunk)) if chunk else b""
-        await self._connection.write(last + self._connection.stream_end())
+        await self._connection.write(*self._framed(chunk), self._connection.stream_end())
+
+    def _framed(self, chunk: bytes) -> list[bytes]:
+        return (self._connection.h11.send_with_data_passthrough(h11.Data(chunk)) if chunk else None) or []
 
     def send_or_drop(self, chunk: bytes, headers: Headers) -> None:
         """Send a chunk that the peer can do without, beginning a 200 if need be. Never waits or fails."""

@@ -61,6 +61,7 @@ _decode_batch = msgspec.json.Decoder(msgspec.defstruct("FirstItems", _FIRST_ITEM
 _decode_string = msgspec.json.Decoder(str).decode
 _SLICE_BYTES = 64 * 1024
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
+_NO_LINE_ENDS = bytes.maketrans(b"\r\n", b"  ")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
@@ -170,5 +171,9 @@ def error_response(id: Raw, error: RpcError) -> bytes:
 
 
 def as_line(message: bytes) -> bytes:
+    return in_one_line(message) + b"\n"
+
+
+def in_one_line(message: bytes) -> bytes:
     """In valid JSON a line end can only be white space, so a space may stand in for it."""
-    return message.replace(b"\n", b" ").replace(b"\r", b" ") + b"\n"
+    return message.translate(_NO_LINE_ENDS) if b"\n" in message or b"\r" in message else message

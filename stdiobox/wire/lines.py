@@ -20,21 +20,35 @@ class LineFramer:
         self._size = 0
         self._skipping = False
 
+    @property
+    def held_bytes(self) -> int:
+        return 0 if self._skipping else self._size
+
     def feed(self, data: bytes) -> list[bytes | Overlong]:
         """The lines that `data` completes, without BOM or line end. Blank lines are left out."""
         found: list[bytes | Overlong] = []
-        start = 0
-        while (end := data.find(b"\n", start)) >= 0:
-            self._take(data[start:end], found)
+        first, last = data.find(b"\n"), data.rfind(b"\n")
+        if first >= 0:
+            self._take(data[:first], found)
             self._end_line(found)
-            start = end + 1
-        if start < len(data):
-            self._take(data[start:], found)
+        if first < last:
+            found += self._whole_lines(data[first + 1 : last])
+        if last + 1 < len(data):
+            self._take(data[last + 1 :], found)
         return found
 
     def finish(self) -> list[bytes | Overlong]:
         """The last line, when the stream ends without a line end."""
         return self.feed(b"\n")
+
+    def _whole_lines(self, data: bytes) -> list[bytes | Overlong]:
+        """A flood of blank lines costs no step in Python."""
+        lines, limit = data.split(b"\n"), self._limit
+        return [
+            Overlong(line[:limit]) if len(line) > limit else text
+            for line in (lines if len(data) > limit else filter(bytes.strip, lines))
+            if (text := line.removeprefix(BOM_UTF8).removesuffix(b"\r")).strip() or len(line) > limit
+        ]
 
     def _take(self, piece: bytes, found: list[bytes | Overlong]) -> None:
         if self._skipping:

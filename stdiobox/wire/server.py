@@ -56,7 +56,7 @@ class Server:
                 with self._listener:
                     take = partial(self._take, connections)
                     with self._accepting:
-                        await accept_forever(self._listener, take, self._evict_idle)
+                        await accept_forever(self._listener, take, self._shared.waits.end_one)
                     await accept_queued(self._listener, take)
                 watchers.start_soon(self._close_idle)
 
@@ -67,25 +67,17 @@ class Server:
         self._serving.deadline = trio.current_time() + seconds
 
     async def _take(self, connections: trio.Nursery, sock: socket.socket) -> None:
-        if self._open < MAX_CONNECTIONS or self._evict_idle():
+        if self._open < MAX_CONNECTIONS or self._shared.waits.end_one():
             self._open += 1
             connections.start_soon(self._converse, sock)
         else:
             with sock, suppress(OSError):
                 sock.send(_FULL)
 
-    def _evict_idle(self) -> bool:
-        """Silent connections must not keep the door out, so the oldest one makes room."""
-        if (oldest := next(iter(self._shared.idle), None)) is None:
-            return False
-        self._shared.idle.pop(oldest).cancel()
-        return True
-
     async def _close_idle(self) -> None:
         while True:
             await trio.sleep(IDLE_GRACE_SECONDS)
-            while self._evict_idle():
-                pass
+            self._shared.waits.end_idle()
 
     async def _converse(self, sock: socket.socket) -> None:
         connection = Connection(sock, self._shared)
@@ -118,7 +110,7 @@ class Server:
             log.bug("request_failed", error)
             status, message = 500, "The box failed on this request. Its log says where."
         finally:
-            connection.hold_body(0)
+            connection.release_body()
         if connection.stage is Stage.ASKED:
             body = encode({"error": HTTPStatus(status).name.lower(), "message": message})
             head_only = exchange is not None and exchange.method == "HEAD"

@@ -5,7 +5,7 @@ import trio
 import trio.testing
 
 from stdiobox.tasks import background
-from stdiobox.wire import connection, server
+from stdiobox.wire import connection, server, unread, waits
 
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nHost: a\r\n"
@@ -20,6 +20,8 @@ def clock():
 async def handle(exchange):
     if exchange.path == "/bug":
         raise KeyError("a-secret-in-an-error")
+    if "sender" in exchange.headers:
+        exchange.sent_by(exchange.headers["sender"])
     if exchange.path == "/slow":
         await trio.sleep(float(exchange.query))
     await exchange.reply(200, b"x" * 2**25 if exchange.path == "/large" else await exchange.body(100))
@@ -127,17 +129,70 @@ async def test_at_the_cap_a_silent_connection_makes_room_and_busy_ones_do_not(mo
         assert b" 200 " in await second.receive_some()
 
 
-async def test_replies_that_nobody_reads_are_given_up_by_size_and_by_time(monkeypatch, clock):
-    monkeypatch.setattr(connection, "MAX_STALLED_BYTES", 2**25 + 2**24)
-    async with serving() as (connect, running):
-        streams = []
-        for _ in range(2):
-            streams.append(await connect(GET.replace(b"/ ", b"/large ")))
-            await trio.sleep(1)
-        assert running._open == 1
-        await trio.sleep(connection.REPLY_SECONDS)
-        assert running._open == 0
-        assert all([len(await everything(stream)) < 2**25 for stream in streams])
+LARGE = GET.replace(b"/ ", b"/large ")
+
+
+def sent_by(name, request):
+    return request.replace(b"Host: a", b"Host: a\r\nSender: " + name)
+
+
+@pytest.mark.parametrize(("budget", "seconds"), [(2**25, 10), (2**27, connection.REPLY_SECONDS + 10)])
+async def test_replies_that_nobody_reads_are_cut_and_logged(monkeypatch, capsys, clock, budget, seconds):
+    monkeypatch.setattr(unread, "MAX_UNREAD_BYTES", budget)
+    async with serving() as (connect, _):
+        streams = [await connect(LARGE) for _ in range(2)]
+        await trio.sleep(seconds + 1)
+        cut = capsys.readouterr().err.count("reply_cut")
+        assert cut == sum([len(await everything(stream)) < 2**25 for stream in streams]) > 0
+
+
+async def test_steady_readers_are_not_cut_however_many_and_however_long_they_take(monkeypatch, clock):
+    async def read_steadily(stream):
+        size = 0
+        while size < 2**25:
+            goal = min(size + 2**21, 2**25)
+            while size < goal:
+                piece = await stream.receive_some(goal - size)
+                assert piece
+                size += len(piece)
+            await trio.sleep(4)
+
+    monkeypatch.setattr(unread, "MAX_UNREAD_BYTES", 2**25)
+    async with serving() as (connect, _), trio.open_nursery() as readers:
+        for _ in range(3):
+            readers.start_soon(read_steadily, await connect(LARGE))
+    assert trio.current_time() > connection.REPLY_SECONDS
+
+
+@pytest.mark.parametrize("stalled", [b"", POST, POST + b"Content-Length: 5\r\n\r\nxx"], ids=len)
+async def test_strangers_do_not_crowd_out_those_with_a_token(monkeypatch, clock, stalled):
+    monkeypatch.setattr(server, "MAX_CONNECTIONS", 6)
+    monkeypatch.setattr(waits, "STRANGERS_KEPT", 2)
+    async with serving() as (connect, _):
+        idle = await connect(sent_by(b"ann", GET))
+        half_sent = await connect(sent_by(b"bob", POST) + b"Content-Length: 2\r\n\r\nx")
+        assert b" 200 " in await idle.receive_some()
+        for _ in range(12):
+            await connect(stalled)
+            await trio.sleep(0.1)
+        await idle.send_all(GET)
+        await half_sent.send_all(b"x")
+        for stream in (idle, half_sent, await connect(sent_by(b"eve", GET))):
+            assert b" 200 " in await stream.receive_some()
+
+
+async def test_one_senders_half_sent_requests_make_room_for_another(monkeypatch, clock):
+    monkeypatch.setattr(server, "MAX_CONNECTIONS", 4)
+    monkeypatch.setattr(waits, "SENDERS_KEPT", 2)
+    async with serving() as (connect, _):
+        streams = [
+            await connect(sent_by(name, POST) + b"Content-Length: 2\r\n\r\nx")
+            for name in (b"ann", b"hog", b"hog", b"hog")
+        ]
+        await trio.sleep(1)
+        assert b" 200 " in await (await connect(GET)).receive_some()
+        await streams[0].send_all(b"x")
+        assert b" 200 " in await streams[0].receive_some()
 
 
 async def test_a_drain_answers_what_finishes_in_time_and_closes_the_rest(clock):

@@ -10,6 +10,10 @@ from stdiobox.front.auth.gate import Denial
 class Principal(Protocol):
     """Whoever was let in: the sender of an HTTP request, or the job that owns a socket."""
 
+    @property
+    def sender(self) -> str:
+        """Whose shares of memory and connections the request counts against. It grants nothing."""
+
     async def identify(self, method: str, target: str) -> Identity:
         """For whom this one call is made. Raises Refusal, or RpcError when no call is taken."""
 

@@ -17,5 +17,9 @@ class FixedCaller:
     async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
         return self.gate.denial(headers) or self
 
+    @property
+    def sender(self) -> str:
+        return self.caller.sub
+
     async def identify(self, method: str, target: str) -> Identity:
         return Identity(self.caller)

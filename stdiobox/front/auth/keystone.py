@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Literal
 
 import jwt
@@ -18,6 +19,7 @@ from stdiobox.settings import Settings
 
 HEADER = "x-keystone-identity"
 TOKEN_TYPE = "keystone-identity+jwt"
+RECENT_TOKENS = 64
 CLOCK_SKEW_SECONDS = 30
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
@@ -52,6 +54,15 @@ class Verifier:
         self._keys = [jwt.PyJWK({"kty": "oct", "k": each}, "HS256") for each in encoded]
         self._audience = settings.identity_audience
         self._issuer = settings.identity_issuer
+        # A token is looked at before its body is read, and again after.
+        self._claims_of = lru_cache(RECENT_TOKENS)(self._signed_claims)
+
+    def subject(self, token: str) -> str:
+        """Empty unless the door has signed it."""
+        try:
+            return self._claims_of(token).sub.lower()
+        except Refusal:
+            return ""
 
     def verify(
         self, token: str | None, target: str, now: float, method: str = "tools/call"
@@ -59,7 +70,7 @@ class Verifier:
         """Raises Refusal. Whether the assertion was spent before is the call path's question."""
         if not token:
             raise _rejected("is missing", "Call through the Keystone door, with signed assertions turned on.")
-        claims = self._signed_claims(token)
+        claims = self._claims_of(token)
         if self._audience not in ([claims.aud] if isinstance(claims.aud, str) else claims.aud):
             raise _rejected(
                 "is for another audience", "BOX_IDENTITY_AUDIENCE must be the door's name for this box."
@@ -115,6 +126,10 @@ class Keystone:
 class _Assertion:
     verifier: Verifier
     token: str | None
+
+    @property
+    def sender(self) -> str:
+        return self.verifier.subject(self.token) if self.token else ""
 
     async def identify(self, method: str, target: str) -> Identity:
         return Identity(*self.verifier.verify(self.token, target, time.time(), method))

@@ -1,0 +1,69 @@
+"""What several owners share, and the one rule for each owner's part of it. docs/shares.md lists them all."""
+
+import math
+from collections import Counter
+from typing import Self
+
+import trio
+
+KIB = 1024
+MIB = 1024 * KIB
+
+
+class Budget:
+    """An owner leaves as much free as it holds. So one gets half, and there is always room for less.
+
+    With a `ratio` of 2 it may hold twice what it leaves. `each` is a fixed bound beside that.
+    """
+
+    def __init__(self, total: int, *, ratio: int = 1, each: float = math.inf) -> None:
+        self.total = total
+        self.used = 0
+        self._ratio = ratio
+        self._each = each
+        self._held: Counter[str] = Counter()
+        self._freed = trio.lowlevel.ParkingLot()
+
+    def held(self, owner: str) -> int:
+        return self._held[owner]
+
+    def fits(self, owner: str, amount: int) -> bool:
+        held = self._held[owner] + amount
+        return held <= min(self._each, self._ratio * (self.total - self.used - amount))
+
+    def counted(self, size: int) -> int:
+        """One message counts as a quarter at most, so a raised BOX_MAX_MESSAGE_BYTES can be used."""
+        return min(size, self.total // 4)
+
+    def add(self, owner: str, amount: int) -> None:
+        self.used += amount
+        self._held[owner] += amount
+        if not self._held[owner]:
+            del self._held[owner]
+        if amount < 0 and self._freed:
+            self._freed.unpark_all()
+
+    async def freed(self) -> None:
+        """Wait until someone gives something back."""
+        await self._freed.park()
+
+
+class Hold:
+    """An amount that counts against an owner until the block ends. Whether it fits is asked before."""
+
+    __slots__ = ("amount", "budget", "owner")
+
+    def __init__(self, budget: Budget, owner: str, amount: int = 0) -> None:
+        self.budget, self.owner, self.amount = budget, owner, 0
+        self.resize(amount)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.resize(0)
+
+    def resize(self, amount: int) -> None:
+        if amount != self.amount:
+            self.budget.add(self.owner, amount - self.amount)
+            self.amount = amount

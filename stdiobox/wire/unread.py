@@ -1,0 +1,65 @@
+"""Replies that wait for their readers. Whoever is behind gets no new one, and only a stalled one is cut."""
+
+from dataclasses import dataclass
+
+import trio
+
+from stdiobox import logs
+from stdiobox.budgets import MIB, Budget, Hold
+from stdiobox.wire.direct import Outbox
+
+# A reply's size is not known before it is there, so this can be passed by the calls that run.
+MAX_UNREAD_BYTES = 128 * MIB
+NEVER_BEHIND_BYTES = 4 * MIB
+CHECK_SECONDS = 5
+# While the budget is spent, a reader that is behind must take this much between two checks.
+STEADY_BYTES = MIB
+
+log = logs.get("http")
+
+
+def unread_budget() -> Budget:
+    return Budget(MAX_UNREAD_BYTES)
+
+
+@dataclass(slots=True)
+class Reader:
+    """A caller or a job, over all of its connections."""
+
+    budget: Budget
+    name: str = ""
+
+    @property
+    def is_behind(self) -> bool:
+        free = self.budget.total - self.budget.used
+        return self.budget.held(self.name) > max(free, NEVER_BEHIND_BYTES) or free < -2 * self.budget.total
+
+    async def catch_up(self) -> None:
+        while self.is_behind:
+            await self.budget.freed()
+
+    async def deliver(self, outbox: Outbox, size: int, patience_seconds: float) -> bool:
+        """Flush a reply of this size. False when it was given up, and the connection must be closed."""
+        moved_at = trio.current_time()
+        with Hold(self.budget, self.name, size):
+            while outbox.unsent_bytes:
+                before = outbox.sent_bytes
+                with trio.move_on_after(min(CHECK_SECONDS, patience_seconds)):
+                    await outbox.flush()
+                # The kernel reports room only when there is much of it.
+                outbox.write_now()
+                taken, now = outbox.sent_bytes - before, trio.current_time()
+                moved_at = now if taken else moved_at
+                crowded = self.budget.used > self.budget.total and self.is_behind
+                if outbox.unsent_bytes and crowded and taken < STEADY_BYTES:
+                    return cut(outbox, "it was hardly read, and too many replies are waiting")
+                if outbox.unsent_bytes and now - moved_at >= patience_seconds:
+                    return cut(outbox, f"nothing was read for {patience_seconds:g} seconds")
+        return True
+
+
+def cut(outbox: Outbox, reason: str) -> bool:
+    hint = "Its call has run, and the audit says how that ended."
+    log.warning("reply_cut", reason=reason, unsent_bytes=outbox.unsent_bytes, hint=hint)
+    outbox.abandon()
+    return False
