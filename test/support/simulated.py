@@ -107,7 +107,7 @@ class World:
 
     @asynccontextmanager
     async def guard(self, _provider, account):
-        yield SimpleNamespace(values=account.revealed(), env={}, proxy_port=None)
+        yield SimpleNamespace(values=account.revealed(), env={}, proxy_port=None, files={})
 
     @asynccontextmanager
     async def child(self, _slot, launch):
