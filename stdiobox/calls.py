@@ -18,7 +18,7 @@ from stdiobox.instances.questions import Party, Questions, Round
 from stdiobox.instances.supervisor import Supervisor
 from stdiobox.instances.waiter import Waiter
 from stdiobox.kinds.base import Kind
-from stdiobox.provider.account import Account
+from stdiobox.provider.account import Account, Keyring
 from stdiobox.provider.catalog import Catalog, Tool
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
@@ -122,6 +122,7 @@ class CallRecord:
     reason: object = None
     # A refusal's words, where the caller may never see them: of an error, the door shows only the code.
     cause: str | None = None
+    keyring: Keyring | None = None
     # An account change writes its own row, in its own transaction.
     written: bool = False
 
@@ -154,7 +155,7 @@ class CallPath:
         try:
             record.revision = await self._admit(call)
             with self.load.of_caller(call.identity.sender, call.size):
-                result = await (work or self._ask_child)(call, record)
+                result = await _unless_ended(work or self._ask_child, call, record)
             record.outcome, record.code = "error" if results.is_error(result) else "ok", None
             if elicitation.is_input_required(result):
                 record.reason = elicitation.INPUT_REQUIRED
@@ -191,7 +192,8 @@ class CallPath:
         # A copy, because an exception that a frame holds makes a cycle, which would keep the arguments alive.
         if refusal := tool_refusal(self.provider, tool, account=found.route.account):
             raise refusal.copy()
-        record.edition = found.route.account.edition
+        record.edition, record.keyring = found.route.account.edition, found.route.account.keyring
+        await record.keyring.renew()
         return found.route.account, tool
 
     def waiter(self, call: Call, record: CallRecord) -> Waiter:
@@ -283,6 +285,19 @@ def _party(identity: Identity, record: CallRecord, send: Callable[[ToolCall], Aw
     caller = identity.caller.sub, identity.caller.sub_type, identity.job, identity.job_root
     jti = identity.assertion.jti if identity.assertion else None
     return Party(caller, lambda: (record.profile, record.edition), jti, send)
+
+
+async def _unless_ended(work: Work, call: Call, record: CallRecord) -> bytes:
+    """A call that failed because the vendor ended the account says that, not how the child took it."""
+    try:
+        result = await work(call, record)
+    except Refusal:
+        if record.keyring and record.keyring.ending:
+            raise record.keyring.ending from None
+        raise
+    if record.keyring and record.keyring.ending and results.is_error(result):
+        raise record.keyring.ending
+    return result
 
 
 def for_callers(refusal: Refusal) -> Refusal:

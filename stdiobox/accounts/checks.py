@@ -16,7 +16,7 @@ from stdiobox.egress.credentials import auth_header
 from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
 from stdiobox.masking import hide_token_shapes
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import HttpCheck, ToolCheck, fill
+from stdiobox.provider.descriptor import Check, HttpCheck, ToolCheck, fill
 from stdiobox.provider.problems import Node
 from stdiobox.refusals import Failure, Refusal, ungrouped
 from stdiobox.store.records import LastCheck
@@ -110,14 +110,29 @@ async def run_checks(outbound: Outbound, account: Account, call_tool: CallTool |
     """The first rejection ends the run. Without `call_tool`, a tool check is unreachable."""
     findings = []
     for check in account.variant.checks:
-        if isinstance(check, HttpCheck):
-            finding = await _over_http(outbound, account, check)
-        else:
-            finding = await _by_tool(account, check, call_tool)
+        try:
+            finding = await _run_check(outbound, account, check, call_tool)
+        except Refusal as refusal:
+            outcome = Outcome.REJECTED if account.keyring.ending else Outcome.UNREACHABLE
+            finding = Finding(outcome, reason=_reason(account, refusal.message))
         findings.append(finding)
         if finding.outcome is Outcome.REJECTED:
             break
     return Verdict(tuple(findings))
+
+
+async def _run_check(
+    outbound: Outbound, account: Account, check: Check, call_tool: CallTool | None
+) -> Finding:
+    """Raises Refusal when an OAuth account's token cannot be refreshed."""
+    await account.keyring.renew()
+    if not isinstance(check, HttpCheck):
+        return await _by_tool(account, check, call_tool)
+    sent = account.keyring.present
+    finding = await _over_http(outbound, account, check)
+    if finding.http_status == 401 and await account.keyring.recover(sent):
+        return await _over_http(outbound, account, check)
+    return finding
 
 
 async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> Finding:

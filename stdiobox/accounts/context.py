@@ -12,6 +12,7 @@ from stdiobox import stamps
 from stdiobox.accounts import checks, fields, names
 from stdiobox.accounts.checks import Verdict, run_checks
 from stdiobox.accounts.fields import Values
+from stdiobox.accounts.keyrings import Keyrings
 from stdiobox.accounts.oauth.vendor import OAuth
 from stdiobox.counters import Counters
 from stdiobox.egress.outbound import Outbound, UrlRefused
@@ -107,7 +108,11 @@ class AccountStore:
 
     @cached_property
     def oauth(self) -> OAuth:
-        return OAuth(self.provider, self.settings, self.outbound)
+        return OAuth(self.provider, self.settings, self.outbound, self.store)
+
+    @cached_property
+    def keyrings(self) -> Keyrings:
+        return Keyrings(self.store, self.provider, self.oauth)
 
     @property
     def has_public_address(self) -> bool:
@@ -185,6 +190,8 @@ class AccountStore:
     async def try_out(self, profile_id: str, values: Values) -> Verdict:
         """Check values that are not saved yet. A tool check gets a child of its own."""
         edition = f"unsaved-{secrets.token_hex(8)}"
-        account = Account(profile_id, edition, 0, values.variant, values.public, values.secrets)
+        kept = partial(self.keyrings.kept_with, profile_id, values)
+        keyring = await self.read(kept) if self.provider.oauth else None
+        account = Account(profile_id, edition, 0, values.variant, values.public, values.secrets, keyring)
         call_tool = partial(checks.call_one_off, self.supervisor, account) if self.supervisor else None
         return await run_checks(self.outbound, account, call_tool)

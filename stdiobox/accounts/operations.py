@@ -45,6 +45,7 @@ class Accounts:
             store, provider, settings, outbound, supervisor, counters or Counters(), observers
         )
         self.oauth = self.context.oauth
+        self.keyrings = self.context.keyrings
         self.personal = PersonalAccounts(self.context)
         self.self_service = SelfService(self.context, self.personal)
         self.links = FormLinks(self.context, self.self_service.live_link)

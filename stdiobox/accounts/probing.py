@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stdiobox.accounts import checks
 from stdiobox.accounts.checks import Finding, Outcome, Verdict, run_checks
 from stdiobox.accounts.context import AccountStore, Actor, Change
-from stdiobox.accounts.router import needs_reentry, open_account
+from stdiobox.accounts.router import needs_reentry
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import ToolCheck
 from stdiobox.refusals import Refusal
@@ -18,16 +18,14 @@ if TYPE_CHECKING:
     from stdiobox.instances.supervisor import Supervisor
 
 _INSTANCE_KEYS = ("state", "slot", "generation", "tools")
-# These say that the box is full, and nothing about the account.
-_NO_ROOM = ("instances_exhausted", "instance_busy")
+# These say that the box is full or cannot refresh just now, and nothing about the account.
+_NOT_THE_ACCOUNT = ("instances_exhausted", "instance_busy", "oauth_unavailable", "oauth_failed")
 _READ_THE_TAIL = "stderr_tail has the server's last words. If a value is wrong, use creds_profile_rotate."
 
 
 async def check_profile(context: AccountStore, actor: Actor, profile_id: str) -> dict[str, Any]:
     """Run the checks and start the instance. Their failure is an answer, not a refusal."""
-    account = await context.read(
-        lambda tx: open_account(tx, context.provider, context.profile(tx, profile_id))
-    )
+    account = await context.read(lambda tx: context.keyrings.open(tx, context.profile(tx, profile_id)))
     if account is None:
         raise needs_reentry(profile_id)
     probe = _Probe(context.running_supervisor(), account)
@@ -77,7 +75,7 @@ class _Probe:
     def finding(self) -> Finding:
         if self.failure is None:
             return Finding(Outcome.OK)
-        return Finding(Outcome.UNREACHABLE if self.failure.code in _NO_ROOM else Outcome.REJECTED)
+        return Finding(Outcome.UNREACHABLE if self.failure.code in _NOT_THE_ACCOUNT else Outcome.REJECTED)
 
 
 def _remember(change: Change, account: Account, verdict: Verdict) -> None:

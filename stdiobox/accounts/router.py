@@ -1,6 +1,6 @@
 """From a caller to an opened account, and why it is that one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +12,13 @@ from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Tool
 from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.refusals import Refusal
-from stdiobox.store.records import Profile
+from stdiobox.store.records import Profile, ProfileState
 from stdiobox.store.store import Store, Transaction
 
 CACHED_CALLERS = 4096
 READER_THREADS = 2
+
+Opener = Callable[[Transaction, Profile], Account | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,9 @@ class Resolution:
 
 
 class Router:
-    def __init__(self, store: Store, provider: Provider) -> None:
+    def __init__(self, store: Store, provider: Provider, opener: Opener | None = None) -> None:
+        """Without an `opener`, its accounts can be explained but not refreshed."""
+        self.open: Opener = opener or (lambda tx, profile: open_account(tx, provider, profile))
         self._store = store
         self.provider = provider
         # Calls must not queue behind an administrator's listings.
@@ -83,7 +87,7 @@ class Router:
             profile = tx.profiles.get(choice.profile) if choice else None
             if choice and profile and profile.owner not in (None, caller.sub):
                 return Resolution(tx.revision, replace(choice, foreign=True), profile)
-            account = open_account(tx, self.provider, profile) if profile else None
+            account = self.open(tx, profile) if profile else None
             route = Route(choice.profile, choice.tier, account) if choice and account else None
             return Resolution(tx.revision, choice, profile, route)
 
@@ -121,6 +125,14 @@ def needs_reentry(profile_id: str, **extra: object) -> Refusal:
     )
 
 
+def connect_again(profile_id: str) -> Refusal:
+    refusal = needs_reentry(profile_id)
+    message = (
+        f"The sign-in of the account {profile_id} has ended at the vendor. Its owner must connect again."
+    )
+    return Refusal(refusal.code, message, refusal.hint, **refusal.extra)
+
+
 def tool_refusal(
     provider: Provider, tool: Tool, patterns: Sequence[str] = (), account: Account | None = None
 ) -> Refusal | None:
@@ -149,6 +161,8 @@ async def explain(router: Router, caller: Caller, tool: Tool | None = None) -> d
     refusal = None
     if found.route is None:
         refusal = refusal_for(provider, choice)
+    elif found.profile and found.profile.state is ProfileState.NEEDS_REENTRY:
+        refusal = connect_again(found.profile.id)
     elif tool:
         refusal = tool_refusal(provider, tool, account=found.route.account)
     sentences = _reasons(caller, choice) + ([refusal.message, refusal.hint] if refusal else [])

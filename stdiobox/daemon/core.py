@@ -79,7 +79,7 @@ class Daemon:
         settings, counters = self.settings.of(provider.name), Counters()
         shield = self.shield.under(settings)
         shield.require(provider)
-        catalog, router = load_catalog(provider), Router(self.store, provider)
+        catalog = load_catalog(provider)
         starter = Starter(provider, self.spawner, self.slots, shield, settings, counters)
         async with (
             open_supervisor(starter, catalog, self.audit_writer.record, self.store) as supervisor,
@@ -96,6 +96,7 @@ class Daemon:
                 counters,
                 self.audit_writer.observers,
             )
+            router = Router(self.store, provider, accounts.keyrings.open)
             calls = CallPath(
                 provider,
                 starter.kind,
@@ -114,7 +115,8 @@ class Daemon:
             self.hosts.append(host)
             try:
                 async with background(
-                    partial(supervisor.follow_store, self.replay_guard.revision, router.editions)
+                    partial(supervisor.follow_store, self.replay_guard.revision, router.editions),
+                    accounts.keyrings.store_forever,
                 ):
                     await self.write_status()
                     yield host

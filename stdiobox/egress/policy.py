@@ -72,7 +72,7 @@ class Policy:
         self.values = real | self.placeholders
         self._public = account.public
         self._own = {value.encode() for value in self.values.values()}
-        self._keyring = account.keyring
+        self.keyring = account.keyring
         self._pins = [
             _Pin(rule, Destination(url.origin, hosts, swaps=True), paths.prefix_of(url.target.encode()))
             for rule in rules
@@ -119,7 +119,7 @@ class Policy:
         signing = [rule for rule, where in self._signers if where.origin == origin]
         if signing and (not covering or _is_signed(request)):
             _check_header_names(request.headers, set(aws.GUARDED_HEADERS))
-            return Permit(destination, (aws.AwsSignature(signing, self.values, self._public, self._keyring),))
+            return Permit(destination, (aws.AwsSignature(signing, self.values, self._public, self.keyring),))
         if not covering:
             reason = f"the path or the method is outside the swap rule for {origin.endpoint}"
             raise refused(reason, allow=swap_line(here[0].rule.field, here[0].rule.places, request))
@@ -132,15 +132,15 @@ class Policy:
 
     def stand_ins(self) -> tuple[tuple[bytes, bytes], ...]:
         """Each value that a swapped field has had, with its placeholder."""
-        known = (pair for pair in self._keyring.revealed() if pair[0] in self.placeholders)
+        known = (pair for pair in self.keyring.revealed() if pair[0] in self.placeholders)
         return tuple((secret.encode(), self.placeholders[field].encode()) for field, secret in known)
 
     def _swap(self, place: Place, name: str, pins: list[_Pin]) -> Credential:
         rules = [pin.rule for pin in pins if dict(pin.rule.places).get(place, "").lower() == name]
         due = {self.placeholders[rule.field].encode(): rule.field for rule in rules}
         if place is Place.HEADER:
-            return HeaderSwap(name.encode(), due, self._own, self._keyring)
-        return ParameterSwap(place, name, due, self._own, self._keyring)
+            return HeaderSwap(name.encode(), due, self._own, self.keyring)
+        return ParameterSwap(place, name, due, self._own, self.keyring)
 
     def _not_listed(self, origin: Origin) -> Blocked:
         reason = f"{origin.endpoint} is not listed under egress in the provider's box.yaml"

@@ -14,6 +14,7 @@ from stdiobox.egress.client import BadHeader, HttpClient, Request
 from stdiobox.egress.outbound import Unreachable
 from stdiobox.egress.policy import Destination, Permit, Policy
 from stdiobox.egress.replies import Reply, without_hop_headers
+from stdiobox.egress.resending import MAX_RESENDS, Resender, renewal_as_blocked
 from stdiobox.egress.scrubber import Patterns
 from stdiobox.egress.strays import Stray, StraySearch
 
@@ -39,6 +40,7 @@ class Relay:
         self._client = client
         self._on_stray = on_stray
         self._held_bytes = 0
+        self._resender = Resender(policy.keyring)
         # A tunnel is silent while its vendor works on a reply.
         self.idle_seconds = max(IDLE_SECONDS, client.reply_seconds)
         self._settling = trio.Semaphore(MAX_SETTLED_REPLIES)
@@ -63,7 +65,9 @@ class Relay:
         with _as_blocked(), ExitStack() as held:
             if any(credential.reads_body(request) for credential in permit.credentials):
                 request = await self._with_whole_body(request, held)
-            async with self._send(request, permit) as reply:
+            elif permit.credentials:
+                request = await self._resender.keep(request, held)
+            async with self._send_with_secrets(request, permit) as reply:
                 if reply.must_settle:
                     async with self._settling:
                         await reply.settle()
@@ -75,9 +79,21 @@ class Relay:
         await self._client.aclose()
 
     @asynccontextmanager
-    async def _send(self, request: Request, permit: Permit) -> AsyncIterator[Reply]:
-        for credential in permit.credentials:
-            request = await credential.apply(request)
+    async def _send_with_secrets(self, request: Request, permit: Permit) -> AsyncIterator[Reply]:
+        for resends_left in reversed(range(MAX_RESENDS + 1 if isinstance(request.body, bytes) else 1)):
+            filled = request
+            with renewal_as_blocked():
+                for credential in permit.credentials:
+                    filled = await credential.apply(filled)
+            sent = self.policy.keyring.present
+            async with self._send(filled) as reply:
+                # A 401 for a request without a secret says nothing about the account.
+                if not (filled != request and await self._resender.has_newer(reply, sent) and resends_left):
+                    yield reply
+                    return
+
+    @asynccontextmanager
+    async def _send(self, request: Request) -> AsyncIterator[Reply]:
         search = StraySearch(request, self.policy.placeholders)
         if isinstance(request.body, bytes):
             search.feed(request.body)

@@ -152,6 +152,7 @@ class InstanceView:
 class Instance:
     def __init__(self, account: Account, generation: int, turns: Turns) -> None:
         self.account = account
+        self.secrets_at_start = account.keyring.present
         self.turns = turns
         self.generation = generation
         self.state = InstanceState.STARTING

@@ -100,6 +100,7 @@ class Supervisor:
 
     async def probe(self, account: Account) -> InstanceView:
         """Start the child now, whatever went wrong before. A Refusal has the tail of its stderr."""
+        await account.keyring.renew()
         if account.profile not in self._serving:
             self._backoffs.pop(account.profile, None)
         instance = self._instance_for(account) or await self._wait_for_seat(account, Waiter())
@@ -110,6 +111,7 @@ class Supervisor:
     @asynccontextmanager
     async def one_off(self, account: Account) -> AsyncIterator[ReadyChild]:
         """A child of its own for a check or a snapshot. It serves no caller."""
+        await account.keyring.renew()
         with trio.move_on_after(ONE_OFF_WAIT_SECONDS) as waiting:
             await self._one_offs.acquire()
         if waiting.cancelled_caught:
@@ -213,8 +215,9 @@ class Supervisor:
         if (instance := self._serving.get(account.profile)) is not None:
             current = instance.account
             if current.edition == account.edition:
-                return instance
-            if current.revision > account.revision:
+                if not self._holds_replaced_secret(instance):
+                    return instance
+            elif current.revision > account.revision:
                 # Routed just before a rotation: the newer child serves it, if it offers the same tools.
                 if current.variant == account.variant:
                     return instance
@@ -235,6 +238,14 @@ class Supervisor:
         self._alive.add(instance)
         self._nursery.start_soon(self._live, instance, backoff)
         return instance
+
+    def _holds_replaced_secret(self, instance: Instance) -> bool:
+        """A refreshed token reaches a child through the shield. Without a swap rule it takes a new child."""
+        given, present = instance.secrets_at_start, instance.account.keyring.present
+        return given is not present and any(
+            given.get(name) != present.get(name)
+            for name in self._starter.shield.unswapped(self._starter.provider)
+        )
 
     def _evict(self, instance: Instance) -> None:
         self._counters.instance_evictions_total += 1

@@ -8,7 +8,7 @@ from typing import Any
 import trio
 
 from stdiobox import stamps
-from stdiobox.accounts.router import needs_reentry, open_account, tool_refusal
+from stdiobox.accounts.router import needs_reentry, tool_refusal
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Call, CallPath, Outcome
 from stdiobox.front.mcp import Offering
@@ -129,7 +129,7 @@ class Service:
                 raise Refusal(
                     "profile_not_found", "There is no such profile.", "See `credsctl profile list`."
                 )
-            if (account := open_account(tx, self.calls.provider, profile)) is None:
+            if (account := self.calls.router.open(tx, profile)) is None:
                 raise needs_reentry(profile_id)
             return account
 

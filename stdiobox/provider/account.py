@@ -1,13 +1,14 @@
 """One profile's values, opened: all that an instance needs to know about it."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
 from stdiobox.masking import Mask
 from stdiobox.provider.descriptor import Variant
+from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 
 # A replaced token may still be valid, and be quoted in a reply that was under way.
@@ -15,27 +16,52 @@ REPLACED_SECRETS_KEPT = 8
 
 
 class Keyring:
-    """The one list of an account's secrets: those that it has now, and those that they replaced."""
+    """The one list of an account's secrets: those that it has now, and those that they replaced.
+
+    This one holds what was typed in. An OAuth account's overrides the methods that do nothing here.
+    """
+
+    # Whether a request is worth keeping for `recover`.
+    renews = False
 
     def __init__(self, secrets: Mapping[str, Secret]) -> None:
-        self._present = dict(secrets)
+        # Called when a vendor's 401 stands: a newer secret was not to be had, or did not help.
+        self.on_rejected: Callable[[], object] = lambda: None
+        # `replace` makes a new mapping, so one that is kept tells what was sent.
+        self.present: Mapping[str, Secret] = dict(secrets)
         self._replaced: deque[tuple[str, Secret]] = deque(maxlen=REPLACED_SECRETS_KEPT)
         self._masks: WeakKeyDictionary[Mask, tuple[str, ...]] = WeakKeyDictionary()
 
+    @property
+    def ending(self) -> Refusal | None:
+        """The refusal for every call, once the vendor has ended the account for good."""
+        return None
+
     async def current(self, field: str) -> Secret:
-        """What goes into a request now. Ask for each request: the answer may change while a child runs."""
-        return self._present[field]
+        """What goes into a request now. Ask for each request. Raises Refusal."""
+        await self.renew()
+        return self.present[field]
+
+    async def renew(self) -> None:
+        """Replace what is about to expire. Raises Refusal when nothing usable is left."""
+
+    async def recover(self, sent: Mapping[str, Secret]) -> bool:
+        """The vendor answered 401 to `sent`. True when there is something newer to try. Raises Refusal."""
+        return False
+
+    async def note_challenge(self, challenge: bytes) -> None:
+        """The vendor answered 403 with this `WWW-Authenticate`."""
 
     def replace(self, field: str, secret: Secret) -> None:
         """Every mask and scrubber of this keyring knows the new value at once."""
-        self._replaced.append((field, self._present[field]))
-        self._present[field] = secret
+        self._replaced.append((field, self.present[field]))
+        self.present = {**self.present, field: secret}
         for mask, also in self._masks.items():
             mask.reset([*also, *self._values()])
 
     def revealed(self) -> list[tuple[str, str]]:
         """Each field with each value that it has had."""
-        return [(field, secret.reveal()) for field, secret in (*self._present.items(), *self._replaced)]
+        return [(field, secret.reveal()) for field, secret in (*self.present.items(), *self._replaced)]
 
     def mask(self, *also: str) -> Mask:
         self._masks[mask := Mask([*also, *self._values()])] = also
@@ -54,13 +80,15 @@ class Account:
     revision: int
     variant: Variant
     public: Mapping[str, str]
+    # As they were saved. The keyring has those that hold now.
     secrets: Mapping[str, Secret]
+    given_keyring: Keyring | None = None
 
     @cached_property
     def keyring(self) -> Keyring:
-        return Keyring(self.secrets)
+        return self.given_keyring or Keyring(self.secrets)
 
     def revealed(self) -> dict[str, str]:
         """The variant's fields in the descriptor's order, secrets revealed."""
-        known = {**self.public, **{name: secret.reveal() for name, secret in self.secrets.items()}}
-        return {field.name: known[field.name] for field in self.variant.fields if field.name in known}
+        known = {**self.public, **{name: secret.reveal() for name, secret in self.keyring.present.items()}}
+        return {each.name: known[each.name] for each in self.variant.fields if each.name in known}

@@ -53,15 +53,8 @@ class Grants:
             **self._keys.seal(body, _place(profile_id, grant_id)).columns(),
         )
 
-    def pass_lease(self, stored: StoredGrant, holder: str | None, successor: str | None) -> bool:
-        """False unless the row is still that one, with that lease."""
-        statement = (
-            "UPDATE oauth_grants SET lease = ?"
-            " WHERE profile_id = ? AND id = ? AND serial = ? AND COALESCE(lease, '') = ?"
-        )
-        return (
-            self._sql.run(statement, successor, stored.profile_id, stored.id, stored.serial, holder or "") > 0
-        )
+    def lease(self, profile_id: str, value: str | None) -> None:
+        self._sql.run("UPDATE oauth_grants SET lease = ? WHERE profile_id = ?", value, profile_id)
 
     def replace(self, stored: StoredGrant, body: bytes, *, ended: bool = False) -> bool:
         """End the lease with a new body. False when the row has moved on.
@@ -88,6 +81,14 @@ class Grants:
 
     def delete(self, profile_id: str) -> None:
         self._sql.run("DELETE FROM oauth_grants WHERE profile_id = ?", profile_id)
+
+    def learned(self, topic: str) -> str:
+        """What a vendor has said that holds for all its grants."""
+        return self._sql.value("SELECT value FROM meta WHERE key = ?", f"oauth {topic}") or ""
+
+    def learn(self, topic: str, value: str) -> None:
+        self._sql.run("DELETE FROM meta WHERE key = ?", f"oauth {topic}")
+        self._sql.insert("meta", key=f"oauth {topic}", value=value)
 
     def rekey(self, old: Keys) -> None:
         select = "SELECT profile_id, id, nonce, ciphertext, key_id FROM oauth_grants WHERE key_id <> ?"

@@ -9,13 +9,14 @@ from urllib.parse import urlsplit
 import msgspec
 
 from stdiobox.egress.addresses import parse_url
-from stdiobox.egress.channel import Headers, values_of
+from stdiobox.egress.channel import values_of
 from stdiobox.egress.client import Fetched, fetch
 from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
 from stdiobox.refusals import Refusal
 
 REQUEST_SECONDS = 20
 MAX_SHOWN_CHARACTERS = 200
+MAX_CHALLENGE_BYTES = 4096
 
 # A request that any MCP server must understand, and that changes nothing.
 _PROBE = b'{"jsonrpc":"2.0","id":0,"method":"tools/list"}'
@@ -77,7 +78,8 @@ async def discover_issuer(outbound: Outbound, issuer: str) -> Server:
 
 async def discover_resource(outbound: Outbound, url: str) -> Resource:
     """Raises Refusal, as `discover_issuer` does."""
-    challenge = challenge_in((await ask(outbound, "POST", url, _PROBE_HEADERS.items(), _PROBE)).headers)
+    reply = await ask(outbound, "POST", url, _PROBE_HEADERS.items(), _PROBE)
+    challenge = challenge_in(b", ".join(values_of(reply.headers, b"www-authenticate")))
     origin, path = _split(url)
     known = f"{origin}/.well-known/oauth-protected-resource"
     places = [named] if (named := challenge.get("resource_metadata")) else [known + path, known]
@@ -91,9 +93,9 @@ async def discover_resource(outbound: Outbound, url: str) -> Resource:
     return Resource(found.resource, found.authorization_servers, scopes)
 
 
-def challenge_in(headers: Headers) -> dict[str, str]:
+def challenge_in(header: bytes) -> dict[str, str]:
     """The parameters of `WWW-Authenticate`."""
-    text = b", ".join(values_of(headers, b"www-authenticate")).decode("latin-1")[:8192]
+    text = header[:MAX_CHALLENGE_BYTES].decode("latin-1")
     return {name.lower(): quoted or bare for name, quoted, bare in _CHALLENGE_PARAMETER.findall(text)}
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -12,7 +14,14 @@ import trio
 
 from stdiobox.accounts.oauth import grant as grants
 from stdiobox.accounts.oauth import messages
-from stdiobox.accounts.oauth.discovery import Server, discover_issuer, discover_resource, failed, shown
+from stdiobox.accounts.oauth.discovery import (
+    Server,
+    challenge_in,
+    discover_issuer,
+    discover_resource,
+    failed,
+    shown,
+)
 from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.oauth.messages import App, Denied, OAuthClient, TokenKind
 from stdiobox.egress.outbound import Outbound
@@ -22,7 +31,7 @@ from stdiobox.provider.oauth import OAuthEntry
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import FIELD_PREFIX, PENDING_BASE_URL, Settings
-from stdiobox.store.store import Transaction
+from stdiobox.store.store import Store, Transaction
 
 if TYPE_CHECKING:
     from stdiobox.accounts.context import Change
@@ -31,6 +40,7 @@ METADATA_SECONDS = 300
 REGISTRATION_SECONDS = 3600
 # Those who waited behind a look-up that failed share its failure.
 FAILURE_SECONDS = 1
+MAX_LEARNED_SCOPES = 32
 OFFLINE_ACCESS = "offline_access"
 # By these a server says that what it was asked to revoke is dead already.
 _ALREADY_DEAD = ("invalid_token", "invalid_grant", "token_revoked", "token_expired")
@@ -92,7 +102,8 @@ class _Cache(Generic[Value]):
 
 
 class OAuth:
-    def __init__(self, provider: Provider, settings: Settings, outbound: Outbound) -> None:
+    def __init__(self, provider: Provider, settings: Settings, outbound: Outbound, store: Store) -> None:
+        self._store = store
         self._provider = provider
         self._settings = settings
         self._outbound = outbound
@@ -123,6 +134,8 @@ class OAuth:
         entry = self._entry(variant.name, public)
         located = await self._locate(entry)
         server, scopes, more = located.server, list(entry.scopes or located.scopes), {}
+        if entry.resource and not entry.scopes:
+            scopes = list(dict.fromkeys([*scopes, *await self._learned(self._scopes_topic)]))
         if entry.resource and scopes and OFFLINE_ACCESS in (server.scopes_supported or ()):
             # OpenID servers give a refresh token only for these two together.
             scopes, more = list(dict.fromkeys([*scopes, OFFLINE_ACCESS])), {"prompt": "consent"}
@@ -211,6 +224,50 @@ class OAuth:
             # Servers forget the clients that registered themselves.
             self._registered.clear()
 
+    async def note_challenge(self, grant: Grant, header: bytes) -> None:
+        """Where a remote server chooses the scopes, later sign-ins ask for those that it found missing."""
+        challenge = challenge_in(header)
+        if challenge.get("error") != "insufficient_scope":
+            return
+        with suppress(Refusal):
+            entry = self._entry(grant.variant, grant.public)
+            if entry.resource and not entry.scopes:
+                await self._learned(
+                    self._scopes_topic, challenge.get("scope", "").split(), MAX_LEARNED_SCOPES
+                )
+
+    @property
+    def _scopes_topic(self) -> str:
+        return f"scopes {self._provider.name}"
+
+    async def _learned(self, topic: str, more: Sequence[str] = (), limit: int = 1) -> list[str]:
+        """The words that all replicas know of a topic, after adding those of `more` that fit."""
+
+        def with_more(tx: Transaction) -> tuple[list[str], list[str]]:
+            known = tx.grants.learned(topic).split()
+            return known, known + [each for each in more if each not in known][: max(0, limit - len(known))]
+
+        def in_thread() -> list[str]:
+            with self._store.read() as tx:
+                known, words = with_more(tx)
+            if words != known:
+                with self._store.write() as tx:
+                    tx.grants.learn(topic, " ".join(words := with_more(tx)[1]))
+            return words
+
+        return await self._store.run(in_thread)
+
+    async def _require_first_issuer(self, url: str, issuer: str) -> None:
+        """A remote server must not be able to send the company's client secret elsewhere."""
+        app = hashlib.sha256(f"{url} {self.company_app.id}".encode(errors="replace")).hexdigest()[:16]
+        (first,) = await self._learned(f"issuer {app}", [issuer])
+        if issuer != first:
+            raise failed(
+                f"{self._provider.title} now names the issuer {shown(issuer)}, but BOX_OAUTH_CLIENT_ID was "
+                f"first used with {shown(first)}.",
+                "If the move is real, the box's operator can name the new one as issuer in box.yaml.",
+            )
+
     def _entry(self, variant: str, public: Mapping[str, str]) -> OAuthEntry:
         """The one rule that keeps the client secret from any server but the operator's choice."""
         entry = next((each for each in self._provider.oauth if each.variant == variant), None)
@@ -249,6 +306,8 @@ class OAuth:
                 raise failed(
                     f"The issuer {shown(server.issuer)} does not offer PKCE with S256, as MCP requires."
                 )
+            if self.company_app.id:
+                await self._require_first_issuer(filled(entry.resource), server.issuer)
         if entry.revoke_url:
             server = msgspec.structs.replace(server, revocation_endpoint=filled(entry.revoke_url))
         return _Located(server, resource if resource and entry.dialect.send_resource else None, scopes)

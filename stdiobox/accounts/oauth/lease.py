@@ -1,0 +1,107 @@
+"""Taking turns at one stored grant, over all processes.
+
+A holder keeps changing its lease. One that stands still for LEASE_SECONDS is a dead process's. Each
+waiter measures that on its own clock, so the clocks of replicas need not agree.
+"""
+
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from typing import TypeVar
+
+import trio
+
+from stdiobox.accounts.oauth.discovery import unavailable
+from stdiobox.refusals import Refusal
+from stdiobox.store.grants import StoredGrant
+from stdiobox.store.store import Store, Transaction
+
+LEASE_SECONDS = 15
+BEAT_SECONDS = 2
+WAIT_SECONDS = 60
+FIRST_POLL_SECONDS = 0.02
+MAX_POLL_SECONDS = 0.5
+
+Result = TypeVar("Result")
+
+
+class Lease:
+    """Its methods raise Refusal when the store is away."""
+
+    def __init__(self, store: Store, lane: trio.CapacityLimiter, profile_id: str, grant_id: str) -> None:
+        self._store = store
+        self._lane = lane
+        self._profile_id = profile_id
+        self._grant_id = grant_id
+        self._holder = secrets.token_hex(8)
+        self._beats = count()
+        self._watched: tuple[str | None, float] = None, 0
+
+    async def wait_until_free(self) -> StoredGrant | None:
+        """The row, once nobody alive is refreshing it. None when the grant is gone."""
+        pause, deadline = FIRST_POLL_SECONDS, trio.current_time() + WAIT_SECONDS
+        while trio.current_time() < deadline:
+            stored = await self._read()
+            if stored is None or stored.lease is None or stored.lease.startswith(self._holder):
+                return stored
+            if stored.lease != self._watched[0]:
+                self._watched = stored.lease, trio.current_time()
+            elif trio.current_time() - self._watched[1] >= LEASE_SECONDS:
+                return stored
+            await trio.sleep(pause)
+            pause = min(2 * pause, MAX_POLL_SECONDS)
+        raise unavailable(f"another process has been refreshing this account for {WAIT_SECONDS} s")
+
+    async def take(self, stored: StoredGrant) -> bool:
+        """False unless the row, read again under the store's lock, is still that one."""
+
+        def take(tx: Transaction) -> bool:
+            if unchanged := self._load(tx) == stored:
+                tx.grants.lease(self._profile_id, self._next_value())
+            return unchanged
+
+        return await self.write(take)
+
+    async def keep(self) -> None:
+        while True:
+            await trio.sleep(BEAT_SECONDS)
+            await self._pass_on(self._next_value())
+
+    async def release(self) -> None:
+        await self._pass_on(None)
+
+    async def write(self, work: Callable[[Transaction], Result]) -> Result:
+        def in_thread() -> Result:
+            with self._store.write() as tx:
+                return work(tx)
+
+        return await self._store.run(in_thread, lane=self._lane)
+
+    async def _pass_on(self, value: str | None) -> None:
+        def write(tx: Transaction) -> None:
+            if (stored := self._load(tx)) and (stored.lease or "").startswith(self._holder):
+                tx.grants.lease(self._profile_id, value)
+
+        # A lease that cannot be written runs out.
+        with suppress(Refusal):
+            await self.write(write)
+
+    async def _read(self) -> StoredGrant | None:
+        def in_thread() -> StoredGrant | None:
+            with self._store.read() as tx:
+                return self._load(tx)
+
+        try:
+            return await self._store.run(in_thread, lane=self._lane)
+        except Refusal:
+            # While the store is away the holder cannot show that it lives.
+            self._watched = None, 0
+            raise
+
+    def _load(self, tx: Transaction) -> StoredGrant | None:
+        stored = tx.grants.load(self._profile_id)
+        return stored if stored and stored.id == self._grant_id else None
+
+    def _next_value(self) -> str:
+        return f"{self._holder}:{next(self._beats)}"
