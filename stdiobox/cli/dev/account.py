@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from stdiobox.accounts import fields, names
 from stdiobox.accounts.context import Actor
+from stdiobox.accounts.fixed_fields import fixed_for
 from stdiobox.accounts.operations import Accounts
 from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.refusals import invalid
@@ -50,12 +51,19 @@ def wish_from(provider: Provider, variant_name: str | None, given: Mapping[str, 
 
 async def plan(accounts: Accounts, wish: WantedAccount | None) -> tuple[WantedAccount, Profile | None] | None:
     """The account to make or change, and what it is now. An empty store gets one that needs no answers."""
-    provider = accounts.provider
+    provider, settings = accounts.provider, accounts.context.settings
     known = await accounts.context.read(lambda tx: tx.profiles.all(provider.name))
     if wish is None:
-        variant = _simplest(provider, set())
-        return None if known or variant.public_fields else (WantedAccount(variant, {}), None)
+        variant = _simplest(provider, set(settings.fixed_fields))
+        fixed = fixed_for(variant, settings)
+        return (
+            None
+            if known or len(fixed) < len(variant.public_fields)
+            else (WantedAccount(variant, fixed), None)
+        )
     profile = next((each for each in known if each.name == wish.profile_name), None)
+    if profile is None:
+        wish = WantedAccount(wish.variant, {**fixed_for(wish.variant, settings), **wish.public})
     missing = [each for each in wish.variant.public_fields if each.name not in wish.public]
     if profile is None and missing:
         raise invalid(
