@@ -5,6 +5,8 @@ egress:
     - {field: JIRA_PERSONAL_TOKEN, to: "{JIRA_URL}"}
     - {field: CONFLUENCE_API_TOKEN, to: "{CONFLUENCE_URL}"}
     - {field: CONFLUENCE_PERSONAL_TOKEN, to: "{CONFLUENCE_URL}"}
+    - {field: ATLASSIAN_OAUTH_ACCESS_TOKEN, to: "https://api.atlassian.com/ex/jira"}
+    - {field: ATLASSIAN_OAUTH_ACCESS_TOKEN, to: "https://api.atlassian.com/ex/confluence"}
   env:
     # On a redirect to any other host the server looks the name up itself, and it has no DNS.
     MCP_ALLOWED_URL_DOMAINS: "{JIRA_URL.host},{CONFLUENCE_URL.host}"
@@ -19,6 +21,27 @@ fields:
   CONFLUENCE_PERSONAL_TOKEN:
     label: Confluence personal access token
     help_url: "{CONFLUENCE_URL}/plugins/personalaccesstokens/usertokens.action"
+  ATLASSIAN_OAUTH_CLOUD_ID: {label: Cloud id of the site}
+  ATLASSIAN_OAUTH_ACCESS_TOKEN: {label: OAuth access token}
 checks:
   # A site that is open to guests answers a wrong token with 200, as the user "Anonymous".
   - {url: "{CONFLUENCE_URL}/rest/api/user/current", reject: {type: anonymous}}
+oauth:
+  # It has met only a stand-in, not Atlassian itself.
+  - variant: oauth
+    field: ATLASSIAN_OAUTH_ACCESS_TOKEN
+    authorize_url: https://auth.atlassian.com/authorize
+    token_url: https://auth.atlassian.com/oauth/token
+    scopes:
+      - offline_access
+      - read:jira-user
+      - read:jira-work
+      - write:jira-work
+      - read:confluence-user
+      - read:confluence-space.summary
+      - read:confluence-content.all
+      - search:confluence
+      - write:confluence-content
+    authorize_params: {audience: api.atlassian.com, prompt: consent}
+    pkce: false
+    token_body: json

@@ -21,6 +21,8 @@ fields:
   - {name: CONFLUENCE_USERNAME, type: string, secret: false, hint: "The email of the Atlassian Cloud account"}
   - {name: CONFLUENCE_API_TOKEN, type: string, secret: true, hint: "An API token; it may be the one used for Jira"}
   - {name: CONFLUENCE_PERSONAL_TOKEN, type: string, secret: true, hint: "A personal access token from your Confluence profile"}
+  - {name: ATLASSIAN_OAUTH_CLOUD_ID, type: string, secret: false, hint: "The cloudId that https://example.atlassian.net/_edge/tenant_info shows"}
+  - {name: ATLASSIAN_OAUTH_ACCESS_TOKEN, type: string, secret: true, hint: "Signing in at Atlassian fills this. A pasted one is not refreshed."}
 variants:
   - name: cloud
     title: Jira and Confluence, Atlassian Cloud
@@ -99,6 +101,16 @@ variants:
           method: GET
           url: "{CONFLUENCE_URL}/rest/api/user/current"
           auth: {bearer: CONFLUENCE_PERSONAL_TOKEN}
+          expect_status: [200]
+          identity: displayName
+  - name: oauth
+    title: Jira and Confluence, Atlassian Cloud by OAuth
+    fields: [ATLASSIAN_OAUTH_CLOUD_ID, ATLASSIAN_OAUTH_ACCESS_TOKEN]
+    checks:
+      - http:
+          method: GET
+          url: "https://api.atlassian.com/ex/jira/{ATLASSIAN_OAUTH_CLOUD_ID}/rest/api/2/myself"
+          auth: {bearer: ATLASSIAN_OAUTH_ACCESS_TOKEN}
           expect_status: [200]
           identity: displayName
 discovery:

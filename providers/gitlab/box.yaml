@@ -9,3 +9,11 @@ fields:
   GITLAB_PERSONAL_ACCESS_TOKEN:
     label: Access token
     help_url: "{GITLAB_API_URL}/../../-/user_settings/personal_access_tokens"
+oauth:
+  # It has met only a stand-in, not GitLab itself.
+  - variant: token
+    field: GITLAB_PERSONAL_ACCESS_TOKEN
+    authorize_url: "{GITLAB_API_URL}/../../oauth/authorize"
+    token_url: "{GITLAB_API_URL}/../../oauth/token"
+    revoke_url: "{GITLAB_API_URL}/../../oauth/revoke"
+    scopes: [api]

@@ -4,3 +4,13 @@ egress:
     - {field: NOTION_TOKEN, to: "https://api.notion.com/v1"}
 fields:
   NOTION_TOKEN: {label: Integration secret, help_url: "https://www.notion.so/profile/integrations"}
+oauth:
+  # It has met only a stand-in, not Notion itself.
+  - variant: token
+    field: NOTION_TOKEN
+    authorize_url: https://api.notion.com/v1/oauth/authorize
+    token_url: https://api.notion.com/v1/oauth/token
+    revoke_url: https://api.notion.com/v1/oauth/revoke
+    authorize_params: {owner: user}
+    client_auth: basic
+    token_body: json

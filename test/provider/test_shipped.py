@@ -8,7 +8,7 @@ from stdiobox.provider import door_files, review, shipped, yamlfile
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.loading import load_provider
 
-SERVERS = ["atlassian", "gitlab", "notion", "tavily", "time", "yandex-wiki"]
+SERVERS = ["atlassian", "gitea", "gitlab", "notion", "tavily", "time", "yandex-wiki"]
 
 
 def provider_of(name):

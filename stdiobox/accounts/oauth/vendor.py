@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import time
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from urllib.parse import urljoin
 
 import msgspec
 import trio
@@ -291,7 +293,9 @@ class OAuth:
 
     async def _discover(self, entry: OAuthEntry) -> _Located:
         def filled(template: str) -> str:
-            return address(template, self._settings.fixed_fields)
+            url = address(template, self._settings.fixed_fields)
+            # "{API_URL}/../oauth" reaches what lies beside an API.
+            return urljoin(url, re.sub(r"^\w+://[^/]*", "", url)) if "/.." in url else url
 
         resource, scopes = filled(entry.resource).partition("?")[0], entry.scopes
         if entry.token_url:
