@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Raw
 
 from stdiobox import logs
+from stdiobox.accounts.policy import Rights
 from stdiobox.accounts.router import Router, refusal_for, tool_refusal
 from stdiobox.accounts.routing import Caller
 from stdiobox.counters import Counters
@@ -59,6 +60,8 @@ class Identity:
     # The published names that a job was given; none means all.
     tool_patterns: tuple[str, ...] = ()
     job_root: "JobRoot | None" = None
+    # From the box's own policy. Behind the door, the door has decided.
+    rights: Rights | None = None
 
     @property
     def sender(self) -> str:
@@ -154,6 +157,8 @@ class CallPath:
         record, began = CallRecord(), time.perf_counter()
         try:
             record.revision = await self._admit(call)
+            if call.identity.rights is not None:
+                self._enforce(call.identity.rights, call)
             with self.load.of_caller(call.identity.sender, call.size):
                 result = await _unless_ended(work or self._ask_child, call, record)
             record.outcome, record.code = "error" if results.is_error(result) else "ok", None
@@ -204,6 +209,11 @@ class CallPath:
         record.revision = await self.replay_guard.revision()
         record.profile = record.tier = None
         return (await self.permit(call, record))[0]
+
+    def _enforce(self, rights: Rights, call: Call) -> None:
+        listed = self.catalog.find(call.method, call.target)
+        if refusal := rights.refusal(self.provider.name, listed.name if listed else _shown(call.target)):
+            raise refusal.copy()
 
     async def _admit(self, call: Call) -> int:
         assertion, round = call.identity.assertion, call.round

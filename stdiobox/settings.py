@@ -127,6 +127,11 @@ BASE_URL = _kind(
 WEB_URL = _kind(
     "an http:// or https:// URL without a user", lambda t: is_url(t, "http", "https") and "@" not in t, str
 )
+SCOPES = _kind(
+    "OAuth scopes, with commas between",
+    re.compile(r"[ !#-\[\]-~]+").fullmatch,
+    lambda t: _items(t.replace(" ", ",")),
+)
 MIRROR = _kind("an https:// URL", lambda text: is_url(text, "https"), Secret)
 PROXY = _kind("an http:// or https:// URL", lambda text: is_url(text, "http", "https"), Secret)
 DATABASE = _kind("a postgresql:// URL", re.compile("postgres(ql)?://").match, Secret)
@@ -156,6 +161,9 @@ class Settings:
     auth: str = _row("keystone", _one_of("keystone", "oidc", fold=str.lower), "Who vouches for callers")
     oidc_issuer: str = _row("", WEB_URL, "The identity provider, exactly as its tokens name it")
     oidc_audience: tuple[str, ...] = _row((), LIST, "Accepted in `aud`; by default the public `/mcp`")
+    oidc_scopes: tuple[str, ...] = _row(
+        (), SCOPES, "What clients are told to ask for, if the issuer needs it"
+    )
     oidc_subject_claim: str = _row("email", TEXT, "The claim that names a person")
     oidc_roles_claim: str = _row("groups", TEXT, "The claim that lists roles; a dotted path reaches inside")
     oidc_client_id: str = _row("", TEXT, "The box's own app there, which signs in whoever opens a link")
@@ -229,6 +237,11 @@ class Settings:
         if "identity_secret" in own:
             own.setdefault("identity_jwks_url", "")
         return replace(self, **own)
+
+    @property
+    def subject_is_email(self) -> bool:
+        """An email is taken in lower case; any other claim exactly."""
+        return re.split("[./]", self.oidc_subject_claim)[-1] == "email"
 
     @property
     def oauth_callback_path(self) -> str:

@@ -50,5 +50,9 @@ def subject(text: str) -> str:
     )
 
 
+def is_role_name(text: str) -> bool:
+    return bool(_ROLE.fullmatch(ROLE + text))
+
+
 def user_subject(sub: str) -> str:
     return USER + sub.lower()

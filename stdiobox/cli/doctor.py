@@ -2,6 +2,7 @@
 
 Run it with the box's environment and as the user that starts the box, for example with
 `docker compose exec SERVICE stdio-box doctor`. It starts no child and calls no vendor.
+With BOX_AUTH=oidc it also judges an access token on stdin, and says why the box would refuse it.
 
 Exit status: 0 when the box can serve, 1 when a check fails.
 """
@@ -10,11 +11,12 @@ import argparse
 import json
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
-from enum import StrEnum
+from dataclasses import asdict, replace
 
 from stdiobox.accounts import fixed_fields
+from stdiobox.cli import doctor_identity
 from stdiobox.cli.credsctl.session import Session
+from stdiobox.cli.findings import Finding, Verdict
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
 from stdiobox.kinds import kind_of
@@ -29,26 +31,26 @@ from stdiobox.settings import FIRST_SLOT_UID, PENDING_BASE_URL, ConfigError, Set
 from stdiobox.store.sqlite import FILE_NAME
 
 
-class Verdict(StrEnum):
-    OK = "ok"
-    WARN = "warn"
-    FAIL = "fail"
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    verdict: Verdict
-    message: str
-    cure: str = ""
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one object: ok, findings")
+    parser.add_argument(
+        "--token",
+        nargs="?",
+        const="-",
+        metavar="-",
+        type=_only_stdin,
+        help="judge an access token from stdin",
+    )
+
+
+def _only_stdin(text: str) -> str:
+    if text != "-":
+        raise argparse.ArgumentTypeError("give the token on stdin; other users can read a command line")
+    return text
 
 
 def run(args: argparse.Namespace) -> int:
-    findings = list(_examine())
+    findings = list(_examine(wants_token=bool(args.token)))
     ok = all(finding.verdict is not Verdict.FAIL for finding in findings)
     if args.json:
         print(json.dumps({"ok": ok, "findings": list(map(asdict, findings))}))
@@ -60,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def _examine() -> Iterator[Finding]:
+def _examine(*, wants_token: bool) -> Iterator[Finding]:
     for name, nearest in unknown_names(os.environ):
         yield Finding("settings", Verdict.WARN, f"{name} is not a setting.", f"Did you mean {nearest}?")
     check, cure = "settings", "Set it in the box's environment; the other checks wait for that."
@@ -78,6 +80,7 @@ def _examine() -> Iterator[Finding]:
     except ConfigError as error:
         yield from (Finding(check, Verdict.FAIL, problem, cure) for problem in error.problems)
         return
+    check, cure = "provider", "Mend it; `stdio-box validate-provider DIR` checks a directory."
     for name, problems in selection.broken.items():
         yield from (Finding(check, Verdict.FAIL, f"{name}: {problem}", cure) for problem in problems)
     for provider in selection.providers:
@@ -89,6 +92,7 @@ def _examine() -> Iterator[Finding]:
     for provider in selection.providers:
         shield = _shield(settings.of(provider.name), provider, isolated=isolation.verdict is Verdict.OK)
         yield from _named(settings, provider, shield)
+    yield from doctor_identity.examine(settings, selection, wants_token=wants_token)
     # Last, because opening the store gives up root.
     yield from _store(settings)
 

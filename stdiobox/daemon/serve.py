@@ -18,6 +18,7 @@ from stdiobox.front import site
 from stdiobox.front.auth.admission import Admission, open_admission
 from stdiobox.front.creds_tools import BoxFacts, CredsTools
 from stdiobox.front.form.handler import Form
+from stdiobox.front.offers import Offer
 from stdiobox.processes.children import Spawner
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.served import ProviderSelection
@@ -52,10 +53,14 @@ async def open_box(
         for provider in selection.providers:
             fixed_fields.require_sound(provider, settings.of(provider.name))
             await stack.enter_async_context(daemon.host(provider))
-        routes = site.mcp_routes(
-            settings, admission, {h.provider.name: _offer(daemon, h) for h in daemon.hosts}, selection.broken
+        offers = [_offer(daemon, host) for host in daemon.hosts]
+        routes = site.mcp_routes(settings, admission, offers, daemon.counters, selection.broken)
+        paths = site.Site(
+            routes,
+            _pages(daemon.hosts),
+            lambda: {**daemon.health(), **admission.health()},
+            daemon.replay_guard.ready,
         )
-        paths = site.Site(routes, _pages(daemon.hosts), daemon.health, daemon.replay_guard.ready)
         # Of several, one that cannot be installed is to be known before somebody calls it.
         installs = [
             partial(_install, daemon, each.name) for each in selection.providers if settings.providers
@@ -69,9 +74,9 @@ async def open_box(
                     host.supervisor.stop_all()
 
 
-def _offer(daemon: Daemon, host: ServedProvider) -> site.Offer:
+def _offer(daemon: Daemon, host: ServedProvider) -> Offer:
     creds = CredsTools(host.accounts, host.router, partial(_facts, daemon, host))
-    return site.Offer(host.catalog, partial(creds.beside, host.calls), host.calls.counters)
+    return Offer(host.settings, host.catalog, partial(creds.beside, host.calls), host.calls.counters)
 
 
 def _pages(hosts: Sequence[ServedProvider]) -> Handler:
@@ -110,7 +115,7 @@ async def serve(settings: Settings, selection: ProviderSelection, inherited: spa
     async with (
         on_signal(stop.set),
         spawning.open_spawner(settings, selection.providers, inherited) as spawner,
-        open_admission(settings) as admission,
+        open_admission(settings, selection.names) as admission,
     ):
         with listener_on(settings.host, settings.port, "BOX_PORT") as listener:
             await _wait_for_store(settings, selection, admission, listener, stop)
@@ -133,7 +138,13 @@ async def _serve_until(stop: trio.Event, listener: socket.socket, box: Box) -> N
 
             ops = stack.enter_context(listener_on(settings.host, settings.ops_port, "BOX_OPS_PORT"))
             await stack.enter_async_context(
-                open_operations(ops, settings, [host.calls for host in box.daemon.hosts], box.daemon.health)
+                open_operations(
+                    ops,
+                    settings,
+                    [host.calls for host in box.daemon.hosts],
+                    box.daemon.health,
+                    box.daemon.counters,
+                )
             )
         # What start-up allocated stays for good, so the collector need not look at it during calls.
         gc.collect()

@@ -59,6 +59,9 @@ class Offering:
         self.run = run
         self.counters = counters
 
+    def listed_for(self, principal: Principal) -> eras.Listings:
+        return self.listings
+
     def relays(self, method: str) -> bool:
         return method in RELAYED and RELAYED[method].capability in self.listings.capabilities
 
@@ -159,7 +162,9 @@ async def _answer_one(message: Message, client: Client, offering: Offering, *, a
         if client.back_channel and request.method == "initialize":
             client.back_channel.initialized(request.params)
         if not offering.relays(request.method):
-            return Answer(200, jsonrpc.response(request.id, offering.listings.result(request)))
+            return Answer(
+                200, jsonrpc.response(request.id, offering.listed_for(client.principal).result(request))
+            )
         outcome = await _relay(request, client, offering, alone)
         return Answer() if outcome is None else Answer(200, render(request, outcome))
     except RpcError as error:

@@ -26,6 +26,8 @@ EVENT_STREAM = (
 # The door's client drops a larger event, and its user then sees only the error -32000.
 DOOR_EVENT_BYTES = 1024 * 1024
 
+# With a namespace before them, or without.
+_CREDS_TOOLS = tuple(creds_tools.ALL_NAMES)
 _ONLY_EVENTS = {"text/event-stream"}
 _RULED_OUT = re.compile(r"\bq=0(\.0*)?(;|$)")
 
@@ -90,7 +92,7 @@ class _HttpClient:
     async def _run(self, request: Request, call: Call, run: mcp.Run) -> Outcome:
         call.reader = self._exchange.reader
         # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
-        if request.era is Era.HANDSHAKE or call.tool in creds_tools.ALL_NAMES:
+        if request.era is Era.HANDSHAKE or (call.tool or "").endswith(_CREDS_TOOLS):
             return await run(call)
         with self._exchange.cancel_on_hangup():
             return await run(call)

@@ -7,12 +7,13 @@ from typing import Any
 
 from stdiobox.calls import Call, Outcome, for_callers
 from stdiobox.counters import Counters
+from stdiobox.front import offers
 from stdiobox.front.auth.admission import Admission
-from stdiobox.front.creds_tools import listed
+from stdiobox.front.auth.oidc import METADATA_PATH, ProtectedResource
 from stdiobox.front.form import handler
 from stdiobox.front.form.handler import Form
-from stdiobox.front.mcp import Offering, Run
 from stdiobox.front.mcp_http import McpEndpoint
+from stdiobox.front.offers import Offer
 from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
@@ -20,15 +21,6 @@ from stdiobox.store.sql import Outage
 from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
 from stdiobox.wire.server import Handler
-
-
-@dataclass(frozen=True)
-class Offer:
-    """One provider as it is served over HTTP."""
-
-    catalog: Catalog
-    run: Run
-    counters: Counters
 
 
 @dataclass(frozen=True)
@@ -64,15 +56,27 @@ class Site:
 
 
 def mcp_routes(
-    settings: Settings, admission: Admission, offers: Mapping[str, Offer], broken: Iterable[str] = ()
+    settings: Settings,
+    admission: Admission,
+    each: Sequence[Offer],
+    counters: Counters,
+    broken: Iterable[str] = (),
 ) -> dict[str, Handler]:
+    """Raises ConfigError. `counters` are for what reaches no provider."""
+    served = {f"/mcp/{offer.name}": (offer.settings, offers.alone(offer)) for offer in each}
+    if not settings.providers:
+        [only] = served.values()
+        served = {"/mcp": only} if admission.has_door else {"/mcp": only, **served}
+    elif not admission.has_door:
+        served["/mcp"] = settings, offers.combined(each, counters)
     routes: dict[str, Handler] = {f"/mcp/{name}": _not_loaded for name in broken}
-    for name, offer in offers.items():
-        path = f"/mcp/{name}" if settings.providers else "/mcp"
-        authenticator = admission.authenticator(settings.of(name), path)
-        routes[path] = McpEndpoint(
-            authenticator, offering(offer, settings.of(name)), settings.max_message_bytes
-        ).handle
+    for path, (own, offering) in served.items():
+        authenticator = admission.authenticator(own, path)
+        routes[path] = McpEndpoint(authenticator, offering, settings.max_message_bytes).handle
+        if isinstance(authenticator, ProtectedResource):
+            routes[METADATA_PATH + path] = authenticator.describe
+    if whole := routes.get(f"{METADATA_PATH}/mcp"):
+        routes[METADATA_PATH] = whole
     return routes
 
 
@@ -108,15 +112,10 @@ def without_store(
     async def never() -> bool:
         return False
 
-    offers = {name: Offer(catalog, refuse, Counters()) for name, catalog in catalogs.items()}
+    refusing = [Offer(settings.of(name), catalog, refuse, Counters()) for name, catalog in catalogs.items()]
     each = {"providers": dict.fromkeys(catalogs, health)} if settings.providers else {}
-    return Site(mcp_routes(settings, admission, offers), handler.without_store, lambda: health | each, never)
-
-
-def offering(offer: Offer, settings: Settings) -> Offering:
-    """Over HTTP the `creds_*` tools stand beside the provider's. Jobs never get them."""
-    tools = [*(tool.definition for tool in offer.catalog.tools.values()), *listed(settings.self_service)]
-    return Offering(tools, offer.run, offer.counters, offer.catalog.extras)
+    routes = mcp_routes(settings, admission, refusing, Counters())
+    return Site(routes, handler.without_store, lambda: health | each, never)
 
 
 async def _not_loaded(exchange: Exchange) -> None:

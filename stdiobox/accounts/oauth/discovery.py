@@ -43,6 +43,16 @@ class Server(msgspec.Struct, frozen=True):
     client_id_metadata_document_supported: bool | None = None
 
 
+class KeyMetadata(msgspec.Struct):
+    """All that is needed of an issuer to check its tokens."""
+
+    issuer: str
+    jwks_uri: str
+
+
+Metadata = TypeVar("Metadata", Server, KeyMetadata)
+
+
 class _ResourceMetadata(msgspec.Struct):
     resource: str
     authorization_servers: tuple[str, ...] = ()
@@ -60,13 +70,18 @@ class Resource:
 
 async def discover_issuer(outbound: Outbound, issuer: str) -> Server:
     """Raises Refusal `oauth_failed`, or the retryable `oauth_unavailable`."""
+    return await discover_as(outbound, issuer, Server)
+
+
+async def discover_as(outbound: Outbound, issuer: str, shape: type[Metadata]) -> Metadata:
+    """The first of the issuer's documents that has all that `shape` requires."""
     origin, path = _split(issuer)
     places = [
         f"{origin}/.well-known/oauth-authorization-server{path}",
         f"{origin}/.well-known/openid-configuration{path}",
         f"{origin}{path}/.well-known/openid-configuration",
     ]
-    server = await _first_document(outbound, places, Server, f"The issuer {shown(issuer)}")
+    server = await _first_document(outbound, places, shape, f"The issuer {shown(issuer)}")
     # People, and URL libraries, add and drop a closing slash.
     if server.issuer.removesuffix("/") != issuer.removesuffix("/"):
         raise failed(

@@ -2,14 +2,18 @@
 
 import re
 from argparse import Namespace
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
 
 from stdiobox.accounts import fields, names
+from stdiobox.accounts.policy import Rights, read_policy
 from stdiobox.accounts.router import Router, explain
 from stdiobox.accounts.routing import Caller
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, facts, table
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.provider.catalog import Tool, load_catalog
-from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.door_files import default_namespace
 from stdiobox.provider.problems import suggestion
 from stdiobox.refusals import invalid
 
@@ -82,11 +86,22 @@ def list_bindings(args: Namespace, session: Session) -> Output:
 
 def explain_caller(args: Namespace, session: Session) -> Output:
     """Say which account a caller would get, and why."""
-    caller = Caller.parse(args.subject, args.role)
-    tool = None if args.tool is None else _published(session.provider, args.tool)
+    policy_file = session.settings.policy_file if session.settings.auth == "oidc" else None
+    policy = policy_file and read_policy(policy_file)
+    # A group that is no valid role name counts for the policy only.
+    caller = Caller.parse(
+        args.subject, filter(names.is_role_name, map(_bare, args.role)) if policy else args.role
+    )
+    if policy and not session.settings.subject_is_email:
+        caller = replace(caller, sub=args.subject[-len(caller.sub) :])
+    name = args.tool and _without_namespace(session, args.tool)
+    tool = None if name is None else _published(session, name, with_creds_tools=bool(policy))
     result = session.with_accounts(
         lambda accounts: explain(Router(accounts.context.store, accounts.provider), caller, tool)
     )
+    if policy:
+        rights = policy.rights(map(_bare, args.role), is_person=caller.sub_type == "human")
+        result |= _by_policy(session, rights, name, result)
     shown = {
         "caller": caller.sub,
         "roles": caller.roles,
@@ -94,15 +109,52 @@ def explain_caller(args: Namespace, session: Session) -> Output:
         "binding": result["binding"] and result["binding"]["subject"],
         "not used": [each["subject"] for each in result["not_used"]],
         "tools": result["tools"],
+        **({"the policy allows": result["policy"]["allowed"]} if policy else {}),
         "a call": f"is refused: {result['would_refuse']}" if result["would_refuse"] else "goes through",
         "why": result["hint"],
     }
     return Output(result, facts(shown))
 
 
-def _published(provider: Provider, name: str) -> Tool:
+def _by_policy(session: Session, rights: Rights, tool: str | None, routed: dict[str, Any]) -> dict[str, Any]:
+    """The policy comes before the account, and the box's own tools need none."""
+    provider, own = session.provider, _creds_tools(session)
+    refusals = {name: rights.refusal(provider.name, name) for name in (*load_catalog(provider).tools, *own)}
+    allowed = [name for name, refusal in refusals.items() if refusal is None]
+    told: dict[str, Any] = {"policy": {"allowed": allowed}}
+    refusal = refusals[tool] if tool else None if allowed else next(iter(refusals.values()))
+    if refusal:
+        return told | {
+            "would_refuse": refusal.code,
+            "hint": f"{refusal.message} {refusal.hint} {routed['hint']}",
+        }
+    return told | ({"would_refuse": None, "hint": "The policy allows it."} if tool in own else {})
+
+
+def _creds_tools(session: Session) -> Collection[str]:
+    from stdiobox.front import creds_tools
+
+    return creds_tools.names(session.settings.of(session.provider.name).self_service)
+
+
+def _bare(role: str) -> str:
+    return role.removeprefix(names.ROLE)
+
+
+def _without_namespace(session: Session, name: str) -> str:
+    """In a box of several, the name that `/mcp` lists tells the provider too."""
+    for provider in session.providers if session.settings.providers else ():
+        bare = name.removeprefix(f"{default_namespace(provider.name)}_")
+        if bare != name and (session.named is None or name not in load_catalog(provider).tools):
+            session.named = provider.name
+            return bare
+    return name
+
+
+def _published(session: Session, name: str, *, with_creds_tools: bool) -> Tool | None:
+    provider = session.provider
     tools = load_catalog(provider).tools
-    if name not in tools:
+    if name not in tools and not (with_creds_tools and name in _creds_tools(session)):
         message = f"{provider.title} publishes no tool {fields.shown([name])}{suggestion(name, tools) or '.'}"
         raise invalid(message, "Give the name without the door's namespace.")
-    return tools[name]
+    return tools.get(name)

@@ -1,12 +1,19 @@
 """The way in which one box tells who calls, for all of its paths."""
 
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from ipaddress import ip_address
+from urllib.parse import urlsplit
 
+from stdiobox.accounts.policy import PolicyFile
 from stdiobox.front.auth import Authenticator
 from stdiobox.front.auth.keystone import Keystone
-from stdiobox.settings import Settings
+from stdiobox.front.auth.oidc import Issuer, ProtectedResource, audiences_at
+from stdiobox.front.auth.signing_keys import SigningKeys, download, outbound_to
+from stdiobox.settings import PENDING_BASE_URL, ConfigError, Settings
+from stdiobox.tasks import background
 
 
 @dataclass(frozen=True)
@@ -14,9 +21,60 @@ class Admission:
     """`authenticator` takes the settings that hold at a path, and that path."""
 
     authenticator: Callable[[Settings, str], Authenticator]
+    # Behind the door each provider is an upstream of its own, and no path has them all.
+    has_door: bool = False
+    # Where browsers sign in, if the box has an app there.
+    issuer: Issuer | None = None
+    health: Callable[[], Mapping[str, str]] = dict
 
 
 @asynccontextmanager
-async def open_admission(settings: Settings) -> AsyncIterator[Admission]:
-    """Raises ConfigError."""
-    yield Admission(lambda own, _path: Keystone(own))
+async def open_admission(settings: Settings, providers: Iterable[str]) -> AsyncIterator[Admission]:
+    """Raises ConfigError. Keys are fetched in the background, so their owner may start later."""
+    if problems := list(oidc_problems(settings)):
+        raise ConfigError(problems)
+    issuer = Issuer(settings) if settings.auth == "oidc" or settings.oidc_client_id else None
+    door = door_keys(settings, providers)
+    keys = [*door.values(), *([issuer.keys] if issuer else [])]
+    policy = PolicyFile(settings.policy_file) if settings.auth == "oidc" and settings.policy_file else None
+
+    def authenticator(own: Settings, path: str) -> Authenticator:
+        if issuer and policy:
+            return ProtectedResource(issuer, policy, own, path)
+        return Keystone(own, door.get(own.identity_jwks_url))
+
+    def health() -> dict[str, str]:
+        told = {"keys": "unreachable" if any(each.fault for each in keys) else "ok"} if keys else {}
+        return told | ({"policy": "stale" if policy.is_stale else "ok"} if policy else {})
+
+    async with background(*(each.run for each in keys)):
+        yield Admission(authenticator, policy is None, issuer if settings.oidc_client_id else None, health)
+
+
+def door_keys(settings: Settings, providers: Iterable[str]) -> dict[str, SigningKeys]:
+    """By their address."""
+    urls = {settings.of(name).identity_jwks_url for name in providers if settings.auth == "keystone"}
+    return {url: SigningKeys(partial(download, outbound_to(url, settings), url)) for url in urls if url}
+
+
+def oidc_problems(settings: Settings) -> Iterator[str]:
+    if settings.auth != "oidc" and not settings.oidc_client_id:
+        return
+    issuer = urlsplit(settings.oidc_issuer)
+    if issuer.scheme == "http" and not (settings.allow_http_urls or _is_loopback(issuer.hostname or "")):
+        yield "BOX_OIDC_ISSUER must be an https:// URL, or whoever is on the way could forge its keys"
+    if settings.auth != "oidc":
+        return
+    if settings.public_base_url == PENDING_BASE_URL or not settings.public_base_url.isascii():
+        yield "BOX_PUBLIC_BASE_URL must be the address that clients call, in ASCII, with BOX_AUTH=oidc"
+    if settings.oidc_client_id in audiences_at(settings, "/mcp"):
+        yield (
+            "BOX_OIDC_CLIENT_ID is among the audiences, so an ID token could pass for an access token; "
+            "register one app for the API and another for the sign-in"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"

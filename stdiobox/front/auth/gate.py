@@ -5,6 +5,7 @@ import hmac
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
@@ -41,21 +42,33 @@ class Bearer:
         return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
 
 
+class Hosts:
+    """The names by which the box may be called. Without the door, its public one is among them."""
+
+    def __init__(self, settings: Settings, *, public: bool = False) -> None:
+        audience = settings.identity_audience.lower()
+        own = [urlsplit(settings.public_base_url).netloc] if public else []
+        listed = (host_name(name) or name for name in (*settings.allowed_hosts, *own))
+        self._names = {audience, f"{audience}-mcp", "localhost", "127.0.0.1", *listed}
+
+    def has_host(self, headers: Mapping[str, str]) -> bool:
+        return host_name(headers.get("host", "")) in self._names
+
+    def has_origin(self, headers: Mapping[str, str]) -> bool:
+        return "origin" not in headers or host_name(headers["origin"].partition("://")[2]) in self._names
+
+
 class Gate:
     def __init__(self, settings: Settings) -> None:
-        audience = settings.identity_audience.lower()
-        listed = (host_name(name) or name for name in settings.allowed_hosts)
-        self._hosts = {audience, f"{audience}-mcp", "localhost", "127.0.0.1", *listed}
+        self._hosts = Hosts(settings)
         self._bearer = Bearer(settings.bearer_token)
 
     def denial(self, headers: Mapping[str, str]) -> Denial | None:
-        if host_name(headers.get("host", "")) not in self._hosts:
+        if not self._hosts.has_host(headers):
             return MISDIRECTED
         if not self._bearer.accepts(headers.get("authorization", "")):
             return UNAUTHORIZED
-        if "origin" in headers and host_name(headers["origin"].partition("://")[2]) not in self._hosts:
-            return FOREIGN_ORIGIN
-        return None
+        return None if self._hosts.has_origin(headers) else FOREIGN_ORIGIN
 
 
 def host_name(authority: str) -> str | None:

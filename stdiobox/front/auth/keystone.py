@@ -13,6 +13,7 @@ from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Assertion, Identity
 from stdiobox.front.auth import Principal
 from stdiobox.front.auth.gate import Denial, Gate
+from stdiobox.front.auth.signing_keys import BadToken, Jws, SigningKeys
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
@@ -70,7 +71,12 @@ class Verifier:
         """Raises Refusal. Whether the assertion was spent before is the call path's question."""
         if not token:
             raise _rejected("is missing", "Call through the Keystone door, with signed assertions turned on.")
-        claims = self._claims_of(token)
+        return self.judge(token, self._claims_of(token), target, now, method)
+
+    def judge(
+        self, token: str, claims: _Claims, target: str, now: float, method: str
+    ) -> tuple[Caller, Assertion]:
+        """As `verify`, for an assertion whose signature has been checked."""
         if self._audience not in ([claims.aud] if isinstance(claims.aud, str) else claims.aud):
             raise _rejected(
                 "is for another audience", "BOX_IDENTITY_AUDIENCE must be the door's name for this box."
@@ -105,21 +111,28 @@ class Verifier:
             raise _rejected(
                 "has a wrong signature", "BOX_IDENTITY_SECRET must be the door's secret for this box."
             )
-        if signed["header"].get("typ") != TOKEN_TYPE or "crit" in signed["header"]:
-            raise _rejected(f"is not an HS256 token of type {TOKEN_TYPE}", "Call through the Keystone door.")
-        try:
-            return _decode_claims(signed["payload"])
-        except (ValueError, RecursionError) as error:
-            raise _rejected(f"has a bad claim ({str(error)[:120]})", "Tell the door's operator.") from None
+        return _claims_in(signed["header"], signed["payload"])
 
 
 class Keystone:
-    def __init__(self, settings: Settings) -> None:
+    """With `keys` the door signs by ES256, and no shared secret counts."""
+
+    def __init__(self, settings: Settings, keys: SigningKeys | None = None) -> None:
         self._gate = Gate(settings)
         self._verifier = Verifier(settings)
+        self._keys = keys
 
     async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
-        return self._gate.denial(headers) or _Assertion(self._verifier, headers.get(HEADER))
+        if denial := self._gate.denial(headers):
+            return denial
+        token = headers.get(HEADER)
+        if self._keys is None or not token:
+            return _Assertion(self._verifier, token)
+        try:
+            return _Checked(self._verifier, token, await _claims_signed_with(self._keys, token))
+        except Refusal as refusal:
+            # It is for a call to hear; a list needs no assertion.
+            return _Checked(self._verifier, token, refusal.copy())
 
 
 @dataclass(slots=True, repr=False)
@@ -133,6 +146,47 @@ class _Assertion:
 
     async def identify(self, method: str, target: str) -> Identity:
         return Identity(*self.verifier.verify(self.token, target, time.time(), method))
+
+
+@dataclass(slots=True, repr=False)
+class _Checked:
+    verifier: Verifier
+    token: str
+    claims: _Claims | Refusal
+
+    @property
+    def sender(self) -> str:
+        return "" if isinstance(self.claims, Refusal) else self.claims.sub.lower()
+
+    async def identify(self, method: str, target: str) -> Identity:
+        if isinstance(self.claims, Refusal):
+            raise self.claims.copy()
+        return Identity(*self.verifier.judge(self.token, self.claims, target, time.time(), method))
+
+
+async def _claims_signed_with(keys: SigningKeys, token: str) -> _Claims:
+    if not await keys.known():
+        message = "The box could not fetch the door's public keys yet; the call did not run."
+        raise Refusal(
+            "not_available", message, "Check BOX_IDENTITY_JWKS_URL; the log says why.", retryable=True
+        )
+    try:
+        await keys.verify(signed := Jws.parse(token), ["ES256"])
+    except BadToken as bad:
+        hint = "The door must have identity_alg: ES256 for this box, and its keys at BOX_IDENTITY_JWKS_URL."
+        raise _rejected(bad.fault, hint) from None
+    return _claims_in(signed.header, signed.payload)
+
+
+def _claims_in(header: Mapping[str, object], payload: bytes) -> _Claims:
+    if header.get("typ") != TOKEN_TYPE or "crit" in header:
+        raise _rejected(
+            f"is not an {header['alg']} token of type {TOKEN_TYPE}", "Call through the Keystone door."
+        )
+    try:
+        return _decode_claims(payload)
+    except (ValueError, RecursionError) as error:
+        raise _rejected(f"has a bad claim ({str(error)[:120]})", "Tell the door's operator.") from None
 
 
 def _rejected(fault: str, hint: str) -> Refusal:

@@ -13,6 +13,7 @@ from hypercorn.trio import serve
 
 from stdiobox import logs
 from stdiobox.calls import CallPath
+from stdiobox.counters import Counters
 from stdiobox.front import creds_tools
 from stdiobox.front.auth.gate import UNAUTHORIZED, Bearer
 from stdiobox.front.operations.events import Events, Watcher
@@ -63,13 +64,13 @@ class Operations:
 
 @asynccontextmanager
 async def open_operations(
-    listener: socket.socket, settings: Settings, paths: Sequence[CallPath], health: Health
+    listener: socket.socket, settings: Settings, paths: Sequence[CallPath], health: Health, counters: Counters
 ) -> AsyncIterator[None]:
     each = {
         calls.provider.name: Metrics(calls, creds_tools.ALL_NAMES, settings.replay_max_entries)
         for calls in paths
     }
-    metrics = ByProvider(each, health) if settings.providers else each[paths[0].provider.name]
+    metrics = ByProvider(each, health, counters) if settings.providers else each[paths[0].provider.name]
     events = Events(paths[0].sub_hash)
     paths[0].audit_writer.observers += (metrics.observe, events.observe)
     async with background(partial(_serve, listener, Operations(Bearer(settings.ops_token), metrics, events))):

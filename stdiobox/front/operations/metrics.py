@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from stdiobox.calls import CallPath
+from stdiobox.counters import Counters
 from stdiobox.instances.instance import InstanceState
 from stdiobox.store.records import AuditRow
 
@@ -82,7 +83,9 @@ class Metrics(Collector):
 class ByProvider(Collector):
     """The metrics of several providers, told apart by the label `provider`."""
 
-    def __init__(self, each: Mapping[str, Metrics], health: Health) -> None:
+    def __init__(self, each: Mapping[str, Metrics], health: Health, counters: Counters) -> None:
+        """`counters` has what was refused at `/mcp` before any provider was chosen."""
+        self._counters = counters
         self._each = each
         self._health = health
 
@@ -104,6 +107,10 @@ class ByProvider(Collector):
                     family.name, Metric(family.name, family.documentation, family.type)
                 )
                 joined.samples += [s._replace(labels={"provider": name, **s.labels}) for s in family.samples]
+        for code, count in self._counters.refusals_total.items():
+            families["stdiobox_refusals"].add_sample(
+                "stdiobox_refusals_total", {"provider": "", "code": code}, count
+            )
         yield from families.values()
         up = GaugeMetricFamily("stdiobox_provider_up", "0 when it serves nobody.", labels=["provider"])
         for name, health in self._health()["providers"].items():

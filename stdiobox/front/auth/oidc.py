@@ -1,0 +1,119 @@
+"""Callers from an identity provider. The box is an OAuth resource server: it issues no token."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stdiobox import logs
+from stdiobox.accounts.oauth.discovery import KeyMetadata, discover_as
+from stdiobox.accounts.policy import PolicyFile
+from stdiobox.calls import Identity
+from stdiobox.front.auth import Principal, claims
+from stdiobox.front.auth.gate import FOREIGN_ORIGIN, MISDIRECTED, Denial, Hosts
+from stdiobox.front.auth.signing_keys import PAUSE_SECONDS, BadToken, Jws, SigningKeys, download, outbound_to
+from stdiobox.settings import Settings
+from stdiobox.wire.http import JSON, Exchange
+from stdiobox.wire.jsonrpc import encode
+
+METADATA_PATH = "/.well-known/oauth-protected-resource"
+
+# Not a 401: that would have the client sign in again, and its token may be good.
+_NO_KEYS = Denial(503, "issuer_unavailable", (*JSON, ("Retry-After", str(PAUSE_SECONDS))))
+
+log = logs.get("oidc")
+
+
+class Issuer:
+    """The identity provider. Once it has been discovered, `url` is spelled as it does itself."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.url = settings.oidc_issuer
+        self.outbound = outbound_to(self.url, settings)
+        self.keys = SigningKeys(self._download_keys)
+        self._keys_url = ""
+
+    async def holder(self, text: str, audiences: tuple[str, ...]) -> claims.Holder:
+        """Of an access token. Raises BadToken."""
+        token = Jws.parse(text)
+        found = claims.claims_of(token)
+        # Before the signature, so that a token that is not meant for us causes no fetch of keys.
+        claims.check_is_access_token(token.header, found)
+        claims.check_validity(found, self.url, audiences, time.time())
+        await self.keys.verify(token)
+        return claims.holder_of(found, self.settings)
+
+    async def _download_keys(self) -> bytes:
+        # After a failure the keys may have moved.
+        if not self._keys_url or self.keys.fault:
+            metadata = await discover_as(self.outbound, self.settings.oidc_issuer, KeyMetadata)
+            self.url, self._keys_url = metadata.issuer, metadata.jwks_uri
+        return await download(self.outbound, self._keys_url)
+
+
+@dataclass(frozen=True, slots=True)
+class TokenHolder:
+    identity: Identity
+
+    @property
+    def sender(self) -> str:
+        return self.identity.caller.sub
+
+    async def identify(self, method: str, target: str) -> Identity:
+        return self.identity
+
+
+class ProtectedResource:
+    """One MCP path. The audience of `/mcp` opens every path; that of a provider's path only its own."""
+
+    def __init__(self, issuer: Issuer, policy: PolicyFile, settings: Settings, path: str) -> None:
+        self._issuer = issuer
+        self._policy = policy
+        self._hosts = Hosts(settings, public=True)
+        self._audiences = audiences_at(settings, path)
+        self._url = settings.public_base_url + path
+        self._scopes = settings.oidc_scopes
+        self._challenge = f'resource_metadata="{settings.public_base_url}{METADATA_PATH}{path}"'
+        if self._scopes:
+            self._challenge += f', scope="{" ".join(self._scopes)}"'
+
+    async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
+        if not self._hosts.has_host(headers):
+            return MISDIRECTED
+        if not self._hosts.has_origin(headers):
+            return FOREIGN_ORIGIN
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not token.strip():
+            return self._unauthorized()
+        if not await self._issuer.keys.known():
+            return _NO_KEYS
+        try:
+            holder = await self._issuer.holder(token.strip(), self._audiences)
+        except BadToken as bad:
+            log.debug("token_rejected", reason=f"The token {bad.fault}.", hint=bad.cure)
+            return self._unauthorized(f'error="invalid_token", error_description="The token {bad.fault}", ')
+        policy = await self._policy.current()
+        rights = policy.rights(holder.groups, is_person=holder.caller.sub_type == "human")
+        return TokenHolder(Identity(holder.caller, rights=rights))
+
+    async def describe(self, exchange: Exchange) -> None:
+        """RFC 9728: where a client gets a token for this path."""
+        if exchange.method not in ("GET", "HEAD"):
+            await exchange.reply(405, b'{"error":"method_not_allowed"}', (*JSON, ("Allow", "GET, HEAD")))
+            return
+        metadata = {
+            "resource": self._url,
+            "authorization_servers": [self._issuer.url],
+            "bearer_methods_supported": ["header"],
+            **({"scopes_supported": self._scopes} if self._scopes else {}),
+        }
+        await exchange.reply(200, encode(metadata), (*JSON, ("Cache-Control", "max-age=300")))
+
+    def _unauthorized(self, error: str = "") -> Denial:
+        return Denial(401, "unauthorized", (*JSON, ("WWW-Authenticate", f"Bearer {error}{self._challenge}")))
+
+
+def audiences_at(settings: Settings, path: str) -> tuple[str, ...]:
+    whole = settings.oidc_audience or (f"{settings.public_base_url}/mcp",)
+    # A client asks for a token for the very address that it calls.
+    return (*whole, *(each.removesuffix("/mcp") + path for each in whole if each.endswith("/mcp")))

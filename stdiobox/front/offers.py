@@ -1,0 +1,149 @@
+"""What an HTTP path offers: one provider, or all under their namespaces, as each caller may see it."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+
+from stdiobox.accounts.policy import Rights
+from stdiobox.calls import Call, NotListed, Outcome
+from stdiobox.counters import Counters
+from stdiobox.front import creds_tools
+from stdiobox.front.auth import Principal
+from stdiobox.front.auth.oidc import TokenHolder
+from stdiobox.front.mcp import Offering, Run
+from stdiobox.provider.catalog import Catalog
+from stdiobox.provider.door_files import default_namespace
+from stdiobox.refusals import invalid
+from stdiobox.settings import ConfigError, Settings
+from stdiobox.wire import eras
+from stdiobox.wire.extras import Entry, Extras
+
+# The most that clients and models take.
+MAX_NAME_CHARACTERS = 64
+# Sets of rights whose lists are kept encoded, at each path.
+KEPT_LISTINGS = 16
+
+Shown = tuple[list[Entry], Extras]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One provider as it is served over HTTP. `settings` are its own."""
+
+    settings: Settings
+    catalog: Catalog
+    run: Run
+    counters: Counters
+
+    @property
+    def name(self) -> str:
+        return self.settings.provider
+
+    @property
+    def prefix(self) -> str:
+        return prefix_of(self.name)
+
+    def shown(self, rights: Rights | None) -> Shown:
+        """Over HTTP the `creds_*` tools stand beside the provider's. Jobs never get them."""
+        own = (tool.definition for tool in self.catalog.tools.values())
+        tools: list[Entry] = [*own, *creds_tools.listed(self.settings.self_service)]
+        if rights is None:
+            return tools, self.catalog.extras
+
+        def permitted(entry: Entry) -> bool:
+            return rights.refusal(self.name, entry["name"]) is None
+
+        tools, extras = list(filter(permitted, tools)), self.catalog.extras.only(permitted)
+        return tools, extras if tools or extras.capabilities else Extras()
+
+
+class _PerCaller(Offering):
+    def __init__(self, shown: Callable[[Rights | None], Shown], run: Run, counters: Counters) -> None:
+        tools, extras = shown(None)
+        super().__init__(tools, run, counters, extras)
+        self._listings_for = lru_cache(KEPT_LISTINGS)(lambda rights: eras.Listings(*shown(rights)))
+
+    def listed_for(self, principal: Principal) -> eras.Listings:
+        if isinstance(principal, TokenHolder):
+            return self._listings_for(principal.identity.rights)
+        return self.listings
+
+
+def alone(offer: Offer) -> Offering:
+    return _PerCaller(offer.shown, offer.run, offer.counters)
+
+
+def combined(offers: Sequence[Offer], counters: Counters) -> Offering:
+    """Raises ConfigError."""
+    if problems := list(
+        naming_problems({offer.name: [tool["name"] for tool in offer.shown(None)[0]] for offer in offers})
+    ):
+        raise ConfigError(problems)
+    return _PerCaller(partial(_shown_together, offers), partial(_dispatch, offers, counters), counters)
+
+
+def prefix_of(provider: str) -> str:
+    return f"{default_namespace(provider)}_"
+
+
+def naming_problems(tools: Mapping[str, Collection[str]]) -> Iterator[str]:
+    """Why these providers' tools cannot stand in one list."""
+    for name in tools:
+        for other in tools:
+            if other != name and prefix_of(other).startswith(prefix_of(name)):
+                yield f"at /mcp the tools of {other} could be taken for those of {name}; rename one provider"
+        for published in (prefix_of(name) + tool for tool in tools[name]):
+            if len(published) > MAX_NAME_CHARACTERS:
+                yield (
+                    f"at /mcp the tool {published} would have over {MAX_NAME_CHARACTERS} characters; "
+                    f"shorten the provider's name, or use tools.rename or tools.hide"
+                )
+
+
+def _shown_together(offers: Sequence[Offer], rights: Rights | None) -> Shown:
+    """A resource keeps its URI, so that a link in a tool's result can be read."""
+    each = [(offer, *offer.shown(rights)) for offer in offers]
+
+    def joined(pick: Callable[[list[Entry], Extras], Sequence[Entry]]) -> tuple[Entry, ...]:
+        return tuple(
+            {**entry, "name": offer.prefix + entry["name"]}
+            for offer, tools, extras in each
+            for entry in pick(tools, extras)
+        )
+
+    return list(joined(lambda tools, _: tools)), Extras(
+        joined(lambda _, extras: extras.prompts),
+        joined(lambda _, extras: extras.resources),
+        joined(lambda _, extras: extras.templates),
+        "\n\n".join(
+            f"About {offer.name}, whose tools begin with {offer.prefix}:\n{extras.instructions}"
+            for offer, _, extras in each
+            if extras.instructions
+        ),
+        any(extras.completions for _, _, extras in each),
+    )
+
+
+async def _dispatch(offers: Sequence[Offer], counters: Counters, call: Call) -> Outcome:
+    if call.method != eras.READ_RESOURCE:
+        for offer in offers:
+            if call.target.startswith(offer.prefix):
+                return await offer.run(replace(call, target=call.target.removeprefix(offer.prefix)))
+    having = _having(offers, call)
+    if len(having) == 1:
+        return await having[0].run(call)
+    counters.count_call("refused", "invalid_argument")
+    if not having:
+        return NotListed(call)
+    paths = " or ".join(f"/mcp/{offer.name}" for offer in having)
+    return invalid("Several providers of this box have that resource.", f"Read it at {paths}.")
+
+
+def _having(offers: Sequence[Offer], call: Call) -> list[Offer]:
+    """Those that have the resource and let the caller at it; or else one that will refuse, and audit that."""
+    rights = call.identity.rights
+    found = [
+        (each, tool) for each in offers if (tool := each.catalog.find(call.method, call.target)) and tool.uri
+    ]
+    permitted = [each for each, tool in found if rights is None or not rights.refusal(each.name, tool.name)]
+    return permitted or [each for each, _ in found[:1]]

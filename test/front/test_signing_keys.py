@@ -1,0 +1,132 @@
+from contextlib import asynccontextmanager
+from dataclasses import replace
+
+import jwt
+import pytest
+import trio
+from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
+
+from stdiobox.front.auth import signing_keys
+from stdiobox.front.auth.keystone import HEADER, Keystone
+from stdiobox.front.auth.signing_keys import PAUSE_SECONDS, REFRESH_SECONDS, BadToken, Jws, SigningKeys
+from stdiobox.refusals import Refusal
+from stdiobox.secret import Secret
+from stdiobox.settings import Settings
+from stdiobox.tasks import background
+from support import box
+from support.fake_issuer import jwks, new_key
+
+
+class Owner:
+    """Publishes keys, and takes a tenth of a second to answer."""
+
+    def __init__(self):
+        self.published, self.fetches, self.is_down = {"a": new_key()}, 0, False
+
+    async def download(self):
+        self.fetches, document = self.fetches + 1, jwks(self.published)
+        await trio.sleep(0.1)
+        if self.is_down:
+            raise Refusal("oauth_unavailable", "It is away.")
+        return document
+
+    def token(self, kid):
+        return Jws.parse(jwt.encode({}, self.published.get(kid) or new_key(), "ES256", {"kid": kid}))
+
+
+@asynccontextmanager
+async def running(owner):
+    keys = SigningKeys(owner.download)
+    async with background(keys.run):
+        await keys.known()
+        yield keys
+
+
+async def passes(keys, token):
+    try:
+        await keys.verify(token)
+    except BadToken:
+        return False
+    return True
+
+
+async def test_a_flood_of_unknown_keys_causes_one_fetch_a_pause(autojump_clock):
+    async with running(owner := Owner()) as keys, trio.open_nursery() as senders:
+        unknown = owner.token("unknown")
+        for _ in range(1200):
+            senders.start_soon(passes, keys, unknown)
+            await trio.sleep(0.05)
+    assert 60 / PAUSE_SECONDS <= owner.fetches <= 2 + signing_keys.BURST_FETCHES + 60 / PAUSE_SECONDS
+
+
+async def test_a_key_that_is_published_during_a_fetch_is_found(autojump_clock):
+    async with running(owner := Owner()) as keys, trio.open_nursery() as senders:
+        senders.start_soon(passes, keys, owner.token("unknown"))
+        await trio.sleep(0.05)
+        owner.published["b"] = new_key()
+        assert await passes(keys, owner.token("b"))
+
+
+async def test_keys_outlast_an_outage_but_not_their_withdrawal(autojump_clock):
+    async with running(owner := Owner()) as keys:
+        token, owner.is_down = owner.token("a"), True
+        await trio.sleep(3600)
+        assert await passes(keys, token)
+        owner.published, owner.is_down = {"b": new_key()}, False
+        await trio.sleep(REFRESH_SECONDS + 1)
+        assert not await passes(keys, token)
+
+
+async def test_an_owner_that_starts_after_the_box_is_waited_for(autojump_clock):
+    owner = Owner()
+    owner.is_down = True
+    async with running(owner) as keys:
+        assert not await keys.known()
+        owner.is_down = False
+        await trio.sleep(PAUSE_SECONDS + 1)
+        assert await passes(keys, owner.token("a"))
+
+
+async def test_every_kind_of_public_key_counts_and_no_weak_or_shared_one():
+    signers = {
+        "PS256": rsa.generate_private_key(65537, 2048),
+        "EdDSA": ed25519.Ed25519PrivateKey.generate(),
+        "RS256": rsa.generate_private_key(65537, 1024),
+        "HS256": b"s" * 32,
+    }
+    listed = [jwt.get_algorithm_by_name(alg).to_jwk(key) for alg, key in signers.items()]
+
+    async def download():
+        return f'{{"keys": [7, {{"kty": "EC"}}, {",".join(listed)}]}}'.encode()
+
+    keys = SigningKeys(download)
+    async with background(keys.run):
+        await keys.known()
+        with pytest.warns(jwt.warnings.InsecureKeyLengthWarning):
+            tokens = [Jws.parse(jwt.encode({}, key, alg)) for alg, key in signers.items()]
+        assert [await passes(keys, token) for token in tokens] == [True, True, False, False]
+
+
+async def test_the_doors_es256_takes_the_place_of_the_secret(autojump_clock):
+    settings = Settings(
+        bearer_token=Secret(box.BEARER),
+        identity_secret=Secret(box.IDENTITY_SECRET),
+        identity_audience=box.AUDIENCE,
+    )
+
+    async def caller(token, settings=settings):
+        headers = {"host": "localhost", "authorization": f"Bearer {box.BEARER}", HEADER: token}
+        return (
+            await (await Keystone(settings, keys).admit(headers)).identify("tools/call", "tool")
+        ).caller.sub
+
+    async with running(owner := Owner()) as keys:
+        claims, header = Jws.parse(box.sign("tool")).payload, {"kid": "a", "typ": "keystone-identity+jwt"}
+        signed = jwt.api_jws.encode(claims, owner.published["a"], "ES256", header)
+        assert await caller(signed) == "ann@example.com"
+        with pytest.raises(Refusal, match="another audience"):
+            await caller(signed, replace(settings, identity_audience="other"))
+        with pytest.raises(Refusal, match="accepted algorithm"):
+            await caller(box.sign("tool"))
+        with pytest.raises(Refusal, match="wrong signature"):
+            await caller(jwt.api_jws.encode(claims, new_key(), "ES256", header))

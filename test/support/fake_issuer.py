@@ -1,0 +1,83 @@
+"""An identity provider on loopback that signs whatever a test asks for, and counts what it is asked."""
+
+import json
+import threading
+import time
+import uuid
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
+
+import jwt
+from cryptography.hazmat.primitives.asymmetric import ec
+
+AUDIENCE = "https://box.example.com/mcp"
+
+
+def new_key():
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def jwks(keys):
+    """`keys` are private ones, by kid."""
+    write = jwt.algorithms.ECAlgorithm.to_jwk
+    listed = [{**write(key.public_key(), as_dict=True), "kid": kid} for kid, key in keys.items()]
+    return json.dumps({"keys": listed}).encode()
+
+
+class FakeIssuer(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.keys, self.is_down, self.fetches = {"first": new_key()}, False, 0
+        # What the token endpoint answers, by code; and what /me does.
+        self.replies, self.userinfo = {}, {}
+
+    def rotate(self):
+        self.keys[uuid.uuid4().hex] = new_key()
+
+    def token(self, email="ann@example.com", *, key=None, alg="ES256", header=None, **changes):
+        """Signed with the newest key. A claim that is changed to None is left out."""
+        kid, now = list(self.keys)[-1], int(time.time())
+        claims = {"iss": self.url, "aud": AUDIENCE, "sub": "id-1", "iat": now, "exp": now + 600}
+        claims |= {"email": email, "client_id": "agent", "groups": ["staff"], **changes}
+        present = json.dumps({name: value for name, value in claims.items() if value is not None})
+        key = None if alg == "none" else key or self.keys[kid]
+        return jwt.api_jws.encode(present.encode(), key, alg, {"kid": kid, **(header or {})})
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        issuer = self.server
+        endpoints = {"jwks_uri": "keys", "authorization_endpoint": "auth", "token_endpoint": "token"}
+        metadata = {
+            name: f"{issuer.url}/{path}" for name, path in {**endpoints, "userinfo_endpoint": "me"}.items()
+        }
+        issuer.fetches += self.path == "/keys"
+        documents = {
+            "/.well-known/openid-configuration": json.dumps({"issuer": issuer.url, **metadata}).encode(),
+            "/keys": jwks(issuer.keys),
+            "/me": json.dumps(issuer.userinfo).encode(),
+        }
+        self._reply(documents.get(self.path))
+
+    def do_POST(self):
+        form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+        self._reply(json.dumps(self.server.replies.pop(form["code"], {"error": "invalid_grant"})).encode())
+
+    def _reply(self, body):
+        self.send_response(503 if self.server.is_down else 404 if body is None else 200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(body or b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def fake_issuer():
+    with FakeIssuer() as issuer:
+        threading.Thread(target=issuer.serve_forever, args=[0.02], daemon=True).start()
+        yield issuer
+        issuer.shutdown()
