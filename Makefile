@@ -11,7 +11,7 @@ QUICK := test --ignore test/real --ignore test/image --ignore test/upgrade
 install = env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/$(1)" .poetry/bin/poetry install --no-interaction --compile
 
 .PHONY: help demo demo-jobs test test-pythons test-upgrade lint test-real test-replicas test-image test-kill property fuzz soak \
-	bench check-providers image bridges clean
+	bench check-providers check-servers image bridges clean
 
 help: ## List the targets
 	@grep -E '^[a-z-]+:.*## ' Makefile | sed -E 's/:.*## /\t/' | expand -t 18
@@ -67,6 +67,9 @@ bench: .venv/.dev ## Measure the box beside its peers (root, Debian)
 
 check-providers: .venv/.dev ## Install every provider from its lock and look for drift
 	$(BIN)/python -m tools.check_providers
+
+check-servers: .venv/.dev ## Wrap eight real servers as the manual says, and call each (root, Debian)
+	ALL_SERVERS=1 $(BIN)/pytest -q --timeout 900 test/real/shield/test_wrapped_servers.py
 
 image: ## Build the container image
 	$(ENGINE) build $(if $(findstring podman,$(ENGINE)),--format docker) -f Containerfile -t $(TAG) .

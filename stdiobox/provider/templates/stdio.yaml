@@ -7,7 +7,7 @@
 #            npm install --package-lock-only --ignore-scripts --omit-lockfile-registry-resolved
 #   Then:    stdio-box snapshot-tools --provider-dir . && stdio-box validate-provider .
 #
-# `stdio-box new-provider NAME COMMAND ...` does all of that in one go.
+# `stdio-box wrap NAME COMMAND ...` does all of that in one go.
 schema_version: 1
 name: example
 title: Example

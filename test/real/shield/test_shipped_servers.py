@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -22,6 +21,7 @@ from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
 from support.box import Box
+from support.child_memory import places_holding
 from support.shielded import resolver
 from support.web_vendor import CompanyProxy, Vendor, write_ca
 from tools import testbed
@@ -45,34 +45,6 @@ def answer(exchange):
         about = {"id": 1, "key": "AB-1", "name": said, "title": said, "username": "ann", "state": "active"}
         found = [{"id": "1", "name": said, "title": said, "url": "https://a.test", "content": said}]
         exchange.reply(about | {"fields": {"summary": said}, "results": found})
-
-
-def places_holding(pid, needles):
-    """Where a process and its descendants have one of the needles."""
-    found, child = set(), psutil.Process(pid)
-    for process in (child, *child.children(recursive=True)):
-        files = (path for path in Path(process.environ()["HOME"]).rglob("*") if path.is_file())
-        places = {
-            "environment": [Path(f"/proc/{process.pid}/environ").read_bytes()],
-            "files": map(Path.read_bytes, files),
-            "memory": memory_of(process.pid),
-        }
-        found |= {
-            name for name, parts in places.items() if any(n.encode() in p for p in parts for n in needles)
-        }
-    return found
-
-
-def memory_of(pid):
-    """Each writable mapping that has been touched. Node reserves gigabytes that it never uses."""
-    mappings = r"^(\w+)-(\w+) rw.*?^Rss: +(\d+).*?^Swap: +(\d+)"
-    found = re.findall(mappings, Path(f"/proc/{pid}/smaps").read_text(), re.MULTILINE | re.DOTALL)
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-        for start, end, resident, swapped in found:
-            # A running process may unmap a range before it is read.
-            with suppress(OSError):
-                if int(resident) or int(swapped):
-                    yield os.pread(memory.fileno(), int(end, 16) - int(start, 16), int(start, 16))
 
 
 def launched(home, name, shield):
