@@ -30,10 +30,13 @@ def typescript_client(url, token, *calls):
 
 def chromium(url, *attempts, **options):
     """Open a form and submit each {label: text} in turn. Reports on every page that it was shown."""
+    return in_chromium("fill_form.py", url=url, attempts=attempts, **options)
+
+
+def in_chromium(program, **job):
     testbed.apt("chromium", "fonts-dejavu-core")
     python = testbed.pip_env("playwright", "playwright==1.65.2") / "bin/python"
-    job = {"browser": shutil.which("chromium"), "url": url, "attempts": attempts, **options}
-    return _run([python, PROGRAMS / "fill_form.py"], job)
+    return _run([python, PROGRAMS / program], {"browser": shutil.which("chromium"), **job})
 
 
 def _run(argv, job, **variables):

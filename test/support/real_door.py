@@ -34,7 +34,15 @@ class RealDoor:
     def service_account(self, name, role):
         """Make the account, and return the key that its client sends as a bearer."""
         self._run("service-accounts", "add", "--name", name, "--role", role)
-        return json.loads(self._run("keys", "issue", "--subject", f"svc:{name}"))["key"]
+        return self.key_of(f"svc:{name}")
+
+    def administrator(self):
+        """The key of the person who may add others. The policy needs a role `administrator`."""
+        self._run("users", "grant-admin", "--email", "admin@example.com")
+        return self.key_of("admin@example.com")
+
+    def key_of(self, subject):
+        return json.loads(self._run("keys", "issue", "--subject", subject))["key"]
 
     def _run(self, *arguments):
         done = subprocess.run(
