@@ -50,6 +50,15 @@ class Cluster:
         if self._launch("initdb", "-D", "data", "--pwfile", "password", *options).wait():
             raise RuntimeError(f"initdb failed:\n{self.log()}")
 
+    def follow(self, primary: "Cluster") -> None:
+        """In place of `create`: be its standby."""
+        self.password = primary.password
+        if os.geteuid() == 0:
+            shutil.chown(self._directory, "postgres")
+        options = ("-R", "--no-sync", "--checkpoint=fast", "-d", primary.url())
+        if self._launch("pg_basebackup", "-D", "data", *options).wait():
+            raise RuntimeError(f"pg_basebackup failed:\n{self.log()}")
+
     def start(self) -> None:
         self._server = self._launch(
             "postgres", "-D", "data", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""
@@ -96,11 +105,14 @@ class Cluster:
 
 
 @contextmanager
-def cluster() -> Iterator[Cluster]:
+def cluster(standby_of: Cluster | None = None) -> Iterator[Cluster]:
     """Running, with the default durability; removed afterwards."""
     with tempfile.TemporaryDirectory(prefix="stdio-box-postgres-", dir="/var/tmp") as directory:
         private = Cluster(Path(directory))
-        private.create()
+        if standby_of:
+            private.follow(standby_of)
+        else:
+            private.create()
         try:
             private.start()
             yield private

@@ -28,6 +28,7 @@ from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.served import load_settings, served_providers
 from stdiobox.refusals import Refusal
 from stdiobox.settings import FIRST_SLOT_UID, PENDING_BASE_URL, ConfigError, Settings, unknown_names
+from stdiobox.store import damage
 from stdiobox.store.sqlite import FILE_NAME
 
 
@@ -167,8 +168,11 @@ def _store(settings: Settings) -> Iterator[Finding]:
             yield Finding("store", Verdict.FAIL, f"{settings.data_dir} is not writable.", cure)
         return
     try:
-        with Session(os.environ, as_json=False).open_store() as store, store.write():
-            yield Finding("store", Verdict.OK, "It opens for writing.")
+        with Session(os.environ, as_json=False).open_store() as store:
+            with store.write():
+                pass
+            damage.check(store)
+            yield Finding("store", Verdict.OK, "It opens for writing, and no page is damaged.")
             matches = store.key_state == "ok"
     except Refusal as refusal:
         yield Finding("store", Verdict.FAIL, refusal.message, refusal.hint)

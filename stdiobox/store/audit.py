@@ -64,10 +64,10 @@ class Audit:
         rows = self._select(wanted, PAGE_ROWS, "at = ? AND id > ?", after["at"], after["id"])
         return rows + self._select(wanted, PAGE_ROWS - len(rows), "at > ?", after["at"])
 
-    def delete_page(self, before: str) -> bool:
-        """Delete the oldest rows from before that time. True when there may be more."""
+    def delete_page(self, before: str) -> int:
+        """Delete the oldest rows from before that time. Returns how many."""
         oldest = f"SELECT id FROM audit WHERE at < ? ORDER BY at, id LIMIT {PAGE_ROWS}"
-        return self._sql.run(f"DELETE FROM audit WHERE id IN ({oldest})", before) == PAGE_ROWS
+        return self._sql.run(f"DELETE FROM audit WHERE id IN ({oldest})", before)
 
     def _select(
         self, wanted: AuditFilter, limit: int, condition: str, *parameters: object

@@ -101,8 +101,7 @@ class AuditWriter:
         """Let `run` write what is left, and end."""
         self._closing.set()
         self._queued.set()
-        if self._store.database.patience_seconds is not None:
-            self._writing.deadline = trio.current_time() + LAST_FLUSH_SECONDS
+        self._writing.deadline = trio.current_time() + LAST_FLUSH_SECONDS
 
     async def _try_to_flush(self) -> None:
         try:

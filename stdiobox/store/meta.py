@@ -1,7 +1,7 @@
 """The rows of `meta` that change: the revision, and which key the store belongs to."""
 
 from stdiobox.store.keys import Keys
-from stdiobox.store.sql import Sql, unavailable
+from stdiobox.store.sql import Replaced, Sql, unavailable
 
 
 class Meta:
@@ -10,7 +10,9 @@ class Meta:
     def __init__(self, sql: Sql, keys: Keys, rows: dict[str, str]) -> None:
         if bytes.fromhex(rows["store_salt"]) != keys.salt:
             # Whatever this process sealed now, no other could open.
-            raise unavailable("it was replaced by another while this process ran", "Restart the box.")
+            raise unavailable(
+                "it was replaced by another while this process ran", "Restart the box.", Replaced
+            )
         self._sql = sql
         self._keys = keys
         self._raised = False

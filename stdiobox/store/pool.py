@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from stdiobox.store.sql import Access, Database, Sql, SqlConnection
+from stdiobox.store.sql import Access, Database, Replaced, Sql, SqlConnection
 
 
 class Pool:
@@ -27,7 +27,11 @@ class Pool:
     def close(self) -> None:
         with self._lock:
             self._closed = True
+        # It must be known before a connection closes, which may write.
+        with contextlib.suppress(Replaced):
+            self.database.check_in_place()
         self._drop_idle()
+        self.database.close()
 
     def _drop_idle(self) -> None:
         with self._lock:
@@ -54,6 +58,7 @@ class Pool:
             raise self.database.explain(fault) from None
 
     def _take(self) -> SqlConnection:
+        self.database.check_in_place()
         with self._lock:
             while self._idle:
                 connection = self._idle.pop()

@@ -5,6 +5,7 @@ import re
 import select
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -32,15 +33,9 @@ CONNECTION_DEFAULTS = {
     "tcp_user_timeout": "10000",
 }
 
-DIALECT = Dialect(
-    begin={
-        Access.READ: ["BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"],
-        Access.APPEND: ["BEGIN"],
-        Access.WRITE: [
-            f"BEGIN; SET LOCAL idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s'",
-            f"SELECT pg_advisory_xact_lock({WRITE_LOCK})",
-        ],
-    },
+# Each database adds its own `begin`.
+_DIALECT = Dialect(
+    begin={},
     types={
         # Byte order, as in SQLite: listings must not depend on the server's locale.
         "text": 'TEXT COLLATE "C"',
@@ -62,12 +57,7 @@ DIALECT = Dialect(
     ],
 )
 
-# Whatever the server's defaults, an acknowledged commit is on disk and a writer sees its predecessor's rows.
-_SESSION = f"""
-    SET lock_timeout = '{LOCK_WAIT_SECONDS}s';
-    SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'
-"""
+_SEARCH_PATH = re.compile(r"(?<!\S)(?:-c\s*|--)(?i:search[_-]path)=((?:\\.|\S)*)")
 
 
 class _ImpatientConnection(psycopg.Connection[Any]):
@@ -96,16 +86,12 @@ def no_answer() -> psycopg.Error:
 
 class PostgresConnection:
     def __init__(self, parameters: dict[str, Any]) -> None:
-        self._connection = _ImpatientConnection.connect(autocommit=True, **parameters)
+        self._connection = _ImpatientConnection.connect(autocommit=True, prepare_threshold=None, **parameters)
         self.libpq = self._connection.pgconn
-        try:
-            # Any other would refuse some caller's name, and with it the whole batch of audit rows.
-            if (encoding := self._connection.info.parameter_status("server_encoding")) not in ENCODINGS:
-                raise psycopg.OperationalError(f"the database has the encoding {encoding}; create it as UTF8")
-            self._connection.execute(_SESSION)
-        except psycopg.Error:
+        # Any other would refuse some caller's name, and with it the whole batch of audit rows.
+        if (encoding := self._connection.info.parameter_status("server_encoding")) not in ENCODINGS:
             self.close()
-            raise
+            raise psycopg.OperationalError(f"the database has the encoding {encoding}; create it as UTF8")
 
     def execute(self, statement: str, parameters: Sequence[Any], /) -> Cursor:
         return self._connection.execute(statement.replace("?", "%s"), parameters)
@@ -120,12 +106,15 @@ class PostgresConnection:
 
 
 class Postgres:
-    dialect = DIALECT
     faults: type[Exception] = psycopg.Error
     patience_seconds: float | None = PATIENCE_SECONDS
 
     def __init__(self, url: Secret) -> None:
         self._parameters = CONNECTION_DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
+        several = any("," in str(self._parameters.get(key, "")) for key in ("host", "hostaddr"))
+        if several and "PGTARGETSESSIONATTRS" not in os.environ:
+            self._parameters.setdefault("target_session_attrs", "read-write")
+        self.dialect = replace(_DIALECT, begin=_begin(_take_search_path(self._parameters)))
 
     def connect(self) -> PostgresConnection:
         return PostgresConnection(_without_home() | self._parameters)
@@ -134,17 +123,55 @@ class Postgres:
         # An idle connection has something to read only when the server has said goodbye.
         return connection.has_input()
 
+    def check_in_place(self) -> None:
+        """Nothing to do: a connection always leads to what the server has now."""
+
+    def close(self) -> None:
+        """Nothing is held but connections."""
+
     def explain(self, fault: Exception) -> Refusal:
         # Only the first line: the details below it quote the row.
         cause = str(fault).strip().partition("\n")[0].rstrip(".")
         return unavailable(
             f"PostgreSQL: {cause}",
             "Try again shortly. If it lasts, check that the database is up and has room, "
-            "and that the user in its URL may log in and create tables.",
+            "that a schema in its URL exists, and that the user may log in and create tables.",
         )
 
     def before_migration(self, found: int, wanted: int) -> None:
         """Nothing to do: PostgreSQL stores began with format 4, and the server's owner backs it up."""
+
+
+def _begin(search_path: str | None) -> dict[Access, list[str]]:
+    """Every setting lasts for one transaction, because a pooler may run the next in another session."""
+    settings = f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'"
+    if search_path is not None:
+        # In hex, so that no character of it needs quoting.
+        path = f"convert_from(decode('{search_path.encode().hex()}', 'hex'), 'UTF8')"
+        settings += f"; SELECT set_config('search_path', {path}, true)"
+    # Whatever the server's defaults, a writer sees its predecessor's rows, and its commit is on disk.
+    writing = (
+        f"BEGIN ISOLATION LEVEL READ COMMITTED; {settings};"
+        " SELECT set_config('synchronous_commit', 'on', true)"
+        " WHERE current_setting('synchronous_commit') = 'off'"
+    )
+    return {
+        Access.READ: [f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {settings}"],
+        Access.APPEND: [writing],
+        Access.WRITE: [
+            f"{writing}; SET LOCAL idle_in_transaction_session_timeout = '{IDLE_IN_TRANSACTION_SECONDS}s'",
+            f"SELECT pg_advisory_xact_lock({WRITE_LOCK})",
+        ],
+    }
+
+
+def _take_search_path(parameters: dict[str, Any]) -> str | None:
+    """Take it out of `options`, which PgBouncer refuses or, worse, ignores."""
+    options = str(parameters.get("options", ""))
+    if not (found := _SEARCH_PATH.findall(options)):
+        return None
+    parameters["options"] = _SEARCH_PATH.sub("", options).strip()
+    return re.sub(r"\\(.)", r"\1", found[-1])
 
 
 def _without_home() -> dict[str, str]:

@@ -3,12 +3,14 @@
 import hashlib
 import heapq
 import math
-from collections.abc import Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import trio
 
-from stdiobox import logs
+from stdiobox import logs, stamps
 from stdiobox.refusals import Refusal
 from stdiobox.store.sql import Sql
 
@@ -19,6 +21,11 @@ END_OF_TIME = 2**53
 PAGE_ROWS = 5000
 # The door's assertions last 240 s, and 30 s of clock skew are allowed.
 USUAL_MEMORY_SECONDS = 270
+# One part in this many is the reserve.
+RESERVE_PARTS = 10
+COUNTED_SUBJECTS = 50_000
+HEAVIEST_SUBJECTS = 100
+RECOUNT_EVERY_SECONDS = 10
 
 
 def digest_of(jti: str) -> bytes:
@@ -105,6 +112,16 @@ class SpentIds:
     def count(self, now: int) -> int:
         return int(self._sql.value("SELECT COUNT(*) FROM spent_ids WHERE expires_at >= ?", now))
 
+    def heaviest(self) -> dict[str, int]:
+        """Who spent most lately. Only the audit knows, for other replicas and for the time before a start."""
+        return dict(
+            self._sql.rows(
+                "SELECT sub, COUNT(*) FROM audit WHERE at >= ? AND jti IS NOT NULL"
+                f" GROUP BY sub ORDER BY 2 DESC LIMIT {HEAVIEST_SUBJECTS}",
+                stamps.stamp(time.time() - USUAL_MEMORY_SECONDS),
+            )
+        )
+
     def delete_page(self, before: int) -> bool:
         """Delete the oldest ids that expired before that epoch. True when there may be more."""
         oldest = (
@@ -116,20 +133,51 @@ class SpentIds:
 
 
 class Room:
-    """A full memory refuses valid callers with no audit row, so the log says it, once for each spell."""
+    """The memory's last tenth is a reserve: a subject gets of it only while it holds less than is free."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, sub_hash: Callable[[str], str]) -> None:
         self._limit = limit
-        self._quiet_until = -math.inf
+        self._sub_hash = sub_hash
+        self.reserve_from = limit - limit // RESERVE_PARTS
+        # What each subject spent in this period and in the last: at least what it still holds.
+        self._spent: Counter[int] = Counter()
+        self._spent_before: Counter[int] = Counter()
+        self._heaviest: dict[str, int] = {}
+        self._period_ends = self._quiet_until = -math.inf
 
-    def check(self, remembered: int) -> None:
-        if remembered >= self._limit:
-            if trio.current_time() >= self._quiet_until:
-                logs.get("store").error(
-                    "replay_memory_full", limit=self._limit, hint="Raise BOX_REPLAY_MAX_ENTRIES."
-                )
-            self._quiet_until = trio.current_time() + USUAL_MEMORY_SECONDS
-            raise memory_full(self._limit)
+    def check(self, remembered: int, subject: str) -> None:
+        if remembered < self.reserve_from:
+            return
+        self._turn_period()
+        here = self._spent[hash(subject)] + self._spent_before[hash(subject)]
+        if max(here, self._heaviest.get(subject, 0)) < self._limit - remembered:
+            return
+        # The refusal leaves no audit row, so the log says it, once for each spell.
+        if trio.current_time() >= self._quiet_until:
+            logs.get("store").warning(
+                "replay_memory_full",
+                limit=self._limit,
+                remembered=remembered,
+                sub_hash=self._sub_hash(subject),
+                hint="Those who hold most of it are refused. Slow them, or raise BOX_REPLAY_MAX_ENTRIES.",
+            )
+        self._quiet_until = trio.current_time() + USUAL_MEMORY_SECONDS
+        raise memory_full(self._limit, for_all=remembered >= self._limit)
+
+    def count(self, subject: str) -> None:
+        self._turn_period()
+        if len(self._spent) < COUNTED_SUBJECTS or hash(subject) in self._spent:
+            self._spent[hash(subject)] += 1
+
+    def recount(self, spent: SpentIds, remembered: int) -> None:
+        """Blocks."""
+        self._heaviest = spent.heaviest() if remembered >= self.reserve_from else {}
+
+    def _turn_period(self) -> None:
+        if (now := trio.current_time()) >= self._period_ends:
+            just_ended = now < self._period_ends + USUAL_MEMORY_SECONDS
+            self._spent_before, self._spent = self._spent if just_ended else Counter(), Counter()
+            self._period_ends = now + USUAL_MEMORY_SECONDS
 
 
 def replayed() -> Refusal:
@@ -141,11 +189,12 @@ def replayed() -> Refusal:
     )
 
 
-def memory_full(limit: int) -> Refusal:
+def memory_full(limit: int, *, for_all: bool) -> Refusal:
+    reserve = "" if for_all else " What is left is kept for callers who made fewer calls than you."
     return Refusal(
         "identity_rejected",
         f"The replay memory is full: it holds {limit} assertions, which is {limit // USUAL_MEMORY_SECONDS} "
-        f"calls a second when each is remembered for {USUAL_MEMORY_SECONDS} s.",
+        f"calls a second when each is remembered for {USUAL_MEMORY_SECONDS} s.{reserve}",
         "Try again shortly. An administrator can raise BOX_REPLAY_MAX_ENTRIES.",
         retryable=True,
     )

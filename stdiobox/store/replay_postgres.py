@@ -6,12 +6,13 @@ GIL twice a round trip, just when the loop is busiest.
 
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import psycopg
 import trio
-from psycopg.pq import ExecStatus
+from psycopg.pq import Escaping, ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 
 from stdiobox import logs
@@ -19,23 +20,22 @@ from stdiobox.refusals import Refusal
 from stdiobox.store import replay
 from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.postgres import PATIENCE_SECONDS, Postgres, PostgresConnection, no_answer
-from stdiobox.store.replay import digest_of, last_second
-from stdiobox.store.sql import Outage, unavailable
+from stdiobox.store.replay import RECOUNT_EVERY_SECONDS, digest_of, last_second
+from stdiobox.store.sql import Access, Outage, unavailable
 from stdiobox.store.store import Store
+from stdiobox.store.watch import StoreWatch
 from stdiobox.tasks import background
 
-_NAME = b"claim"
 # The conflict names no index: two replicas that insert one row at the same instant can meet in either.
 _STATEMENT = b"""
     WITH claimed AS (
         INSERT INTO spent_ids (digest, expires_at)
-        SELECT * FROM unnest(string_to_array($1, ' '), CAST(string_to_array($2, ' ') AS BIGINT[]))
+        SELECT * FROM unnest(string_to_array(%b, ' '), CAST(string_to_array(%b, ' ') AS BIGINT[]))
         ON CONFLICT DO NOTHING RETURNING digest)
     SELECT value, (SELECT string_agg(digest, ' ') FROM claimed) FROM meta WHERE key = 'revision'"""
 WAIT_SECONDS = 5
 READY_WAIT_SECONDS = 2
 TEND_EVERY_SECONDS = 1
-RECOUNT_EVERY_SECONDS = 10
 
 log = logs.get("store")
 
@@ -49,13 +49,16 @@ class Claims:
         self._database = store.database
         self._connection: PostgresConnection | None = None
         self._lane = trio.CapacityLimiter(1)
+        self._begin = "; ".join(self._database.dialect.begin[Access.APPEND]).encode()
 
     async def claim(self, expiries: Mapping[str, int]) -> tuple[int, set[str]]:
         """The revision, and those digests that nobody had spent before. They are on disk by then."""
         try:
             with trio.move_on_after(PATIENCE_SECONDS):
                 libpq = await self._libpq()
-                libpq.send_query_prepared(_NAME, _parameters(expiries))
+                # One message, so one round trip; nothing is prepared, since a pooler may switch sessions.
+                statement = _STATEMENT % tuple(map(Escaping(libpq).escape_literal, _parameters(expiries)))
+                libpq.send_query(b"%b; %b; COMMIT" % (self._begin, statement))
                 answer = await _answer(libpq)
                 revision, claimed = answer.get_value(0, 0), answer.get_value(0, 1)
                 return int(revision or 0), set((claimed or b"").decode().split())
@@ -74,10 +77,7 @@ class Claims:
             return self._connection.libpq
         self.close()
         self._connection = await self._store.run(self._database.connect, lane=self._lane)
-        libpq = self._connection.libpq
-        libpq.send_prepare(_NAME, _STATEMENT)
-        await _answer(libpq)
-        return libpq
+        return self._connection.libpq
 
 
 def _parameters(expiries: Mapping[str, int]) -> list[bytes]:
@@ -101,7 +101,8 @@ async def _answer(libpq: PGconn) -> PGresult:
     for result in results:
         if result.status not in (ExecStatus.COMMAND_OK, ExecStatus.TUPLES_OK):
             raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
-    return results[0]
+    # The last is that of COMMIT.
+    return results[-2]
 
 
 @dataclass
@@ -112,6 +113,7 @@ class ClaimBatch:
     boarded: trio.Event = field(default_factory=trio.Event)
     returned: trio.Event = field(default_factory=trio.Event)
     revision: int | None = None
+    refusal: Refusal | None = None
     claimed: set[str] = field(default_factory=set)
 
 
@@ -119,24 +121,32 @@ class PostgresReplayGuard:
     def __init__(self, store: Store, audit_writer: AuditWriter, limit: int) -> None:
         self._store = store
         self._audit_writer = audit_writer
-        self._limit = limit
-        self._room = replay.Room(limit)
+        self._room = replay.Room(limit, store.keys.sub_hash)
+        self._watch = StoreWatch(store)
         self._next = ClaimBatch()
         self._claims = Claims(store)
-        self.away = False
+        self._unreachable = False
         # Every replica's ids at the last count, and ours since.
         self.remembered = 0
+        self._travelling = 0
 
-    async def spend(self, jti: str, expires_at: float) -> int:
+    @property
+    def away(self) -> bool:
+        return self._unreachable or self._watch.replaced
+
+    async def spend(self, jti: str, expires_at: float, subject: str = "") -> int:
         self._audit_writer.check_room()
-        self._room.check(self.remembered)
+        self._room.check(self.remembered + self._travelling, subject)
         batch, digest = self._next, digest_of(jti).hex()
         if digest in batch.wanted:
             raise replay.replayed()
         batch.wanted[digest] = last_second(expires_at)
+        self._travelling += 1
+        self._room.count(subject)
         try:
             revision = await self._travel(batch)
         finally:
+            self._travelling -= 1
             # A caller who gives up before the trip leaves has spent nothing, and takes no memory.
             del batch.wanted[digest]
         if digest not in batch.claimed:
@@ -155,13 +165,15 @@ class PostgresReplayGuard:
             return self._audit_writer.has_room
         return False
 
-    def recall(self) -> None:
+    def recall(self, *, by_subject: bool = True) -> None:
         with self._store.read() as tx:
             self.remembered = tx.spent.count(int(time.time()))
+            if by_subject:
+                self._room.recount(tx.spent, self.remembered)
 
     async def run(self) -> None:
         with closing(self._claims):
-            async with background(self._tend):
+            async with background(self._tend, self._watch.run):
                 while True:
                     await self._next.boarded.wait()
                     batch, self._next = self._next, ClaimBatch()
@@ -172,6 +184,8 @@ class PostgresReplayGuard:
         batch.boarded.set()
         with trio.move_on_after(WAIT_SECONDS):
             await batch.returned.wait()
+        if batch.refusal:
+            raise batch.refusal.copy()
         if batch.revision is None:
             # The cause names the database's host and user, so it goes to the log and not to callers.
             raise unavailable(
@@ -183,30 +197,28 @@ class PostgresReplayGuard:
 
     async def _make(self, batch: ClaimBatch) -> None:
         try:
-            batch.revision, batch.claimed = await self._claims.claim(batch.wanted)
+            revision, batch.claimed = await self._claims.claim(batch.wanted)
         except Refusal as fault:
-            if not self.away:
+            if not self._unreachable:
                 log.error("database_away", message=fault.message, hint=fault.hint)
-            self.away = True
-        else:
-            if self.away:
-                log.info("database_back")
-            self.away = False
-            self.remembered += len(batch.claimed)
+            self._unreachable = True
+            return
+        if self._unreachable:
+            log.info("database_back")
+        self._unreachable = False
+        self.remembered += len(batch.claimed)
+        try:
+            batch.revision = self._watch.admit(revision)
+        except Refusal as refusal:
+            batch.refusal = refusal.copy()
 
     async def _tend(self) -> None:
-        """Keep the store's key state and the count of remembered ids fresh."""
+        """Keep the count of remembered ids fresh: every second while somebody may be refused by it."""
         recount_at = trio.current_time() + RECOUNT_EVERY_SECONDS
         while True:
             await trio.sleep(TEND_EVERY_SECONDS)
-            due = trio.current_time() >= recount_at or self.remembered >= self._limit
-            if due:
+            if due := trio.current_time() >= recount_at:
                 recount_at = trio.current_time() + RECOUNT_EVERY_SECONDS
-            try:
-                await self._store.run(self.recall if due else self._glance)
-            except Refusal as fault:
-                log.debug("store_glance_failed", message=fault.message)
-
-    def _glance(self) -> None:
-        with self._store.read():
-            pass
+            if due or self.remembered >= self._room.reserve_from:
+                with suppress(Refusal):
+                    await self._store.run(partial(self.recall, by_subject=due))

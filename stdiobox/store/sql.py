@@ -63,6 +63,12 @@ class Database(Protocol):
 
     def is_stale(self, connection: Any) -> bool: ...
 
+    def check_in_place(self) -> None:
+        """Raises Replaced when connections lead to something that is no longer the store."""
+
+    def close(self) -> None:
+        """Called after its connections were closed."""
+
     def explain(self, fault: Exception) -> Refusal: ...
 
     def before_migration(self, found: int, wanted: int) -> None: ...
@@ -125,6 +131,10 @@ def to_json(value: Mapping[str, object]) -> str:
 
 class Outage(Refusal):
     """A fault of the store in words that are fit for callers. Any other may name a path, a host or a user."""
+
+
+class Replaced(Refusal):
+    """What this process has open is not the store that it opened."""
 
 
 def unavailable(cause: str, cure: str, kind: type[Refusal] = Refusal) -> Refusal:

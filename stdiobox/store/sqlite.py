@@ -7,17 +7,23 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import trio
 
 from stdiobox import stamps
 from stdiobox.refusals import Refusal
 from stdiobox.store import schema
+from stdiobox.store.file_watch import FileWatch
 from stdiobox.store.sql import LOCK_WAIT_SECONDS, Access, Dialect, Sql, unavailable
 
 FILE_NAME = "box.sqlite3"
 BACKUPS_KEPT = 3
 PAGE_CACHE_KIB = 256
 WAL_KEPT_BYTES = 8 * 1024 * 1024
-WAL_RETRY_SECONDS = 0.02
+# SQLite's own wait for a lock cannot be interrupted, so it is short and repeated.
+LOCK_TRY_SECONDS = 0.1
+LOCK_RETRY_SECONDS = 0.02
 
 DIALECT = Dialect(
     begin={Access.READ: ["BEGIN"], Access.APPEND: ["BEGIN IMMEDIATE"], Access.WRITE: ["BEGIN IMMEDIATE"]},
@@ -51,6 +57,34 @@ _CURES = {
 }
 
 
+_PRAGMAS = (
+    "synchronous=FULL",
+    "foreign_keys=ON",
+    "secure_delete=ON",
+    f"cache_size=-{PAGE_CACHE_KIB}",
+    f"journal_size_limit={WAL_KEPT_BYTES}",
+)
+
+
+class _Connection(sqlite3.Connection):
+    """Waits for a lock until `lock_wait_seconds` have passed, or the task that it works for is cancelled."""
+
+    lock_wait_seconds: float = LOCK_WAIT_SECONDS
+
+    def execute(self, statement: str, parameters: Any = (), /) -> sqlite3.Cursor:
+        deadline = time.monotonic() + self.lock_wait_seconds
+        while True:
+            try:
+                return super().execute(statement, parameters)
+            except sqlite3.OperationalError as fault:
+                if _primary_code(fault) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise
+            # Not every thread works for a task.
+            with contextlib.suppress(RuntimeError):
+                trio.from_thread.check_cancelled()
+            time.sleep(LOCK_RETRY_SECONDS)
+
+
 class Sqlite:
     dialect = DIALECT
     faults: type[Exception] = sqlite3.Error
@@ -58,6 +92,7 @@ class Sqlite:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
+        self._watch: FileWatch | None = None
 
     def prepare(self) -> None:
         """Make the file if there is none, and refuse a newer one before anything could write to it."""
@@ -73,28 +108,58 @@ class Sqlite:
                 probe.execute("BEGIN")
                 schema.found_format(Sql(probe, DIALECT))
             with contextlib.closing(self._open("rw")) as connection:
-                _switch_to_wal(connection)
+                connection.execute("PRAGMA journal_mode=WAL")
         except sqlite3.Error as fault:
             raise self.explain(fault) from None
 
-    def connect(self) -> sqlite3.Connection:
+    def connect(self, lock_wait_seconds: float = LOCK_WAIT_SECONDS) -> sqlite3.Connection:
         connection = self._open("rw")
+        connection.lock_wait_seconds = lock_wait_seconds
         try:
-            connection.executescript(
-                "PRAGMA synchronous=FULL; PRAGMA foreign_keys=ON; PRAGMA secure_delete=ON;"
-                f"PRAGMA cache_size=-{PAGE_CACHE_KIB}; PRAGMA journal_size_limit={WAL_KEPT_BYTES};"
-            )
-        except sqlite3.Error:
+            for pragma in _PRAGMAS:
+                connection.execute(f"PRAGMA {pragma}").fetchall()
+        except BaseException:
             connection.close()
             raise
         return connection
+
+    def watch_files(self) -> None:
+        """For a process that runs long: from now on `check_in_place` notices a restore."""
+        try:
+            with file_faults(self.path):
+                self._watch = self._watch or FileWatch(self.path, self.connect())
+        except sqlite3.Error as fault:
+            raise self.explain(fault) from None
+
+    def check_in_place(self) -> None:
+        if self._watch:
+            self._watch.check()
+
+    def close(self) -> None:
+        if self._watch:
+            self._watch.close()
 
     def is_stale(self, connection: sqlite3.Connection) -> bool:
         return False
 
     def explain(self, fault: Exception) -> Refusal:
-        primary_code = getattr(fault, "sqlite_errorcode", 0) & 0xFF
-        return unavailable(f"{self.path}: {fault}", _CURES.get(primary_code, _RESTORE))
+        return unavailable(f"{self.path}: {fault}", _CURES.get(_primary_code(fault), _RESTORE))
+
+    def check_pages(self) -> None:
+        """Read every page and index. Raises Refusal."""
+        try:
+            with contextlib.closing(self._open("rw")) as connection:
+                [(verdict,)] = connection.execute("PRAGMA integrity_check(1)").fetchall()
+        except sqlite3.Error as fault:
+            if _primary_code(fault) != sqlite3.SQLITE_CORRUPT:
+                raise self.explain(fault) from None
+            verdict = str(fault)
+        if verdict != "ok":
+            raise unavailable(
+                f"{self.path} is damaged ({verdict.splitlines()[-1]})",
+                "Stop the box, keep a copy of its files, and restore a backup. Without one, "
+                "`credsctl store export` or sqlite3's `.recover` may save the accounts.",
+            )
 
     def before_migration(self, found: int, wanted: int) -> None:
         directory = self.path.parent / "backup"
@@ -118,11 +183,12 @@ class Sqlite:
         ):
             source.backup(copy)
 
-    def _open(self, mode: str) -> sqlite3.Connection:
+    def _open(self, mode: str) -> _Connection:
         return sqlite3.connect(
             f"{self.path.as_uri()}?mode={mode}",
             uri=True,
-            timeout=LOCK_WAIT_SECONDS,
+            timeout=LOCK_TRY_SECONDS,
+            factory=_Connection,
             isolation_level=None,
             check_same_thread=False,
         )
@@ -164,14 +230,5 @@ def _sync_directory(directory: Path) -> None:
         os.close(descriptor)
 
 
-def _switch_to_wal(connection: sqlite3.Connection) -> None:
-    # This statement does not wait for a lock as others do, and two processes may start together.
-    deadline = time.monotonic() + LOCK_WAIT_SECONDS
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode=WAL")
-            return
-        except sqlite3.OperationalError as fault:
-            if fault.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-        time.sleep(WAL_RETRY_SECONDS)
+def _primary_code(fault: Exception) -> int:
+    return int(getattr(fault, "sqlite_errorcode", 0)) & 0xFF

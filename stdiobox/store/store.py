@@ -67,6 +67,7 @@ class Store:
         self.database = database
         self._pool = Pool(database)
         self._threads = trio.CapacityLimiter(THREADS)
+        self.is_new = False
         try:
             meta = self._bring_up_to_date(store_key)
         except BaseException:
@@ -136,6 +137,7 @@ class Store:
         with self._pool.transaction(Access.WRITE) as sql:
             found = schema.migrate(sql, self.database, store_key)
             meta = schema.read_meta(sql)
+        self.is_new = found == 0
         if 0 < found < schema.FORMAT:
             log.info("store_migrated", from_format=found, to_format=schema.FORMAT)
         return meta
@@ -144,8 +146,12 @@ class Store:
 def open_store(settings: Settings) -> Store:
     """Blocks. Raises Refusal `store_unavailable` or `store_schema_newer`."""
     if settings.store_url:
-        return open_postgres(settings.store_url, settings.store_key)
-    return open_sqlite(settings.data_dir / FILE_NAME, settings.store_key)
+        store, place = open_postgres(settings.store_url, settings.store_key), "BOX_STORE_URL"
+    else:
+        store, place = open_sqlite(settings.data_dir / FILE_NAME, settings.store_key), str(settings.data_dir)
+    if store.is_new:
+        log.info("store_created", place=place, hint="If you expected accounts here, check the place.")
+    return store
 
 
 def open_sqlite(path: Path, store_key: Secret) -> Store:

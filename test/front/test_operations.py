@@ -1,14 +1,24 @@
 import json
+import socket
 import subprocess
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
+import trio
+import trio_websocket
 
 from stdiobox.counters import Counters
 from stdiobox.egress.refusal_log import RefusalLog
+from stdiobox.front.auth.gate import Bearer
+from stdiobox.front.operations import connections
 from stdiobox.front.operations.events import MAX_QUEUED_EVENTS, Events
+from stdiobox.front.operations.listener import Operations
 from stdiobox.front.operations.metrics import Metrics
+from stdiobox.secret import Secret
 from stdiobox.store.records import AuditRow
+from stdiobox.tasks import background
+from stdiobox.wire.server import listen
 from support import ops
 from support.box import BEARER, Box
 from support.waiting import free_port, wait_for
@@ -84,3 +94,49 @@ async def test_a_slow_watcher_loses_the_oldest_events_and_is_told():
             events.observe(AuditRow("call", "ok", duration_ms=number))
         assert json.loads(await watcher.next_message()) == {"event": "dropped", "count": 5}
         assert json.loads(await watcher.next_message())["duration_ms"] == 5
+
+
+HTTP2_OPENING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+
+
+def still_open(sock):
+    try:
+        while sock.recv(65536, socket.MSG_DONTWAIT):
+            pass
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def test_connections_without_the_token_are_capped_and_keep_no_scrape_out(box):
+    with ExitStack() as stack:
+        idle = []
+        for number in range(3 * connections.MAX_CONNECTIONS):
+            idle.append(stack.enter_context(socket.create_connection(("127.0.0.1", box.env["BOX_OPS_PORT"]))))
+            with suppress(OSError):
+                idle[-1].sendall(HTTP2_OPENING + (b"" if number % 8 else b"no frame" * 9))
+        assert ops.get(box, "/metrics").status_code == 200
+        assert sum(map(still_open, idle)) <= connections.MAX_CONNECTIONS
+    assert all(json.loads(line) for line in box.log().splitlines())
+
+
+async def test_an_idle_connection_is_closed_in_any_protocol_but_a_watcher_stays(monkeypatch):
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 1)
+    events = Events(str)
+    application = Operations(Bearer(Secret(ops.TOKEN)), None, events)
+    with listen("127.0.0.1", port := free_port()) as listener, trio.fail_after(60):
+        async with (
+            background(lambda: connections.serve(listener, application)),
+            trio_websocket.open_websocket_url(
+                f"ws://127.0.0.1:{port}/events", extra_headers=[("Authorization", f"Bearer {ops.TOKEN}")]
+            ) as watcher,
+        ):
+            streams = [await trio.open_tcp_stream("127.0.0.1", port) for _ in range(2)]
+            await streams[0].send_all(HTTP2_OPENING)
+            await streams[1].send_all(b"POST /metrics HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n")
+            for stream in streams:
+                async with stream:
+                    async for _ in stream:
+                        pass
+            events.observe(AuditRow("call", "ok", tool="later"))
+            assert json.loads(await watcher.get_message())["tool"] == "later"

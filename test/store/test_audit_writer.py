@@ -29,7 +29,7 @@ def store(settings, monkeypatch):
 def logged(capsys):
     text = capsys.readouterr().err
     assert "ann@example.com" not in text
-    return [json.loads(line) for line in text.splitlines()]
+    return [json.loads(line) for line in text.splitlines() if "store_created" not in line]
 
 
 async def test_rows_wait_then_calls_are_refused_then_all_recovers(store, settings, capsys):

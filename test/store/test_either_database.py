@@ -1,9 +1,12 @@
 """What holds on both databases. test/real/replicas runs this file again, with `settings` for PostgreSQL."""
 
+import json
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 import pytest
@@ -14,7 +17,7 @@ from hypothesis import strategies as st
 from stdiobox import stamps
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
-from stdiobox.store import audit, status
+from stdiobox.store import audit, damage, retention, status
 from stdiobox.store.audit import AuditFilter
 from stdiobox.store.audit_writer import AuditWriter, open_audit_writer
 from stdiobox.store.copying import back_up, copy_store, tables
@@ -373,6 +376,8 @@ async def test_the_journal_writes_by_itself_and_again_when_it_is_cancelled(store
 
 async def test_retention_deletes_only_what_is_too_old(store, settings, monkeypatch):
     monkeypatch.setattr(audit, "PAGE_ROWS", 2)
+    for name in ("AUDIT_EVERY_SECONDS", "USUAL_MEMORY_SECONDS", "PAUSE_SECONDS"):
+        monkeypatch.setattr(retention, name, 0)
     now = int(time.time())
     with store.append() as tx:
         for days in (40, 31, 31, 32, 33, 29):
@@ -386,6 +391,122 @@ async def test_retention_deletes_only_what_is_too_old(store, settings, monkeypat
 
     async with open_audit_writer(store, settings):
         await eventually(lambda: left() == (["29"], ["bb", "cc"]))
+
+
+@asynccontextmanager
+async def guarding(store, settings):
+    async with (
+        open_audit_writer(store, settings) as audit_writer,
+        open_replay_guard(store, audit_writer, settings) as replay_guard,
+    ):
+        yield replay_guard
+
+
+def events(capsys, name):
+    return [line for line in map(json.loads, capsys.readouterr().err.splitlines()) if line["event"] == name]
+
+
+def set_clock_ahead(patch, seconds):
+    patch.setattr(time, "time", lambda real=time.time: real() + seconds)
+
+
+async def test_starts_with_a_wrong_clock_cost_one_day_of_audit_and_no_spent_id(
+    store, settings, monkeypatch, capsys
+):
+    now = time.time()
+    with store.append() as tx:
+        for hours in (240, 230, 200, 100, 0):
+            tx.audit.add(AuditRow("call", "ok", jti=str(hours), at=stamps.stamp(now - hours * 3600)))
+    with monkeypatch.context() as patch:
+        patch.setattr(retention, "expire_audit", lambda *_: trio.sleep(0))
+        async with guarding(store, settings) as replay_guard:
+            await replay_guard.spend("spent", now + 270)
+    for _start in range(3):
+        with monkeypatch.context() as patch:
+            set_clock_ahead(patch, 40 * 86400)
+            async with guarding(store, settings) as replay_guard:
+                await eventually(lambda: len(audit_rows(store)) < 5)
+                await trio.sleep(0.1)
+                patch.undo()
+                assert "already used" in await spend(replay_guard, "spent")
+    assert [row["jti"] for row in audit_rows(store)] == ["200", "100", "0"]
+    assert [line["rows"] for line in events(capsys, "audit_rows_deleted")] == [2]
+
+
+async def test_a_clock_that_jumps_ahead_and_back_frees_no_spent_id(store, settings, monkeypatch):
+    monkeypatch.setattr("stdiobox.store.replay_guard.TEND_EVERY_SECONDS", 0.01)
+    monkeypatch.setattr(retention, "SPENT_EVERY_SECONDS", 0.01)
+    monkeypatch.setattr(retention, "USUAL_MEMORY_SECONDS", 0)
+    async with guarding(store, settings) as replay_guard:
+        assert await spend(replay_guard, "spent") == 0
+        with monkeypatch.context() as patch:
+            set_clock_ahead(patch, 600)
+            await trio.sleep(0.3)
+        assert "already used" in await spend(replay_guard, "spent")
+
+
+async def test_a_greedy_caller_leaves_a_reserve_also_after_a_restart(store, settings, capsys):
+    settings = replace(settings, replay_max_entries=200)
+    accepted = Counter()
+
+    async def call(replay_guard, subject, jti):
+        with suppress(Refusal):
+            await replay_guard.spend(jti, time.time() + 270, subject)
+            accepted[subject] += 1
+
+    async with guarding(store, settings) as replay_guard:
+        async with trio.open_nursery() as callers:
+            for number in range(300):
+                callers.start_soon(call, replay_guard, "greedy", str(number))
+        await call(replay_guard, "quiet", "first")
+    assert accepted == {"greedy": 180, "quiet": 1}
+    [warning] = events(capsys, "replay_memory_full")
+    assert (warning["level"], warning["sub_hash"]) == ("WARNING", store.keys.sub_hash("greedy"))
+
+    with store.append() as tx:
+        tx.audit.add(*(AuditRow("refusal", "refused", sub="greedy", jti=str(n)) for n in range(180)))
+    async with guarding(store, settings) as replay_guard:
+        for number in range(5):
+            await call(replay_guard, "greedy", f"again {number}")
+            await call(replay_guard, "quiet", f"quiet {number}")
+    assert accepted == {"greedy": 180, "quiet": 6}
+
+
+@pytest.mark.parametrize("revision_again", [0, 2])
+async def test_a_store_that_goes_back_in_time_never_repeats_a_revision(
+    store, settings, capsys, monkeypatch, revision_again
+):
+    monkeypatch.setattr("stdiobox.store.watch.LOOK_EVERY_SECONDS", 0.01)
+    with store.write() as tx:
+        tx.sql.run("UPDATE meta SET value = '2' WHERE key = 'revision'")
+        tx.audit.add(AuditRow("call", "ok", jti="kept"), AuditRow("call", "ok", jti="undone"))
+    async with guarding(store, settings) as replay_guard:
+        assert await replay_guard.revision() == 2
+        await eventually(lambda: replay_guard._watch._last_row)
+        with store.write() as tx:
+            tx.sql.run("UPDATE meta SET value = ? WHERE key = 'revision'", str(revision_again))
+            tx.sql.run("DELETE FROM audit WHERE jti = 'undone'")
+        await eventually(lambda: revision(store) == 3)
+        assert await spend(replay_guard, "next") == 3
+    assert len(events(capsys, "store_rewound")) == 1
+
+
+async def test_calls_are_refused_while_another_store_is_in_this_ones_place(store, settings, capsys):
+    async with guarding(store, settings) as replay_guard:
+        with store.write() as tx:
+            tx.sql.run("UPDATE meta SET value = ? WHERE key = 'store_salt'", "00" * 16)
+        await eventually(lambda: replay_guard.away)
+        with pytest.raises(Refusal, match="replaced or restored"):
+            await replay_guard.spend("one", time.time() + 270)
+        assert not await replay_guard.ready()
+    assert len(events(capsys, "store_replaced")) == 1
+
+
+def test_making_a_store_is_logged_and_opening_one_is_not(settings, capsys):
+    for made in (1, 0):
+        with open_store(settings) as store:
+            damage.check(store)
+        assert len(events(capsys, "store_created")) == made
 
 
 async def spend(replay_guard, jti):

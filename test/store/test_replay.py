@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stdiobox.store.audit_writer import open_audit_writer
+from stdiobox.store.clock import DOUBT_SECONDS, SteadyClock
 from stdiobox.store.replay import ReplayMemory, digest_of
 from stdiobox.store.replay_guard import open_replay_guard
 from stdiobox.store.store import open_store
@@ -32,7 +33,7 @@ def test_the_memory_answers_as_a_dictionary_would(steps, one_shard):
             model[digests[number]] = now + lifetime
 
 
-def test_a_full_default_memory_takes_under_four_megabytes():
+def test_an_entry_takes_under_forty_bytes():
     digests = [digest_of(str(number)) for number in range(100_000)]
     tracemalloc.start()
     memory = ReplayMemory()
@@ -55,3 +56,13 @@ async def test_a_full_memory_takes_calls_again_as_soon_as_an_id_expires(settings
             with trio.testing.assert_no_checkpoints():
                 assert await replay_guard.spend("new", time.time() + 270) == 0
             assert replay_guard.remembered == 1
+
+
+async def test_a_jump_ahead_is_believed_once_it_has_lasted(autojump_clock, monkeypatch):
+    ahead = 0
+    monkeypatch.setattr(time, "time", lambda: trio.current_time() + ahead)
+    clock, ahead, lags = SteadyClock(), 3600, []
+    for _ in range(3):
+        await trio.sleep(DOUBT_SECONDS)
+        lags.append(round(time.time() - clock.now()))
+    assert lags == [3600, 0, 0]

@@ -1,61 +1,50 @@
 """The operations listener: `/metrics` and the WebSocket `/events`, on Hypercorn, behind its own token."""
 
-import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-import trio
-from hypercorn.config import Config
-from hypercorn.trio import serve
-
-from stdiobox import logs
 from stdiobox.calls import CallPath
 from stdiobox.counters import Counters
 from stdiobox.front import creds_tools
 from stdiobox.front.auth.gate import UNAUTHORIZED, Bearer
+from stdiobox.front.operations.connections import Connection, serve
 from stdiobox.front.operations.events import Events, Watcher
 from stdiobox.front.operations.metrics import ByProvider, Health, Metrics
 from stdiobox.settings import Settings
 from stdiobox.tasks import background
 from stdiobox.wire.http import JSON, Headers
 
-RESTART_SECONDS = 1
-# A watcher has nothing to say.
-MAX_WATCHER_MESSAGE_BYTES = 1024
 PROMETHEUS_TEXT = (("Content-Type", "text/plain; version=0.0.4; charset=utf-8"),)
 
 Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 
-log = logs.get("operations")
-
 
 class Operations:
-    """An ASGI application."""
+    """With a connection for its first argument, an ASGI application."""
 
     def __init__(self, bearer: Bearer, metrics: Metrics | ByProvider, events: Events) -> None:
         self._bearer = bearer
         self._metrics = metrics
         self._events = events
 
-    async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            while True:
-                await send({"type": (await receive())["type"] + ".complete"})
+    async def __call__(self, connection: Connection, scope: Any, receive: Receive, send: Send) -> None:
         reply = partial(_reply, send, "http" if scope["type"] == "http" else "websocket.http")
         if not self._bearer.accepts(dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")):
             await reply(UNAUTHORIZED.status, UNAUTHORIZED.body, UNAUTHORIZED.headers)
-        elif (scope.get("method"), scope["path"]) == ("GET", "/metrics"):
+            return
+        connection.vouch()
+        if (scope.get("method"), scope["path"]) == ("GET", "/metrics"):
             await reply(200, self._metrics.render(), PROMETHEUS_TEXT)
         elif (scope["type"], scope["path"]) != ("websocket", "/events"):
             await reply(404, b'{"error":"not_found"}', JSON)
         elif self._events.full:
             await reply(503, b'{"error":"too_many_watchers"}', JSON)
         else:
-            with self._events.watch() as watcher:
+            with self._events.watch() as watcher, connection.kept_open():
                 await send({"type": "websocket.accept"})
                 async with background(partial(_relay, watcher, send)):
                     while (await receive())["type"] != "websocket.disconnect":
@@ -73,22 +62,8 @@ async def open_operations(
     metrics = ByProvider(each, health, counters) if settings.providers else each[paths[0].provider.name]
     events = Events(paths[0].sub_hash)
     paths[0].audit_writer.observers += (metrics.observe, events.observe)
-    async with background(partial(_serve, listener, Operations(Bearer(settings.ops_token), metrics, events))):
+    async with background(partial(serve, listener, Operations(Bearer(settings.ops_token), metrics, events))):
         yield
-
-
-async def _serve(listener: socket.socket, application: Operations) -> None:
-    """Whatever a connection does to Hypercorn, the calls go on."""
-    while True:
-        config = Config()
-        config.bind = [f"fd://{os.dup(listener.fileno())}"]
-        config.errorlog, config.include_server_header, config.graceful_timeout = None, False, 0
-        config.websocket_max_message_size = MAX_WATCHER_MESSAGE_BYTES
-        try:
-            await serve(application, config, mode="asgi")
-        except Exception as error:
-            log.bug("operations_listener_failed", error)
-        await trio.sleep(RESTART_SECONDS)
 
 
 async def _relay(watcher: Watcher, send: Send) -> None:
