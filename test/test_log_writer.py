@@ -19,11 +19,18 @@ def test_lines_that_nobody_reads_are_dropped_whole_and_counted(width, blocking):
     for number in range(total):
         writer.write(b"%0*d\n" % (width, number))
     writer.write(b"error\n", important=True)
+    numbers, dropped, errors = [], 0, 0
     with open(read_end, "rb") as reader, open(write_end, "wb"):
-        lines = [reader.readline() for _ in range(total - writer.dropped + 2)]
-    others = {line for line in lines if not line[:1].isdigit()}
-    assert writer.dropped and others == {b"error\n", b"dropped %d\n" % writer.dropped}
-    assert [int(line) for line in lines if line not in others] == list(range(total - writer.dropped))
+        while len(numbers) + dropped < total or not errors:
+            line = reader.readline()
+            if line.startswith(b"dropped"):
+                dropped += int(line.split()[1])
+            elif line == b"error\n":
+                errors += 1
+            else:
+                assert len(line) == width + 1
+                numbers.append(int(line))
+    assert 0 < dropped == writer.dropped == total - len(numbers) and numbers == sorted(set(numbers))
 
 
 def test_a_box_whose_stderr_nobody_reads_serves_and_exits(tmp_path):

@@ -39,7 +39,7 @@ def pgbouncer(cluster, mode, more=""):
         Path(home, "ini").write_text(
             f"[databases]\npostgres = host=127.0.0.1 port={cluster.port}\n[pgbouncer]\n"
             f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_file = {home}/users\n"
-            f"auth_type = scram-sha-256\npool_mode = {mode}\ndefault_pool_size = 3\nserver_round_robin = 1\n"
+            f"auth_type = scram-sha-256\npool_mode = {mode}\ndefault_pool_size = 12\nserver_round_robin = 1\n"
             f"server_reset_query_always = 1\n{more}\n"
         )
         with subprocess.Popen(["/usr/sbin/pgbouncer", "-q", "-u", "postgres", f"{home}/ini"]) as process:
