@@ -13,10 +13,13 @@ from typing import Any
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
 INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
 TOO_MANY_REQUESTS = -32000
 
-VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+RESERVED = "io.modelcontextprotocol/"
+VERSION_KEY = f"{RESERVED}protocolVersion"
 
 _NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")

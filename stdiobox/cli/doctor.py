@@ -20,7 +20,7 @@ from stdiobox.cli.findings import Finding, Verdict
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
 from stdiobox.kinds import kind_of
-from stdiobox.processes import owners
+from stdiobox.processes import owners, passwd
 from stdiobox.processes.install import installer
 from stdiobox.processes.root import confinement
 from stdiobox.provider.catalog import load_catalog
@@ -90,6 +90,7 @@ def _examine(*, wants_token: bool) -> Iterator[Finding]:
         )
         yield from _named(settings, provider, [_cache(settings.of(provider.name), provider)])
     yield (isolation := _isolation())
+    yield from _passwd(FIRST_SLOT_UID if isolation.verdict is Verdict.OK else os.geteuid())
     for provider in selection.providers:
         shield = _shield(settings.of(provider.name), provider, isolated=isolation.verdict is Verdict.OK)
         yield from _named(settings, provider, shield)
@@ -146,6 +147,12 @@ def _isolation() -> Finding:
         cure = "Start `stdio-box launch` as root, with the default capabilities."
         return Finding("isolation", Verdict.WARN, f"shared_uid: {reason}.", cure)
     return Finding("isolation", Verdict.OK, "per_slot_uid: `stdio-box launch` gives each child its own uid.")
+
+
+def _passwd(uid: int) -> Iterator[Finding]:
+    if not passwd.has_entry(uid):
+        message = f"Children run as uid {uid}, which has no passwd entry. Some servers need one."
+        yield Finding("isolation", Verdict.WARN, message, f"If yours does, {passwd.cure(uid)}.")
 
 
 def _shield(settings: Settings, provider: Provider, *, isolated: bool) -> Iterator[Finding]:

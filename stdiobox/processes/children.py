@@ -103,6 +103,8 @@ class Child:
         self.pid = process.pid
         self.uid = process.uid
         self.stdin, self.stdout, self.stderr = map(trio.lowlevel.FdStream, process.fds[:3])
+        # Turned off for a child that does harm for as long as it runs.
+        self.gets_grace = True
 
     async def wait(self) -> int:
         """The exit status, negative for a signal. Returns even while a grandchild holds the pipes."""
@@ -164,7 +166,7 @@ class StopSequence:
     async def _stop(self, child: Child, process: Process, slot: Slot) -> None:
         async with child.stdout, child.stderr:
             await child.stdin.aclose()
-            if not await self._ends_within(EOF_GRACE_SECONDS, process):
+            if child.gets_grace and not await self._ends_within(EOF_GRACE_SECONDS, process):
                 await process.terminate()
                 await self._ends_within(TERM_GRACE_SECONDS, process)
             if not await process.clear():

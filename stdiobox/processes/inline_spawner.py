@@ -4,8 +4,9 @@ import os
 import pwd
 import signal
 from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import trio
@@ -16,6 +17,10 @@ from stdiobox.processes.root import confinement, kernel
 from stdiobox.processes.root.forking import RunAs, Started, StartError, start_child
 from stdiobox.processes.root.process_table import KILL_TIMEOUT_SECONDS
 from stdiobox.processes.root.run_dir import RunDir
+
+# A start waits for the child's exec, which the event loop must not. A child dies with the thread that
+# forked it, so this is one that lasts, unlike Trio's.
+_forker = ThreadPoolExecutor(1, "fork")
 
 
 class InlineSpawner:
@@ -36,6 +41,7 @@ class InlineSpawner:
         self._installing: dict[str, trio.Lock] = {}
         self._ladder = StopSequence()
         self._user = _user_name()
+        self._lane = trio.CapacityLimiter(1)
 
     @cached_property
     def can_confine(self) -> bool:
@@ -66,7 +72,10 @@ class InlineSpawner:
         confined = launch.proxy_port is not None and self.can_confine
         try:
             os.makedirs(seat.home, 0o700)
-            started = start_child(program, seat, launch.arguments, launch.env, confined, launch.files)
+            start = partial(start_child, program, seat, launch.arguments, launch.env, confined, launch.files)
+            # Shielded, since a child that has started must get its owner.
+            with trio.CancelScope(shield=True):
+                started = await trio.to_thread.run_sync(_forker.submit(start).result, limiter=self._lane)
             process = _OwnProcess(started, lambda: self._homes.vacate(slot.number))
         except StartError as error:
             raise cannot_start(str(error)) from None

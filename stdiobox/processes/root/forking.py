@@ -6,11 +6,11 @@ import signal
 import socket
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import pairwise
 from typing import NamedTuple
 
-from stdiobox.processes.root import confinement, kernel
+from stdiobox.processes.root import confinement, kernel, kernel_objects
 from stdiobox.processes.root.protocol import pack_fds
 
 MAX_PROCESSES = 512
@@ -125,6 +125,8 @@ def _start(
             umask=0o077,
             preexec_fn=lambda: _settle(seat, parent, sender if confined else None, files),
         )
+        # Without root the child could not do it before its exec, since it was hidden like us.
+        _die_first(process.pid)
         if confined:
             sender.close()
             ours += socket.recv_fds(receiver, 1, 1)[1]
@@ -137,7 +139,9 @@ def _settle(seat: RunAs, parent: int, listener_to: socket.socket | None, files: 
     if os.getuid() == 0:
         _lower(resource.RLIMIT_NPROC, MAX_PROCESSES)
     _lower(resource.RLIMIT_CORE, 0)
+    _die_first(os.getpid())
     if seat.uid is not None:
+        kernel_objects.separate()
         kernel.become(seat.uid)
     kernel.drop_capabilities()
     kernel.forbid_new_privileges()
@@ -150,6 +154,12 @@ def _settle(seat: RunAs, parent: int, listener_to: socket.socket | None, files: 
     if listener_to is not None:
         listener = confinement.confine()
         listener_to.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pack_fds([listener]))])
+
+
+def _die_first(pid: int) -> None:
+    """When memory runs out, the kernel then kills the largest child and not the daemon."""
+    with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "wb", buffering=0) as score:
+        score.write(b"1000")
 
 
 def _lower(limit: int, most: int) -> None:

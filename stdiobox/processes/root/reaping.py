@@ -1,4 +1,4 @@
-"""Emptying a slot that has its own uid: no process and no file of that uid is left for the next owner."""
+"""Emptying a slot that has its own uid: no process, file or key of that uid is left for the next owner."""
 
 import os
 import signal
@@ -6,28 +6,31 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from stdiobox.processes.root import process_table, trees
+from stdiobox.processes.root import kernel_objects, litter, process_table, trees
 from stdiobox.processes.root.forking import fork_to
 from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import UidRange
 
-SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm", "/dev/mqueue", "/run/lock")
-
 
 def is_vacant(claimed: UidRange, run_dir: RunDir, slot: int) -> bool:
-    """Enough before a start, and no fork: every owner, even a killed box's, was followed by `reap`."""
+    """Enough before a start, files apart, and no fork: every owner was followed by `reap`."""
     uid = claimed.uid(slot)
-    return not (os.path.lexists(run_dir.home(slot)) or process_table.of_uids({uid}) or _files_of(uid))
+    return not (os.path.lexists(run_dir.home(slot)) or process_table.of_uids({uid}) or kernel_objects.exist(uid))
 
 
-def reap(claimed: UidRange, run_dir: RunDir, slot: int, is_ours: Callable[[int], bool]) -> bool:
-    """Blocks, as root. A process of the slot's uid that is not ours is never signalled."""
+def reap(
+    claimed: UidRange, run_dir: RunDir, slot: int, is_ours: Callable[[int], bool], since: float | None = None
+) -> bool:
+    """Blocks, as root. A process of the slot's uid that is not ours is never signalled.
+
+    `since` is an epoch at which the uid had no file, if one is known.
+    """
     uid, home = claimed.uid(slot), run_dir.home(slot)
     if not _end_processes(uid, is_ours):
         return False
     # Deleting as the slot, root cannot be tricked into deleting anything else.
-    files = _files_of(uid)
-    if (files or os.path.isdir(home)) and not _as(uid, lambda: _delete(files, home)):
+    files = [path for path in litter.find({uid}, since) if path != home]
+    if not _as(uid, lambda: _delete(files, home) and kernel_objects.remove(uid)):
         return False
     with suppress(FileNotFoundError):
         os.rmdir(home)
@@ -78,20 +81,6 @@ def _as(uid: int, work: Callable[[], bool]) -> bool:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
     return status == 0
-
-
-def _files_of(uid: int) -> list[str]:
-    found = []
-    for directory in SHARED_DIRECTORIES:
-        with (
-            suppress(FileNotFoundError, NotADirectoryError, PermissionError),
-            os.scandir(directory) as entries,
-        ):
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    if entry.stat(follow_symlinks=False).st_uid == uid:
-                        found.append(entry.path)
-    return found
 
 
 def _delete(files: list[str], home: str) -> bool:

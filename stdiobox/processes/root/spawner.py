@@ -11,15 +11,20 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 
-from stdiobox.processes.root import kernel, process_table, protocol
+from stdiobox.processes.root import kernel, litter, process_table, protocol
 from stdiobox.processes.root.forking import Program, RunAs, StartError, fork_to, start_child
 from stdiobox.processes.root.protocol import Request
 from stdiobox.processes.root.reaping import is_vacant, reap
 from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import RANGE_SIZE, UidRange
+
+# File systems stamp with a coarser clock than ours.
+STAMP_SLACK_SECONDS = 1
 
 
 class SlotState:
@@ -31,6 +36,15 @@ class SlotState:
         self.waiting: Request | None = request
         self.child: subprocess.Popen[bytes] | None = None
         self.reaper: int | None = None
+        self._admitted = time.time(), time.monotonic()
+
+    @property
+    def since(self) -> float | None:
+        """An epoch before which its child wrote nothing, also if the clock was set back meanwhile."""
+        if self.child is None:
+            return None
+        wall, monotonic = self._admitted
+        return min(wall, time.time() - (time.monotonic() - monotonic)) - STAMP_SLACK_SECONDS
 
     def terminate(self) -> None:
         # Until we have collected the child, the number of its group is nobody else's.
@@ -85,11 +99,18 @@ class RootSpawner:
                 _tell(channel, error=objection, clean=request.slot not in self._quarantined)
             return True
         self._tenancies[request.slot] = tenancy = SlotState(request, channel)
-        if is_vacant(self._uids, self._run_dir, request.slot):
+        uid = self._uids.uid(request.slot)
+        if uid not in self._littered and is_vacant(self._uids, self._run_dir, request.slot):
             self._reaped(tenancy, clean=True)
         else:
+            self._littered.discard(uid)
             self._reap(tenancy)
         return True
+
+    @cached_property
+    def _littered(self) -> set[int]:
+        """The uids that had files before this box. One search serves them all, while no child runs yet."""
+        return set(litter.find(self._uids.uids).values())
 
     def _objection(self, request: Request) -> str | None:
         if request.provider not in self._programs:
@@ -113,7 +134,9 @@ class RootSpawner:
         """In a process of its own, since one stubborn slot must not hold up the others."""
         if tenancy.reaper is None:
             try:
-                tenancy.reaper = fork_to(lambda: reap(self._uids, self._run_dir, tenancy.slot, self._is_ours))
+                tenancy.reaper = fork_to(
+                    lambda: reap(self._uids, self._run_dir, tenancy.slot, self._is_ours, tenancy.since)
+                )
             except OSError:
                 self._reaped(tenancy, clean=False)
 
