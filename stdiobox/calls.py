@@ -219,7 +219,8 @@ class CallPath:
         assertion, round = call.identity.assertion, call.round
         if assertion is not None and not (round and self.questions.was_paid_by(round, assertion.jti)):
             try:
-                return await self.replay_guard.spend(assertion.jti, assertion.remember_until)
+                subject = call.identity.caller.sub
+                return await self.replay_guard.spend(assertion.jti, assertion.remember_until, subject)
             except Refusal as refusal:
                 # The door repeats its assertion with an answer, so "replayed" alone would hide the cause.
                 if refusal.code == "identity_rejected" and round and (fault := self.questions.fault(round)):
