@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from stdiobox import logs
 from stdiobox.calls import CallPath
 from stdiobox.counters import Counters
 from stdiobox.instances.instance import InstanceState
@@ -19,7 +20,7 @@ UNKNOWN_TOOL = "(unknown)"
 Health = Callable[[], Mapping[str, Any]]
 
 # These describe the daemon, and are the same whichever provider is asked.
-_OF_THE_BOX = ("process_", "stdiobox_replay_")
+_OF_THE_BOX = ("stdiobox_log_", "process_", "stdiobox_replay_")
 _TOTALS = {
     "instance_starts_total": "Children that answered the handshake.",
     "instance_crashes_total": "Children that exited, froze or wrote an unreadable line.",
@@ -73,6 +74,7 @@ class Metrics(Collector):
             instances.add_metric([state.value], states[state])
         yield instances
         yield GaugeMetricFamily("stdiobox_instances_limit", "BOX_MAX_INSTANCES.", supervisor.limit)
+        yield CounterMetricFamily("stdiobox_log_lines_dropped", "Nobody read them.", logs.dropped_lines())
         remembered = self._calls.replay_guard.remembered
         yield GaugeMetricFamily("stdiobox_replay_entries", "Spent assertions remembered.", remembered)
         yield GaugeMetricFamily(
