@@ -42,6 +42,7 @@ OF_A_PROVIDER = (
     "BOX_SELF_SERVICE",
     "BOX_FORM_TTL_SECONDS",
     "BOX_MAX_INSTANCES",
+    "BOX_INSTANCE_MEMORY_MB",
     "BOX_IDLE_SECONDS",
     "BOX_START_TIMEOUT_SECONDS",
     "BOX_CALL_TIMEOUT_SECONDS",
@@ -176,7 +177,7 @@ class Settings:
     identity_secret_previous: Secret = _row(UNSET, KEY, "Also accepted, during a rotation")
     identity_jwks_url: str = _row("", WEB_URL, "The door's public keys (ES256), in place of the secret")
     identity_issuer: str = _row("", TEXT, "When set, `iss` must equal it")
-    replay_max_entries: int = _row(100_000, _integer(1, 10_000_000), "Spent identities remembered at once")
+    replay_max_entries: int = _row(1_000_000, _integer(1, 10_000_000), "Spent identities remembered at once")
     max_message_bytes: int = _row(16 * MIB, _integer(1024, 1024 * MIB), "A request body, and a child's line")
     drain_seconds: int = _row(5, _integer(0, 3600), "How long calls may finish after SIGTERM")
     log_level: str = _row("INFO", _one_of(*logs.LEVELS, fold=str.upper), "The least that is logged")
@@ -199,6 +200,7 @@ class Settings:
     browser_is_caller: bool = False
     max_instances: int = _row(8, _integer(1, 256), "Children that serve at once")
     queue_seconds: int = _row(20, _integer(0, 3600), "How long a call waits for a child when all are busy")
+    instance_memory_mb: int = _row(0, _integer(0, MIB), "A child that uses more MiB is stopped; 0 is off")
     idle_seconds: int = _row(600, SECONDS, "A child with no calls stops after this")
     start_timeout_seconds: int = _row(60, SECONDS, "How long a child may take to start")
     call_timeout_seconds: int = _row(120, SECONDS, "How long a call may take")
