@@ -35,6 +35,9 @@ class EventParser:
         self._fields: dict[bytes, str] = {}
         self._size = 0
         self._after_cr = False
+        # For a client that resumes: both may come in a block that has no data, and so is no event.
+        self.last_id: str | None = None
+        self.retry_ms: int | None = None
 
     def feed(self, chunk: bytes) -> list[Event]:
         """Raises EventTooLarge once one event passes `limit` bytes."""
@@ -66,7 +69,10 @@ class EventParser:
             self._data.append(value)
         elif name in (b"event", b"id"):
             self._fields[name] = value.decode(errors="replace")
+        elif name == b"retry" and value.isdigit():
+            self.retry_ms = int(value.lstrip(b"0")[:12] or 0)
         elif not line:
+            self.last_id = self._fields.get(b"id", self.last_id)
             if self._data:
                 kind = self._fields.get(b"event") or "message"
                 events.append(Event(b"\n".join(self._data), kind, self._fields.get(b"id")))
