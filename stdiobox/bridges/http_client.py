@@ -184,11 +184,16 @@ class Client:
         return False
 
     def _own_request(self, method: str, params: object) -> Message:
-        request = {"jsonrpc": "2.0", "id": f"bridge-{next(self._own_ids)}", "method": method, "params": params}
+        request = {
+            "jsonrpc": "2.0",
+            "id": f"bridge-{next(self._own_ids)}",
+            "method": method,
+            "params": params,
+        }
         return http_messages.parse(json.dumps(request, default=str).encode())
 
     def _has_old_transport(self) -> bool:
-        """Such a server takes no POST at its URL, and begins the stream of a GET with the event `endpoint`."""
+        """Such a server takes no POST here, and begins the stream of a GET with the event `endpoint`."""
         timer = threading.Timer(OLD_TRANSPORT_SECONDS, (line := CancelHandle()).hang_up)
         timer.start()
         try:
@@ -204,8 +209,8 @@ class Client:
 
     def _old_transport(self) -> HttpFault:
         return HttpFault(
-            f"At this URL {self._pool.authority} speaks only the HTTP+SSE transport of 2024-11-05, which is not "
-            "supported. Use its Streamable HTTP URL, which often ends in /mcp in place of /sse."
+            f"At this URL {self._pool.authority} speaks only the HTTP+SSE transport of 2024-11-05, "
+            "which is not supported. Use its Streamable HTTP URL, which often ends in /mcp in place of /sse."
         )
 
     def _handshake(self, opening: Message, line: CancelHandle) -> tuple[Message | None, _Session | None]:
@@ -226,7 +231,9 @@ class Client:
                     session = self._handshake(gone.opening, line)[1]
                 except _Refused as refused:
                     # Its answer has the id of the old `initialize`, and is no answer to anything now.
-                    raise HttpFault(f"The server ended the session and refused a new one. {refused}") from None
+                    raise HttpFault(
+                        f"The server ended the session and refused a new one. {refused}"
+                    ) from None
                 if session is None:
                     raise HttpFault("The server ended the session and refused a new one.")
                 self._post(_INITIALIZED, session.headers(), line)
@@ -249,7 +256,9 @@ class Client:
         resuming = headers | ({"Mcp-Session-Id": session_id} if session_id else {})
         return answer or self._resume(message, resuming, place, line), session_id
 
-    def _resume(self, message: Message, headers: dict[str, str], place: _Place, line: CancelHandle) -> Message:
+    def _resume(
+        self, message: Message, headers: dict[str, str], place: _Place, line: CancelHandle
+    ) -> Message:
         """A server that numbers its events may end a stream early, and give the rest on a GET."""
         idle = 0
         while (last := place.last_event) and idle < MAX_IDLE_RESUMES:

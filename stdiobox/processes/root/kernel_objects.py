@@ -65,7 +65,7 @@ def _has_keys(uid: int) -> bool:
 
 
 def _system_v(uid: int) -> Iterator[tuple[str, int]]:
-    """The function that removes each object, and its id. Its maker keeps its rights when it gives one away."""
+    """The function that removes each object, and its id. A maker keeps its rights to one given away."""
     for kind in ("shm", "msg", "sem"):
         with suppress(FileNotFoundError), open(f"/proc/sysvipc/{kind}") as table:
             names = table.readline().split()
