@@ -5,9 +5,10 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from urllib.parse import unquote
 
-MAX_PARTS = 256
+MAX_PARTS = 1024
 MAX_DEPTH = 8
 
 _NAMES_A_CREDENTIAL = re.compile(
@@ -15,10 +16,11 @@ _NAMES_A_CREDENTIAL = re.compile(
     r"|sig(?:nature)?|session|bearer|jwt|(?<![a-z])pat)s?(?:[_-]?(?:data|value|base64))?\Z",
     re.IGNORECASE,
 )
-_WITH_SCHEME = re.compile(r"(bearer|basic|token|oauth|bot|ssws|api-?key|key) +(\S+)", re.IGNORECASE)
+_SCHEMES = "bearer|basic|token|oauth|bot|ssws|api-?key|key"
+_WITH_SCHEME = re.compile(rf"({_SCHEMES}) +(\S+)", re.IGNORECASE)
 _URL = re.compile(r"(?<![\w+.-])[A-Za-z][\w+.-]{0,30}://(?:([^\s/:@]*)(?::([^\s/]*))?@)?")
 _PAIR = re.compile(r"""(?<![\w.-])([A-Za-z][\w.-]{0,63})["']?[ \t]*[=:][ \t]*("[^"\n]*"|'[^'\n]*'|)""")
-_BARE_VALUE = re.compile(r"(?:[A-Za-z-]{3,7} +(?![\w.-]+[=:][^=\s]))?[^\s;&,]+")
+_BARE_VALUE = re.compile(rf"(?:(?i:{_SCHEMES}) +)?[^\s;&,]+")
 _PEM_LINE = re.compile(r"^[ \t]*([A-Za-z0-9+/]{16,}=*)[ \t]*\r?$", re.MULTILINE)
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{20,}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -26,13 +28,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def parts_of(secret: str) -> list[str]:
     """From JSON, a URL, a header, `name=value` pairs and PEM. Ordinary words are left out."""
-    found: dict[str, None] = {}
-    for part in _inside(secret, 0):
-        if part and part != secret and not _SURROGATE.search(part):
-            found[part] = None
-        if len(found) == MAX_PARTS:
-            break
-    return list(found)
+    found = dict.fromkeys(islice(_inside(secret, 0), MAX_PARTS))
+    return [part for part in found if part and part != secret and not _SURROGATE.search(part)]
 
 
 def _inside(text: str, depth: int) -> Iterator[str]:
@@ -43,10 +40,7 @@ def _inside(text: str, depth: int) -> Iterator[str]:
             yield from _in_json("", json.loads(text, parse_int=str, strict=False), depth + 1)
             return
     if found := _WITH_SCHEME.fullmatch(text):
-        yield found[2]
-        if found[1].lower() == "basic":
-            with suppress(ValueError):
-                yield from _of_login(*binascii.a2b_base64(found[2]).decode().partition(":")[::2])
+        yield from _after_scheme(found)
         return
     for url in _URL.finditer(text):
         for part in _of_login(url[1] or "", url[2] or ""):
@@ -54,11 +48,14 @@ def _inside(text: str, depth: int) -> Iterator[str]:
     if _URL.match(text):
         # A webhook's secret is a segment of its path.
         yield from filter(_looks_random, re.split("[?#]", text)[0].split("/")[3:])
+    done = 0
     for pair in _PAIR.finditer(text):
-        bare = _BARE_VALUE.match(text, pair.end())
-        value = pair[2][1:-1] or (bare[0] if bare else "")
-        if _NAMES_A_CREDENTIAL.search(pair[1]):
-            yield from (value, unquote(value), *_inside(value, MAX_DEPTH))
+        if pair.start() >= done and _NAMES_A_CREDENTIAL.search(pair[1]):
+            bare = None if pair[2] else _BARE_VALUE.match(text, pair.end())
+            value, done = (bare[0], bare.end()) if bare else (pair[2][1:-1], pair.end())
+            yield from (value, unquote(value))
+            if found := _WITH_SCHEME.fullmatch(value):
+                yield from _after_scheme(found)
     # A log is masked line by line.
     if "\n" in text:
         yield from _PEM_LINE.findall(text)
@@ -80,6 +77,13 @@ def _in_json(name: str, value: object, depth: int) -> Iterator[str]:
         if name.lower() == "cookie":
             yield from filter(_looks_random, re.split("[=; ]", value))
         yield from _inside(value, depth + 1)
+
+
+def _after_scheme(found: re.Match[str]) -> Iterator[str]:
+    yield found[2]
+    if found[1].lower() == "basic":
+        with suppress(ValueError):
+            yield from _of_login(*binascii.a2b_base64(found[2]).decode().partition(":")[::2])
 
 
 def _of_login(user: str, password: str) -> Iterator[str]:

@@ -57,6 +57,11 @@ def test_the_credentials_inside_a_secret_are_masked_and_its_ordinary_words_are_n
     assert json.loads(mask.json(json.dumps([hidden.split()[0], ordinary]).encode())) == ["***", ordinary]
 
 
+@pytest.mark.parametrize("piece", ["key=", "[", '{"key":', '"key: '])
+def test_a_secret_of_endless_structure_is_masked_like_any_other(piece):
+    assert Mask([piece * 4000]).text(piece * 4000) == "***"
+
+
 @given(
     st.lists(st.sampled_from([*'{}[]":,=;@/ \n', "key", "a://", "Basic ", "\\ud800"]) | st.text(max_size=3))
 )

@@ -1,5 +1,7 @@
 schema_version: 1
 egress:
+  # Atlassian Cloud redirects there for every attachment, with a ticket of its own in the address.
+  hosts: [api.media.atlassian.com]
   swap:
     - {field: JIRA_API_TOKEN, to: "{JIRA_URL}"}
     - {field: JIRA_PERSONAL_TOKEN, to: "{JIRA_URL}"}
@@ -7,9 +9,10 @@ egress:
     - {field: CONFLUENCE_PERSONAL_TOKEN, to: "{CONFLUENCE_URL}"}
     - {field: ATLASSIAN_OAUTH_ACCESS_TOKEN, to: "https://api.atlassian.com/ex/jira"}
     - {field: ATLASSIAN_OAUTH_ACCESS_TOKEN, to: "https://api.atlassian.com/ex/confluence"}
+    - {field: ATLASSIAN_OAUTH_ACCESS_TOKEN, to: "https://api.atlassian.com/jira/forms/cloud"}
   env:
     # On a redirect to any other host the server looks the name up itself, and it has no DNS.
-    MCP_ALLOWED_URL_DOMAINS: "{JIRA_URL.host},{CONFLUENCE_URL.host}"
+    MCP_ALLOWED_URL_DOMAINS: "{JIRA_URL.host},{CONFLUENCE_URL.host},api.atlassian.com,api.media.atlassian.com"
 fields:
   JIRA_URL: {label: Jira address}
   JIRA_USERNAME: {label: Jira email}

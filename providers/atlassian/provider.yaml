@@ -27,7 +27,7 @@ variants:
   - name: cloud
     title: Jira and Confluence, Atlassian Cloud
     fields: [JIRA_URL, JIRA_USERNAME, JIRA_API_TOKEN, CONFLUENCE_URL, CONFLUENCE_USERNAME, CONFLUENCE_API_TOKEN]
-    allowed_hosts: ["*.atlassian.net"]
+    allowed_hosts: ["*.atlassian.net", api.atlassian.com]
     checks:
       - http:
           method: GET
@@ -45,7 +45,7 @@ variants:
     title: Jira, Atlassian Cloud
     fields: [JIRA_URL, JIRA_USERNAME, JIRA_API_TOKEN]
     tools: ["jira_*"]
-    allowed_hosts: ["*.atlassian.net"]
+    allowed_hosts: ["*.atlassian.net", api.atlassian.com]
     checks:
       - http:
           method: GET
@@ -57,7 +57,7 @@ variants:
     title: Confluence, Atlassian Cloud
     fields: [CONFLUENCE_URL, CONFLUENCE_USERNAME, CONFLUENCE_API_TOKEN]
     tools: ["confluence_*"]
-    allowed_hosts: ["*.atlassian.net"]
+    allowed_hosts: ["*.atlassian.net", api.atlassian.com]
     checks:
       - http:
           method: GET

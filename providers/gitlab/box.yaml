@@ -1,5 +1,7 @@
 schema_version: 1
 egress:
+  # If your site redirects downloads to its object storage:
+  # hosts: [uploads.storage.example.com]
   swap:
     - {field: GITLAB_PERSONAL_ACCESS_TOKEN, to: "{GITLAB_API_URL}"}
     # The CI catalog's tools use /api/graphql, which lies beside /api/v4.

@@ -1,6 +1,7 @@
 schema_version: 1
-# The server sends its key in the request's body as well, where the shield swaps nothing.
 egress:
-  hosts: [api.tavily.com]
+  swap:
+    # The server sends its key in the request's body as well.
+    - {field: TAVILY_API_KEY, to: "https://api.tavily.com", header: Authorization, json: api_key}
 fields:
   TAVILY_API_KEY: {label: API key, help_url: "https://app.tavily.com/home"}

@@ -49,12 +49,15 @@ def complete_values(variant: Variant, given: Mapping[str, str]) -> Values:
 
 def checked(field: Field, text: str) -> str:
     """The value as it is stored: without the spaces and line ends that come with pasting."""
-    value = trimmed(text)
+    # A browser sends each line break of a text area as CR LF.
+    value = re.sub("\r\n?", "\n", trimmed(text)) if field.multiline else trimmed(text)
     if not value:
         raise Refusal("missing_fields", f"{field.name} is empty.", field.hint, fields=[field.name])
     if len(value) > field.max_length:
         raise invalid(f"{field.name} is longer than {field.max_length} characters.", field.hint)
-    if _NOT_ONE_LINE.search(value):
+    if field.multiline and _NOT_ONE_LINE.search(value.replace("\n", "")):
+        raise invalid(f"{field.name} has a control character in it.", "Give it as plain text.")
+    if not field.multiline and _NOT_ONE_LINE.search(value):
         raise invalid(f"{field.name} has a line break or a control character in it.", "Give it as one line.")
     if field.type is FieldType.URL and not field.secret:
         try:

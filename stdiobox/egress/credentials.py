@@ -75,7 +75,8 @@ def auth_header(auth: Auth, values: Mapping[str, str]) -> tuple[str, str]:
     secret = values[auth.field]
     if isinstance(auth, BasicAuth):
         return "Authorization", "Basic " + b64encode(f"{values[auth.user_field]}:{secret}".encode()).decode()
-    return auth.header, f"{auth.scheme} {secret}" if auth.scheme else secret
+    scheme = next((each for prefix, each in auth.scheme_by_prefix if secret.startswith(prefix)), auth.scheme)
+    return auth.header, f"{scheme} {secret}" if scheme else secret
 
 
 def mint(secret: str = "", keep_prefixes: Iterable[str] = ()) -> str:

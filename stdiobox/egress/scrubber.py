@@ -115,8 +115,10 @@ class Patterns:
         return self._first.search(data, max(at, edge))
 
     def _needles_at(self, data: bytes, start: int) -> list[_Needle]:
-        near_end = len(data) - start < MAX_SPELLING_BYTES
-        return [each for each in self._needles if near_end or data.startswith(each.spellings[0], start)]
+        """Letters and digits stand for themselves, which rules out most needles at little cost."""
+        run = _ALPHANUMERIC_RUN.match(data, start, start + MIN_MASKED_CHARS)
+        assert run is not None
+        return self._by_start.get(run[0], [])
 
     # What follows is made when a reply first needs it, which most never do.
     @cached_property
@@ -125,6 +127,14 @@ class Patterns:
             _Needle(tuple(map(spellings.of_char, secret.decode())), replacement, secret not in self._plain)
             for secret, replacement in (self._base64 | self._plain).items()
         ]
+
+    @cached_property
+    def _by_start(self) -> dict[bytes, list[_Needle]]:
+        found: dict[bytes, list[_Needle]] = {}
+        for secret, needle in zip(self._base64 | self._plain, self._needles, strict=True):
+            for start in {secret[:length] for length in range(MIN_MASKED_CHARS + 1)}:
+                found.setdefault(start, []).append(needle)
+        return found
 
     @cached_property
     def _lead(self) -> re.Pattern[bytes]:

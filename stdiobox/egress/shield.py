@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from stdiobox.egress import environment
 from stdiobox.egress.addresses import Blocked, Origin
 from stdiobox.egress.client import HttpClient
+from stdiobox.egress.explaining import RecentRefusals
 from stdiobox.egress.outbound import Outbound, Resolver
 from stdiobox.egress.policy import Policy
 from stdiobox.egress.refusal_log import RefusalLog
@@ -53,6 +54,7 @@ class Guard:
     proxy_port: int | None = None
     # By path below the child's home.
     files: Mapping[str, str] = field(default_factory=dict, repr=False)
+    refusals: RecentRefusals = field(default_factory=RecentRefusals)
 
 
 class Shield:
@@ -99,13 +101,14 @@ class Shield:
         from stdiobox.egress.proxy import Proxy
 
         async with self.relay(provider, account) as relay, self._listen() as (listener, port):
-            proxy = Proxy(relay, self._authority, partial(self.report, account))
+            recent = RecentRefusals()
+            proxy = Proxy(relay, self._authority, partial(self.report, account, recent=recent))
             values = relay.policy.values
             env = environment.declared(egress, values) | environment.trust(self._shield_bundle)
             env |= environment.shield_proxy(proxy.url(port))
             files = environment.files(egress, values)
             async with background(partial(proxy.serve, listener)):
-                yield Guard(values, env, None if self._settings.shield == "off" else port, files)
+                yield Guard(values, env, None if self._settings.shield == "off" else port, files, recent)
 
     def relay(
         self, provider: Provider, account: Account, placeholders: Mapping[str, str] | None = None
@@ -117,11 +120,15 @@ class Shield:
             Relay(policy, HttpClient(self.outbound, seconds), partial(self._report_stray, account))
         )
 
-    def report(self, account: Account, host: str, blocked: Blocked) -> None:
+    def report(
+        self, account: Account, host: str, blocked: Blocked, recent: RecentRefusals | None = None
+    ) -> None:
         """Audit a refusal. A child chooses the host, and could spell an unswapped secret in it."""
         hide = _hider(account)
         told = Blocked(blocked.status, blocked.code, hide(blocked.reason), hide(blocked.allow))
         self._refusals.add(account.profile, hide(host), told)
+        if recent:
+            recent.add(hide(host), told)
 
     def _report_stray(self, account: Account, origin: Origin, stray: Stray) -> None:
         hide = _hider(account)

@@ -11,6 +11,7 @@ import trio
 from msgspec import Raw
 
 from stdiobox import logs, stamps
+from stdiobox.egress.explaining import RecentRefusals
 from stdiobox.instances.mcp_client import McpClient, Progress, ToolCall
 from stdiobox.instances.rules import MAX_MISSED_PINGS, Silence
 from stdiobox.instances.stderr import ChildLog
@@ -66,9 +67,19 @@ class ReadyChild:
     mask: Mask
     log: ChildLog
     call_timeout_seconds: float
+    refusals: RecentRefusals
 
     async def call(self, call: ToolCall) -> bytes:
         """The raw result, masked. Raises Refusal."""
+        began = trio.current_time()
+        try:
+            return self.refusals.explained(await self._call(call), began)
+        except Failure as failure:
+            if note := self.refusals.note(began):
+                failure.hint = note if isinstance(failure, ChildError) else f"{failure.hint} {note}"
+            raise
+
+    async def _call(self, call: ToolCall) -> bytes:
         progress = None if call.progress is None else partial(self._masked_progress, call.progress)
         if call.ask is not None:
             call = replace(call, ask=partial(self._masked_ask, call.ask))
@@ -83,7 +94,9 @@ class ReadyChild:
             raise Failure(
                 "upstream_timeout",
                 f"The server did not answer within {self.call_timeout_seconds} seconds.",
-                "The call may have run. Ask for less, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS.",
+                "The call may have run. Ask for less, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS."
+                " The door's KEYSTONE_MCP_UPSTREAM_TOOL_TIMEOUT_SECONDS (180) and the timeouts of a router"
+                " (200 in haproxy.cfg) must stay above it.",
             ) from None
 
     async def list_tools(self) -> list[Definition]:

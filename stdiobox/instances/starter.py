@@ -1,5 +1,6 @@
 """Starting a child for an account. It stops only by leaving `start`, and then nothing of it remains."""
 
+import math
 import signal
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -92,12 +93,15 @@ class Starter:
                 tasks.start_soon(_run_client, client, child, log)
                 try:
                     if failure := await self._handshake(client, log, everything):
+                        failure.hint = guard.refusals.note(since=-math.inf) or failure.hint
                         on_failure(failure)
                         raise failure
                     secrets = account.keyring.mask(*self._own_secrets())
                     timeout = self.settings.call_timeout_seconds
                     async with self.kind.session(client, account, guard.values, store):
-                        yield ReadyChild(account.profile, client, slot, child.pid, secrets, log, timeout)
+                        yield ReadyChild(
+                            account.profile, client, slot, child.pid, secrets, log, timeout, guard.refusals
+                        )
                 finally:
                     client.close(lost("was stopped during the call"))
 

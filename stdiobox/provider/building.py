@@ -1,5 +1,6 @@
 """Turns descriptors that have passed their schema and rules into values."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,7 @@ def _check(raw: Raw, box: Raw) -> Check:
     return HttpCheck(
         method=check["method"],
         url=check["url"],
-        auth=_auth(check["auth"]) if "auth" in check else None,
+        auth=_with_schemes(_auth(check["auth"]), rules) if "auth" in check else None,
         headers=check.get("headers", {}),
         expect_status=tuple(map(int, check["expect_status"])),
         identity=check.get("identity"),
@@ -125,6 +126,11 @@ def _check(raw: Raw, box: Raw) -> Check:
         require=tuple(pair for each in rules for pair in each.get("require", {}).items()),
         reject=tuple(pair for each in rules for pair in each.get("reject", {}).items()),
     )
+
+
+def _with_schemes(auth: Auth, rules: list[Raw]) -> Auth:
+    schemes = tuple(pair for each in rules for pair in each.get("scheme_by_prefix", {}).items())
+    return replace(auth, scheme_by_prefix=schemes) if isinstance(auth, HeaderAuth) else auth
 
 
 def _auth(raw: Raw) -> Auth:

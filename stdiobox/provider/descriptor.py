@@ -63,6 +63,8 @@ class HeaderAuth:
     header: str
     scheme: str | None
     field: str
+    # Other schemes, each for the secrets that start with its prefix.
+    scheme_by_prefix: tuple[tuple[str, str], ...] = ()
 
 
 Auth = BasicAuth | HeaderAuth

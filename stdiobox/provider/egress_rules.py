@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from stdiobox.provider import filling
-from stdiobox.provider.descriptor import REFERENCE, references
+from stdiobox.provider.descriptor import REFERENCE, Place, references
 from stdiobox.provider.problems import Node, Problem
 from stdiobox.provider.rules import STEERS_RUNTIME, Scope, field_names, http_host
 
@@ -18,6 +18,7 @@ _UNSWAPPABLE_HEADERS = frozenset(
 
 def problems(box: Node, descriptor: Node) -> Iterator[Problem]:
     egress = box["egress"]
+    yield from _several_lines(box, Scope.of(descriptor))
     if egress and descriptor["server"]["remote"]:
         yield egress.problem("a remote provider's egress follows from server.remote; remove it")
         return
@@ -35,6 +36,14 @@ def problems(box: Node, descriptor: Node) -> Iterator[Problem]:
         elif STEERS_RUNTIME.fullmatch(name):
             yield value.problem(f"{name} steers the child's runtime, so it cannot be set here")
     yield from _files(egress["files"], scope)
+
+
+def _several_lines(box: Node, scope: Scope) -> Iterator[Problem]:
+    marks = {name: mark for name, each in box["fields"].pairs() if (mark := each["multiline"]).value is True}
+    yield from (mark.problem("a URL is one line") for name, mark in marks.items() if scope.is_url(name))
+    for rule in box["egress"]["swap"].each():
+        if rule["field"].text in marks and (rule["header"] or not any(rule[place] for place in Place)):
+            yield rule["field"].problem("is a field of several lines, which no header can carry")
 
 
 def _host(host: Node, scope: Scope) -> Iterator[Problem]:

@@ -5,12 +5,12 @@ import os
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import count
-from types import SimpleNamespace
 
 import trio
 from trio.lowlevel import FdStream
 
 from stdiobox.counters import Counters
+from stdiobox.egress.shield import Guard
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.starter import Starter
 from stdiobox.instances.supervisor import open_supervisor
@@ -107,7 +107,7 @@ class World:
 
     @asynccontextmanager
     async def guard(self, _provider, account):
-        yield SimpleNamespace(values=account.revealed(), env={}, proxy_port=None, files={})
+        yield Guard(account.revealed(), {})
 
     @asynccontextmanager
     async def child(self, _slot, launch):

@@ -1,12 +1,14 @@
 """`credsctl profile import|list|delete`."""
 
 from argparse import Namespace
+from collections.abc import Container
 
 from stdiobox.accounts import envfile, fields, names
 from stdiobox.accounts.checks import Outcome
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, add_group, table, warn
 from stdiobox.cli.credsctl.session import Session, read_file
-from stdiobox.refusals import Refusal
+from stdiobox.provider.descriptor import Provider
+from stdiobox.refusals import Refusal, invalid
 
 _CHECKED = {True: "ok", False: "failed", None: "not checked"}
 
@@ -24,7 +26,14 @@ def add_commands(subparsers: Subparsers) -> None:
         "credsctl profile import atlassian/shared --from-file - --if-absent --ignore-unknown < deploy.env",
     )
     parser.add_argument("id", help="<provider>/<name>")
-    parser.add_argument("--from-file", required=True, metavar="PATH", help="an env file of mode 0600, or -")
+    parser.add_argument("--from-file", metavar="PATH", help="an env file of mode 0600, or -")
+    parser.add_argument(
+        "--field-file",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="a file of mode 0600 that is one field's whole value, such as a PEM key",
+    )
     parser.add_argument("--variant", metavar="NAME", help="default: the one with exactly the file's fields")
     parser.add_argument("--description", metavar="TEXT", help="what the account is for")
     parser.add_argument("--if-absent", action="store_true", help="exit 4 if the profile exists")
@@ -59,11 +68,17 @@ def import_profile(args: Namespace, session: Session) -> Output:
     """
     provider = session.provider
     names.name_within(provider.name, args.id)
-    data = read_file(args.from_file, envfile.MAX_ENV_FILE_BYTES, private=True)
+    if args.from_file is None and not args.field_file:
+        raise invalid("The account's values are missing.", "Name an env file with --from-file.")
+    data = (
+        b"" if args.from_file is None else read_file(args.from_file, envfile.MAX_ENV_FILE_BYTES, private=True)
+    )
     if args.if_absent:
         # Before the file is judged: a deploy script runs again after the account has left its env file.
         session.with_accounts(lambda accounts: accounts.profiles.require_absent(args.id))
     env = envfile.parse_env(data, {field.name for field in provider.fields}, unquote=args.unquote)
+    for entry in args.field_file:
+        env.values.update([_field_from_file(entry, provider, env.values)])
     for warning in env.warnings:
         warn(warning)
     if env.unknown and not args.ignore_unknown:
@@ -103,6 +118,16 @@ def import_profile(args: Namespace, session: Session) -> Output:
         *([f"ignored: {', '.join(ignored)}"] if ignored else []),
     ]
     return Output(result | ({"warnings": list(env.warnings)} if env.warnings else {}), "\n".join(lines))
+
+
+def _field_from_file(entry: str, provider: Provider, taken: Container[str]) -> tuple[str, str]:
+    typed, _, path = entry.partition("=")
+    known = [field.name for field in provider.fields]
+    if (name := typed.upper()) not in known or not path:
+        raise invalid("--field-file takes NAME=PATH.", f"NAME is one of {', '.join(known) or 'no fields'}.")
+    if name in taken:
+        raise invalid(f"{name} is given twice.", "Give it in the env file or with --field-file, once.")
+    return name, envfile.parse_secret(read_file(path, envfile.MAX_ENV_FILE_BYTES, private=True))
 
 
 def delete_profile(args: Namespace, session: Session) -> Output:

@@ -127,9 +127,8 @@ def _form(entry: Entry, problem: Problem | None) -> "_Markup":
 def destinations(entry: Entry, secret: Field) -> list[str]:
     """The hosts that will see this secret, as far as the provider's description tells."""
     checks = [each for each in entry.variant.checks if isinstance(each, HttpCheck)]
-    swaps = entry.provider.egress.swap if entry.provider.egress else ()
     templates = [each.url for each in checks if each.auth and each.auth.field == secret.name]
-    templates += [each.to for each in swaps if each.field == secret.name]
+    templates += entry.provider.egress.destinations(secret.name) if entry.provider.egress else []
     if not templates:
         templates = [f"{{{each.name}}}" for each in entry.variant.public_fields if each.type is FieldType.URL]
     hosts: dict[str, str] = {}
@@ -174,7 +173,7 @@ def _input(entry: Entry, secret: Field, problem: Problem | None) -> "_Markup":
         help=_help(entry, secret),
         hint=secret.hint,
         where=where,
-        invalid=invalid,
+        control=_html(_LINES if secret.multiline else _LINE, name=secret.name, invalid=invalid),
     )
 
 
@@ -300,11 +299,15 @@ _FACT = """<div><dt>{name}</dt><dd><strong>{value}</strong></dd><dd class="quiet
 """
 
 # No maxlength: a browser would cut a pasted token without a word.
+_TYPING = """autocomplete="off" id="{name}" name="{name}" required spellcheck="false"
+ autocapitalize="off" aria-describedby="{name}-hint {name}-where"{invalid}"""
+_LINE = f'<input type="password" {_TYPING}>'
+_LINES = f'<textarea rows="8" {_TYPING}></textarea>'
+
 _INPUT = """<div class="field">
 <label for="{name}">{label}</label>
 <p class="quiet" id="{name}-hint">{hint}</p>{help}
-<input type="password" autocomplete="off" id="{name}" name="{name}" required spellcheck="false"
- autocapitalize="off" aria-describedby="{name}-hint {name}-where"{invalid}>
+{control}
 <p class="quiet" id="{name}-where">{where}</p>
 </div>
 """

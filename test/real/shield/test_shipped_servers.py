@@ -5,7 +5,10 @@ import json
 import os
 import re
 import shutil
+from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,6 +21,7 @@ from stdiobox.instances.starter import Starter
 from stdiobox.processes.children import Slots
 from stdiobox.provider.account import Account
 from stdiobox.provider.loading import find_provider, load_provider
+from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
 from support.box import Box
@@ -30,6 +34,7 @@ TOKEN = "Real0Token1For2The3Vendor"
 USER = "ann@example.com"
 BASIC = base64.b64encode(f"{USER}:{TOKEN}".encode()).decode()
 WORDS = "from the vendor"
+FILE = b"\x89PNG the bytes of an attachment"
 
 
 def answer(exchange):
@@ -110,29 +115,41 @@ def test_the_gitlab_server_holds_the_token_only_with_the_shield_off(home, shield
         assert places_holding(child, [TOKEN]) == holding | {"files"}
 
 
-async def call_through_company_proxy(home, name, host, values, tool, arguments):
+@asynccontextmanager
+async def behind_company_proxy(home, name, values, vendor, more_hosts=()):
     """For servers with a fixed host. The child is confined, no name is looked up, and the box's only way
-    out is a company proxy that leads to the loopback vendor. Gives the result and what the vendor saw."""
+    out is a company proxy that leads to the loopback vendor. Gives `call`, `asked`, `audit` and `pid`."""
     provider, audit = load_provider(find_provider(name)), []
+    provider = replace(provider, egress=replace(provider.egress, hosts=provider.egress.hosts + more_hosts))
     [variant] = [each for each in provider.variants if {field.name for field in each.fields} == set(values)]
     secrets = {each.name: Secret(values[each.name]) for each in variant.secret_fields}
     account = Account(f"{name}/team", "1", 1, variant, values, secrets)
     places = {"cache_dir": testbed.ROOT / "providers", "run_dir": home / "run"}
-    with Vendor(answer, names=[host]) as vendor, CompanyProxy(vendor.port) as company:
+    with CompanyProxy(vendor.port) as company:
         settings = Settings(
             ca_file=write_ca(home), https_proxy=Secret(f"http://127.0.0.1:{company.port}"), **places
         )
         async with (
             open_spawner(Settings(**places), [provider]) as spawner,
             open_shield(settings, spawner, audit.append, resolver()) as shield,
+            Starter(provider, spawner, Slots(), shield, settings, Counters()).start(account) as running,
         ):
+
+            async def call(tool, **arguments):
+                return (await running.call(ToolCall(tool, json.dumps(arguments).encode()))).decode()
+
             assert spawner.can_confine
-            async with Starter(provider, spawner, Slots(), shield, settings, Counters()).start(
-                account
-            ) as running:
-                result = await running.call(ToolCall(tool, json.dumps(arguments).encode()))
-    assert WORDS in result.decode(), (result, audit)
-    assert {asked for asked, _ in company.asked} == {f"{host}:443"} and audit == []
+            yield SimpleNamespace(call=call, asked=company.asked, audit=audit, pid=running.pid)
+
+
+async def call_through_company_proxy(home, name, host, values, tool, arguments):
+    """Gives the vendor, with what it saw."""
+    with Vendor(answer, names=[host]) as vendor:
+        async with behind_company_proxy(home, name, values, vendor) as child:
+            result = await child.call(tool, **arguments)
+            assert places_holding(child.pid, [TOKEN]) == set()
+    assert WORDS in result, (result, child.audit)
+    assert {asked for asked, _ in child.asked} == {f"{host}:443"} and child.audit == []
     return vendor
 
 
@@ -165,9 +182,84 @@ async def test_the_yandex_wiki_server_picks_its_scheme_by_the_kept_prefix(home, 
     check_header_alone(vendor, f"{scheme} {token}")
 
 
-async def test_the_tavily_server_sends_its_key_in_the_body_too_so_it_is_only_allow_listed(home, node24):
+async def test_the_tavily_server_has_its_key_swapped_in_the_header_and_the_body(home, node24):
     values = {"TAVILY_API_KEY": TOKEN}
     vendor = await call_through_company_proxy(
         home, "tavily", "api.tavily.com", values, "tavily_search", {"query": "trio"}
     )
-    assert TOKEN.encode() in vendor.seen[0].body
+    assert json.loads(vendor.seen[0].body)["api_key"] == TOKEN
+    check_header_alone(vendor, f"Bearer {TOKEN}")
+
+
+def keeping_files_at(store, site=""):
+    """A vendor that redirects each download to another host, as Atlassian Cloud and GitLab do."""
+
+    def redirecting(exchange):
+        if exchange.headers["Host"] == store:
+            exchange.reply(FILE, headers={"Content-Type": "image/png"})
+        elif re.search("/attachment/content/|/download|/uploads/", exchange.path):
+            exchange.reply(status=303, headers={"Location": f"https://{store}/file/1?token=ticket"})
+        elif "/child/attachment" in exchange.path:
+            links = {"download": "/download/attachments/1/a.png?version=1"}
+            exchange.reply({"results": [{"id": "att1", "title": "a.png", "_links": links}], "size": 1})
+        elif "/issue/" in exchange.path:
+            file = {
+                "id": "1",
+                "filename": "a.png",
+                "size": 9,
+                "content": f"{site}/rest/api/2/attachment/content/1",
+            }
+            exchange.reply({"id": "1", "key": "AB-1", "fields": {"attachment": [file]}})
+        else:
+            exchange.reply({}, 404)
+
+    return redirecting
+
+
+@pytest.mark.parametrize(
+    ("jira", "confluence"),
+    [
+        ("https://acme.atlassian.net", "https://acme.atlassian.net/wiki"),
+        ("https://api.atlassian.com/ex/jira/c-1", "https://api.atlassian.com/ex/confluence/c-1/wiki"),
+    ],
+    ids=["site", "scoped token"],
+)
+async def test_mcp_atlassian_downloads_cloud_attachments_from_the_media_host(home, jira, confluence):
+    media, values = "api.media.atlassian.com", {"JIRA_URL": jira, "CONFLUENCE_URL": confluence}
+    for product in ("JIRA", "CONFLUENCE"):
+        values |= {f"{product}_USERNAME": USER, f"{product}_API_TOKEN": TOKEN}
+    with Vendor(keeping_files_at(media, jira), names=[media, jira.split("/")[2]]) as vendor:
+        async with behind_company_proxy(home, "atlassian", values, vendor) as child:
+            results = [
+                await child.call("jira_download_attachments", issue_key="AB-1"),
+                await child.call("confluence_download_content_attachments", content_id="1"),
+            ]
+    assert all(base64.b64encode(FILE).decode() in each for each in results), (results, child.audit)
+    sent = {(seen.headers["Host"] == media, seen.headers["Authorization"]) for seen in vendor.seen}
+    assert sent == {(True, None), (False, f"Basic {BASIC}")} and child.audit == []
+
+
+async def test_mcp_atlassians_forms_are_reached_with_an_oauth_token(home):
+    values = {"ATLASSIAN_OAUTH_CLOUD_ID": "c-1", "ATLASSIAN_OAUTH_ACCESS_TOKEN": TOKEN}
+    with Vendor(
+        lambda exchange: exchange.reply([{"id": "f-1", "name": WORDS}]), ["api.atlassian.com"]
+    ) as vendor:
+        async with behind_company_proxy(home, "atlassian", values, vendor) as child:
+            assert WORDS in await child.call("jira_get_issue_proforma_forms", issue_key="AB-1")
+    assert vendor.seen[-1].target == "/jira/forms/cloud/c-1/issue/AB-1/form"
+    check_header_alone(vendor, f"Bearer {TOKEN}")
+
+
+async def test_a_gitlab_download_names_the_object_store_and_works_once_that_is_listed(home, node24):
+    values = {"GITLAB_API_URL": "https://git.test/api/v4", "GITLAB_PERSONAL_ACCESS_TOKEN": TOKEN}
+    file = {"project_id": "1", "secret": "abc", "filename": "a.png"}
+    with Vendor(keeping_files_at("store.test"), names=["git.test", "store.test"]) as vendor:
+        async with behind_company_proxy(home, "gitlab", values, vendor) as child:
+            with pytest.raises(Refusal) as raised:
+                await child.call("download_attachment", **file)
+            assert "store.test:443 is not listed" in raised.value.hint
+            with pytest.raises(Refusal, match="not found") as raised:
+                await child.call("get_file_contents", project_id="1", file_path="docs/.../x", ref="main")
+            assert "shield" not in raised.value.hint and "docs%2F...%2Fx" in vendor.seen[-1].target
+        async with behind_company_proxy(home, "gitlab", values, vendor, ("store.test",)) as child:
+            assert base64.b64encode(FILE).decode() in await child.call("download_attachment", **file)
