@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -177,6 +178,102 @@ def test_a_session_is_kept_renewed_after_a_404_and_ended():
     ]
     assert steps == [*opening[0], *opening[1], ("DELETE", "s1")]
     assert vendor.seen[2].headers["MCP-Protocol-Version"] == "2025-06-18"
+
+
+@pytest.mark.parametrize(
+    ("refusal", "forgets", "posts", "sessions"),
+    [
+        (b'{"id": null, "error": {"code": -32000, "message": "No valid session ID provided"}}', True, 2, 2),
+        (b'{"id": 1, "error": {"code": -32000, "message": "Server not initialized"}}', True, 2, 2),
+        (b"Bad Request: unknown session", True, 2, 2),
+        (b"Bad Request", True, 1, 2),
+        (b"The tool ran, and found no such training session", False, 1, 1),
+    ],
+)
+def test_a_session_that_is_forgotten_with_400_is_renewed_and_no_call_runs_twice(
+    refusal, forgets, posts, sessions
+):
+    opened = []
+
+    def answer(exchange, message):
+        if message.get("method") == "initialize":
+            opened.append(f"s{len(opened)}")
+            exchange.reply(
+                result(message, protocolVersion="2025-06-18"), headers={"Mcp-Session-Id": opened[-1]}
+            )
+        elif "id" not in message:
+            exchange.reply(status=202)
+        elif exchange.headers["Mcp-Session-Id"] == "s0" and (forgets or message["id"] == 1):
+            exchange.reply(refusal, 400)
+        else:
+            exchange.reply(result(message))
+
+    with bridged(answer) as (bridge, vendor):
+        bridge.ask("initialize", id=0)
+        first, second = bridge.ask(id=1), bridge.ask(id=2)
+    assert (first["id"], "result" in first, second["result"]) == (1, posts == 2, {})
+    assert ([json.loads(seen.body).get("id") for seen in vendor.seen].count(1), len(opened)) == (
+        posts,
+        sessions,
+    )
+
+
+def test_the_wait_that_a_stream_asks_for_is_kept():
+    moments = []
+
+    def answer(exchange, _):
+        moments.append(time.monotonic())
+        rest = event(result({"id": 1}, after=exchange.headers["Last-Event-ID"]))
+        exchange.reply(rest if exchange.command == "GET" else b"id: e1\nretry: 1500\n\n", headers=SSE)
+
+    with bridged(answer) as (bridge, _):
+        assert bridge.ask()["result"] == {"after": "e1"}
+    assert moments[1] - moments[0] >= 1.5
+
+
+@pytest.mark.parametrize(("status", "old"), [(405, True), (404, True), (200, True), (404, False)])
+def test_a_server_with_only_the_transport_of_2024_is_named_as_such(status, old):
+    def answer(exchange, _):
+        if old and (exchange.command == "GET" or status == 200):
+            exchange.begin(SSE)
+            exchange.chunk(b"event: endpoint\ndata: /messages?sessionId=1\n\n")
+            exchange.wait_for_hang_up()
+        else:
+            exchange.reply(b"Cannot POST", status)
+
+    with bridged(answer) as (bridge, _):
+        said = bridge.ask("initialize")["error"]["message"]
+    assert ("HTTP+SSE transport of 2024-11-05" in said, "HTTP 404" in said) == (old, not old)
+
+
+def test_a_first_call_has_its_header_with_no_listing_before_it_and_after_the_tool_changed():
+    wanted, ran = ["Region"], []
+
+    def answer(exchange, message):
+        if message["method"] == "tools/call" and exchange.headers[f"Mcp-Param-{wanted[-1]}"] == "eu":
+            ran.append(message["id"])
+            exchange.reply(result(message))
+        elif message["method"] == "tools/call":
+            exchange.reply({"id": message["id"], "error": {"code": -32020, "message": "Mismatch"}}, 400)
+        elif "cursor" in message["params"]:
+            schema = {"properties": {"region": {"x-mcp-header": wanted[-1]}}}
+            exchange.reply(result(message, tools=[{"name": "find", "inputSchema": schema}]))
+        else:
+            exchange.reply(result(message, tools=[], nextCursor="2"))
+
+    with bridged(answer) as (bridge, vendor):
+        for number in range(2):
+            assert (
+                bridge.ask(id=number, name="find", arguments={"region": "eu"}, _meta=ENVELOPE)["result"] == {}
+            )
+        assert len(vendor.seen) == 4
+        wanted.append("Zone")
+        assert bridge.ask(id=2, name="find", arguments={"region": "eu"}, _meta=ENVELOPE)["result"] == {}
+        assert (
+            bridge.ask(id=3, name="find", arguments={"region": "us"}, _meta=ENVELOPE)["error"]["code"]
+            == -32020
+        )
+    assert ran == [0, 1, 2]
 
 
 def test_a_stateless_request_is_mirrored_in_headers():

@@ -1,0 +1,131 @@
+"""What a slot's owner leaves for the next one, and what it may take from the others."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import trio
+
+from stdiobox import settings
+from stdiobox.daemon.spawning import open_spawner
+from stdiobox.processes.children import ChildLaunch, Slot
+from stdiobox.processes.root import kernel, kernel_objects, run_dir, uids
+from stdiobox.processes.root.forking import fork_to
+from stdiobox.processes.root.reaping import is_vacant, reap
+from stdiobox.provider.loading import load_provider
+from support.isolation import ANN, BOB, enrol, run
+from support.providers import write_provider
+from support.waiting import alive, free_port, wait_for
+from tools import testbed
+
+NOBODY = 65534
+LIBC = """
+import ctypes
+libc = ctypes.CDLL(None)
+RINGS = [-3, -4, -5, libc.syscall(250, 22, -1, -2)]  # session, user, user's session, persistent
+"""
+LEAVE = """
+for path in paths:
+    write(path, "token")
+libc.shmget(key, 4096, 0o1600), libc.msgget(key, 0o1600), libc.semget(key, 1, 0o1600)
+libc.mq_open(b"/left-%d" % key, os.O_CREAT | os.O_RDWR, 0o600, None)
+for ring in RINGS:
+    libc.syscall(248, b"user", b"left", b"token", 5, ring)
+"""
+FIND = """
+found = {path: os.path.exists(path) for path in paths}
+found |= {"shm": libc.shmget(key, 0, 0) >= 0, "msg": libc.msgget(key, 0) >= 0}
+found["sem"] = libc.semget(key, 0, 0) >= 0
+found["queue"] = libc.mq_open(b"/left-%d" % key, os.O_RDWR) >= 0
+found |= {f"ring {n}": libc.syscall(250, 10, ring, b"user", b"left", 0) > 0 for n, ring in enumerate(RINGS)}
+result = [os.getuid(), sorted(name for name, there in found.items() if there)]
+"""
+EAT = """
+import subprocess, time
+code = "import time; meal = b'x' * 120 * 2**20; time.sleep(600)"
+print(subprocess.Popen([sys.executable, "-c", code], start_new_session=True).pid, file=sys.stderr, flush=True)
+time.sleep(600)
+"""
+
+
+def test_the_next_owner_finds_no_file_no_shared_memory_and_no_key(launched):
+    with ExitStack() as stack, launched(BOX_MAX_INSTANCES=1) as box:
+        enrol(box)
+        paths, theirs = [], []
+        for top in ("/tmp", "/dev/shm", "/var/lib"):
+            outer = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=top)))
+            (outer / "nested").mkdir()
+            outer.chmod(0o755)
+            (outer / "nested").chmod(0o1733)
+            (outer / "nested/theirs").touch()
+            paths.append(f"{outer}/nested/token")
+            theirs.append(outer / "nested/theirs")
+        names = {"paths": paths, "key": os.getpid()}
+        uid, left = run(box, LIBC + LEAVE + FIND, **names)
+        assert set(left) >= {*paths, "shm", "msg", "sem", "queue", "ring 0", "ring 1", "ring 2"}
+        assert run(box, LIBC + FIND, BOB, **names) == [uid, []]
+        assert all(path.exists() for path in theirs)
+    assert not box.events("slot_quarantined")
+
+
+def test_system_v_objects_are_removed_where_a_child_gets_no_namespace(home):
+    def leave():
+        made = [("shmget", 0, 4096, 0o600), ("msgget", 0, 0o600), ("semget", 0, 1, 0o600)]
+        return all(kernel.call(*each) >= 0 for each in made)
+
+    homes, claimed = run_dir.claim(str(home / "run")), uids.claim()
+    try:
+        assert os.waitpid(fork_to(leave, claimed.first), 0)[1] == 0
+        assert len(list(kernel_objects._system_v(claimed.first))) == 3 and not is_vacant(claimed, homes, 0)
+        assert reap(claimed, homes, 0, lambda _: False)
+        assert not list(kernel_objects._system_v(claimed.first))
+    finally:
+        homes.release()
+        os.close(claimed.lock)
+
+
+@pytest.mark.parametrize("user", [0, NOBODY])
+def test_a_child_dies_first_and_is_stopped_when_its_processes_pass_the_limit(launched, user):
+    box = launched(BOX_INSTANCE_MEMORY_MB=100)
+    os.chown(box.home, user, user)
+    try:
+        box.start(user=user, group=user, cwd="/")
+        enrol(box)
+        quiet, score = run(box, "result = os.getpid(), int(read('/proc/self/oom_score_adj'))", BOB)
+        assert score == 1000 > int(Path(f"/proc/{box.process.pid}/oom_score_adj").read_text())
+        said = box.refusal("run", {"code": EAT}, sub=ANN)["message"]
+        assert "BOX_INSTANCE_MEMORY_MB is 100" in said
+        assert box.events("instance_crashed")[0]["reason"] == said
+        [eater] = [int(line["line"]) for line in box.events("child_stderr") if line["line"].isdigit()]
+        wait_for(lambda: not alive(eater))
+        assert run(box, "result = os.getpid()", BOB) == quiet
+    finally:
+        box.stop()
+
+
+def test_a_server_that_needs_a_passwd_entry_is_told_the_cure(launched):
+    node = testbed.node24() / "node"
+    with launched() as box:
+        enrol(box)
+        code = f"os.execv({str(node)!r}, ['node', '-e', 'os.userInfo()'])"
+        uid = run(box, "result = os.getuid()")
+        said = box.refusal("run", {"code": code}, sub=ANN)["message"]
+    assert f"useradd --no-create-home --uid {uid} box-slot-{uid - 20000}" in said
+
+
+async def test_node_finds_no_network_interface_under_confinement_and_goes_on(home):
+    node = testbed.node24() / "node"
+    provider = load_provider(write_provider(home))
+    env = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": f"{node} -p", "BOX_RUN_DIR": str(home / "run")}
+    said = {}
+    async with open_spawner(settings.load(env), [provider]) as spawner:
+        for port in (None, free_port()):
+            launch = ChildLaunch(
+                provider.name, ("Object.keys(os.networkInterfaces()).length",), proxy_port=port
+            )
+            async with spawner.child(Slot(0), launch) as child:
+                with trio.fail_after(60):
+                    said[bool(port)] = int(await child.stdout.receive_some())
+    assert said[True] == 0 < said[False]
