@@ -221,6 +221,7 @@ def invalid_provider(problems: list[str]) -> Refusal:
 async def open_daemon(settings: Settings, spawner: Spawner) -> AsyncIterator[Daemon]:
     """Raises Refusal when the store cannot be opened."""
     _raise_open_files()
+    logs.never_wait()
     with await trio.to_thread.run_sync(open_store, settings) as store:
         if store.key_state != "ok":
             log.warning("store_key_mismatch", hint="Run `credsctl store rekey`, or enter the secrets again.")
