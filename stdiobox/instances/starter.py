@@ -17,7 +17,9 @@ from stdiobox.instances.stderr import ChildLog
 from stdiobox.kinds import kind_of
 from stdiobox.kinds.base import Kind
 from stdiobox.masking import Mask
+from stdiobox.processes import passwd
 from stdiobox.processes.children import Child, ChildLaunch, Slot, Slots, Spawner
+from stdiobox.processes.memory import MemoryWatch
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
@@ -91,6 +93,8 @@ class Starter:
                 until_gone.start_soon(log.drain, child.stderr)
                 until_gone.start_soon(log.report_suppressed)
                 tasks.start_soon(_run_client, client, child, log)
+                if self.settings.instance_memory_mb:
+                    tasks.start_soon(self._limit_memory, client, child)
                 try:
                     if failure := await self._handshake(client, log, everything):
                         failure.hint = guard.refusals.note(since=-math.inf) or failure.hint
@@ -104,6 +108,15 @@ class Starter:
                         )
                 finally:
                     client.close(lost("was stopped during the call"))
+
+    @cached_property
+    def _memory(self) -> MemoryWatch:
+        return MemoryWatch()
+
+    async def _limit_memory(self, client: McpClient, child: Child) -> None:
+        used = await self._memory.passes(child, limit := self.settings.instance_memory_mb)
+        child.gets_grace = False
+        client.close(lost(f"was stopped: it used {used} MiB of memory, and BOX_INSTANCE_MEMORY_MB is {limit}"))
 
     def _launch(self, account: Account, guard: Guard) -> ChildLaunch:
         arguments, env = self.kind.launch(account, guard.values)
@@ -159,7 +172,8 @@ async def _run_client(client: McpClient, child: Child, log: ChildLog) -> None:
         await client.read()
         output_ended.set()
         wind_down()
-    client.close(lost(_ending(status)))
+    diagnosis = passwd.diagnosis(child.uid, log.tail())
+    client.close(lost(f"{_ending(status)}. It {diagnosis}" if diagnosis else _ending(status)))
 
 
 def _ending(status: int | None) -> str:
