@@ -1,8 +1,13 @@
+import json
 import os
+import subprocess
 
 import pytest
 
 from stdiobox.log_writer import QUEUE_BYTES, LogWriter
+from support import ops
+from support.box import Box
+from support.waiting import wait_for
 
 
 @pytest.mark.parametrize("width", [100, 10_000])
@@ -26,3 +31,22 @@ def test_lines_that_nobody_reads_are_dropped_whole_and_counted(width, blocking):
                 assert len(line) == width + 1
                 numbers.append(int(line))
     assert 0 < dropped == writer.dropped == total - len(numbers) and numbers == sorted(set(numbers))
+
+
+def test_a_box_whose_stderr_nobody_reads_serves_and_exits(tmp_path):
+    box = Box(tmp_path, env=ops.settings())
+    box.account("fake/ann", "default", FAKE_TOKEN="ann-token")
+    (tmp_path / "box.log").touch()
+    with subprocess.Popen(
+        [box.bin / "stdio-box", "serve"], env=box.env, stderr=subprocess.PIPE
+    ) as box.process:
+        try:
+            wait_for(box._answers, 300)
+            # Each is logged with its name, in which every character takes twelve bytes.
+            for _ in range(QUEUE_BYTES // 1200):
+                box.refusal("\U0001f600" * 128)
+            assert box.value("whoami") and box.get("/readyz").status == 200
+            assert ops.metrics(box)["stdiobox_log_lines_dropped_total"] > 0
+        finally:
+            assert box.stop() == 0
+        assert json.loads(box.process.stderr.readline())["event"]

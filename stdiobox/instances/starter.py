@@ -116,7 +116,9 @@ class Starter:
     async def _limit_memory(self, client: McpClient, child: Child) -> None:
         used = await self._memory.passes(child, limit := self.settings.instance_memory_mb)
         child.gets_grace = False
-        client.close(lost(f"was stopped: it used {used} MiB of memory, and BOX_INSTANCE_MEMORY_MB is {limit}"))
+        client.close(
+            lost(f"was stopped: it used {used} MiB of memory, and BOX_INSTANCE_MEMORY_MB is {limit}")
+        )
 
     def _launch(self, account: Account, guard: Guard) -> ChildLaunch:
         arguments, env = self.kind.launch(account, guard.values)
