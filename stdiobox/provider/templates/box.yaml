@@ -5,7 +5,7 @@ egress:
   swap:
     - field: EXAMPLE_TOKEN
       to: "{EXAMPLE_URL}"       # origin and path prefix: a url field or a literal URL
-      # header: Authorization
+      # header: Authorization   # or query: key, json: api_key, form: token
       # methods: [GET, POST]
       # keep_prefixes: [ex_]    # if the server looks at how the token starts
   # Reached without any secret: a host pattern (port 443), an origin, or "{URL_FIELD}".
