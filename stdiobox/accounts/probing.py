@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from stdiobox.accounts import checks
 from stdiobox.accounts.checks import Finding, Outcome, Verdict, run_checks
-from stdiobox.accounts.context import AccountStore, Actor, Change
-from stdiobox.accounts.router import needs_reentry
+from stdiobox.accounts.context import AccountStore, Actor
+from stdiobox.accounts.health import remember, stored_account
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import ToolCheck
 from stdiobox.refusals import Refusal
-from stdiobox.store.records import ProfileState
 
 if TYPE_CHECKING:
     from stdiobox.instances.supervisor import Supervisor
@@ -25,15 +23,13 @@ _READ_THE_TAIL = "stderr_tail has the server's last words. If a value is wrong, 
 
 async def check_profile(context: AccountStore, actor: Actor, profile_id: str) -> dict[str, Any]:
     """Run the checks and start the instance. Their failure is an answer, not a refusal."""
-    account = await context.read(lambda tx: context.keyrings.open(tx, context.profile(tx, profile_id)))
-    if account is None:
-        raise needs_reentry(profile_id)
+    account = await stored_account(context, profile_id)
     probe = _Probe(context.running_supervisor(), account)
     checks = await run_checks(context.outbound, account, probe.call_tool)
     if checks.outcome is not Outcome.REJECTED:
         await probe.start()
     verdict = Verdict((*checks.findings, probe.finding()))
-    await context.change(actor, lambda change: _remember(change, account, verdict))
+    await context.change(actor, lambda change: remember(change, account, verdict))
     answer: dict[str, Any] = {
         "profile": profile_id,
         "ok": verdict.outcome is Outcome.OK,
@@ -76,16 +72,6 @@ class _Probe:
         if self.failure is None:
             return Finding(Outcome.OK)
         return Finding(Outcome.UNREACHABLE if self.failure.code in _NOT_THE_ACCOUNT else Outcome.REJECTED)
-
-
-def _remember(change: Change, account: Account, verdict: Verdict) -> None:
-    profile = change.tx.profiles.get(account.profile)
-    # The verdict is about the secrets that were checked, not about any that were saved meanwhile.
-    if profile and change.tx.secrets.editions([profile.id]).get(profile.id) == account.edition:
-        states = {Outcome.OK: ProfileState.READY, Outcome.REJECTED: ProfileState.CHECK_FAILED}
-        state = states.get(verdict.outcome, profile.state)
-        change.tx.profiles.update(replace(profile, state=state, last_check=verdict.last_check()))
-        change.record("profile_check", profile.id, check=verdict.outcome)
 
 
 def _finding_json(finding: Finding) -> dict[str, object]:

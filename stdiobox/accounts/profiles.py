@@ -1,11 +1,12 @@
 """Listing, creating, rotating, importing and deleting profiles."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from stdiobox.accounts import fields, names, ownership
+from stdiobox.accounts import blocking, fields, names, ownership
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
@@ -14,8 +15,10 @@ from stdiobox.accounts.router import needs_reentry, open_account
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Variant
 from stdiobox.refusals import Refusal, invalid
-from stdiobox.store.records import Profile
+from stdiobox.store.records import Profile, ProfileState
 from stdiobox.store.store import Transaction
+
+Row = dict[str, Any]
 
 _INSTANCE_KEYS = ("state", "slot", "started_at", "last_call_at", "restarts")
 
@@ -220,29 +223,67 @@ def _saved(profile: Profile, verdict: Verdict) -> dict[str, Any]:
     return answer
 
 
+@dataclass(frozen=True)
+class ProfileFilter:
+    """Which profiles to list. `after` is the last id of the page before."""
+
+    state: str | None = None
+    owner: str | None = None
+    limit: int | None = None
+    after: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.state is not None and self.state not in tuple(ProfileState):
+            raise invalid("There is no such state.", f"Use one of {', '.join(ProfileState)}.")
+        if self.limit is not None and self.limit < 1:
+            raise invalid("The limit must be 1 or more.", "Leave it out to list all.")
+
+    def takes(self, profile: Profile) -> bool:
+        owner = self.owner and self.owner.lower().removeprefix(names.USER)
+        return (
+            self.state in (None, profile.state)
+            and owner in (None, (profile.owner or "").lower())
+            and profile.id > (self.after or "")
+            and not blocking.is_dead_end(profile.id)
+        )
+
+
 class Listing:
     def __init__(self, context: AccountStore) -> None:
         self._context = context
 
-    async def for_chat(self, provider: str | None = None) -> dict[str, Any]:
+    async def for_chat(self, provider: str | None = None, **wanted: Any) -> dict[str, Any]:
         served = self._context.provider.name
         if provider not in (None, served):
             message = f"This box has no provider {fields.shown([provider or ''])}."
             raise Refusal("unknown_provider", message, f"It serves only {served}; leave the argument out.")
-        rows = await self._context.read(self._chat_rows)
+        answer = await self._context.read(partial(self._page, ProfileFilter(**wanted), self._chat_rows))
         if supervisor := self._context.supervisor:
-            for row in rows:
+            for row in answer["profiles"]:
                 if view := supervisor.view(row["id"]):
                     row["instance"] = {key: getattr(view, key) for key in _INSTANCE_KEYS}
-        return {"profiles": rows}
+        return answer
 
-    async def for_operator(self) -> dict[str, Any]:
+    async def for_operator(self, **wanted: Any) -> dict[str, Any]:
         """The columns of the store's table."""
-        provider = self._context.provider.name
-        rows = await self._context.read(lambda tx: [_columns(each) for each in tx.profiles.all(provider)])
-        return {"profiles": rows}
+        return await self._context.read(
+            partial(self._page, ProfileFilter(**wanted), lambda _, page: map(_columns, page))
+        )
 
-    def _chat_rows(self, tx: Transaction) -> list[dict[str, Any]]:
+    def _page(
+        self,
+        wanted: ProfileFilter,
+        rows_of: Callable[[Transaction, list[Profile]], Iterable[Row]],
+        tx: Transaction,
+    ) -> dict[str, Any]:
+        found = list(filter(wanted.takes, tx.profiles.all(self._context.provider.name)))
+        page = found[: wanted.limit]
+        used = tx.profiles.last_calls(each.id for each in page)
+        rows = [row | {"last_used_at": used[row["id"]]} for row in rows_of(tx, page)]
+        following = page[-1].id if len(found) > len(page) else None
+        return {"profiles": rows} | ({"next_after": following} if wanted.limit else {})
+
+    def _chat_rows(self, tx: Transaction, page: list[Profile]) -> list[dict[str, Any]]:
         provider = self._context.provider.name
         subjects = defaultdict(list)
         for binding in tx.bindings.all(provider):
@@ -250,7 +291,7 @@ class Listing:
         return [
             _common(each)
             | {"last_check": last_check_json(each), "bindings": subjects[each.id], "instance": None}
-            for each in tx.profiles.all(provider)
+            for each in page
         ]
 
 
@@ -277,4 +318,5 @@ def _common(profile: Profile) -> dict[str, object]:
         "rotated_at": profile.rotated_at,
         "rotated_by": profile.rotated_by,
         "managed_by": profile.managed_by,
+        "owner": profile.owner,
     }

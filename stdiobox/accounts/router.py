@@ -6,12 +6,13 @@ from typing import Any
 
 import trio
 
-from stdiobox.accounts import ownership
+from stdiobox.accounts import names, ownership
 from stdiobox.accounts.routing import Caller, Choice, Tier, choose, subjects_of
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Tool
 from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.refusals import Refusal
+from stdiobox.store.blocks import blocked
 from stdiobox.store.records import Profile, ProfileState
 from stdiobox.store.store import Store, Transaction
 
@@ -36,6 +37,7 @@ class Resolution:
     choice: Choice | None = None
     profile: Profile | None = None
     route: Route | None = None
+    blocked: bool = False
 
 
 class Router:
@@ -51,11 +53,14 @@ class Router:
         self._known: dict[Caller, Resolution] = {}
 
     async def look_up(self, caller: Caller, revision: int) -> Resolution:
-        """`revision` is the store's, read after the call arrived."""
+        """`revision` is the store's, read after the call arrived. Refuses a subject that is blocked."""
         if revision != self._revision:
             self._known.clear()
             self._revision = revision
-        return self._known.get(caller) or await self.resolve(caller)
+        found = self._known.get(caller) or await self.resolve(caller)
+        if found.blocked:
+            raise blocked(names.user_subject(caller.sub))
+        return found
 
     async def route(self, caller: Caller, revision: int) -> Route:
         found = await self.look_up(caller, revision)
@@ -83,6 +88,8 @@ class Router:
 
     def _read(self, caller: Caller) -> Resolution:
         with self._store.read() as tx:
+            if tx.blocks.has(names.user_subject(caller.sub)):
+                return Resolution(tx.revision, blocked=True)
             choice = choose(tx.bindings.of_subjects(self.provider.name, subjects_of(caller)), caller)
             profile = tx.profiles.get(choice.profile) if choice else None
             if choice and profile and profile.owner not in (None, caller.sub):
@@ -159,7 +166,9 @@ async def explain(router: Router, caller: Caller, tool: Tool | None = None) -> d
     choice = found.choice
     variant = provider.variant(found.profile.variant) if found.profile else None
     refusal = None
-    if found.route is None:
+    if found.blocked:
+        refusal = blocked(names.user_subject(caller.sub))
+    elif found.route is None:
         refusal = refusal_for(provider, choice)
     elif found.profile and found.profile.state is ProfileState.NEEDS_REENTRY:
         refusal = connect_again(found.profile.id)

@@ -35,6 +35,8 @@ class AuditFilter:
     profile_id: str | None = None
     event: str | None = None
     provider: str | None = None
+    # In lower case.
+    sub: str | None = None
 
 
 EVERYTHING = AuditFilter()
@@ -64,15 +66,32 @@ class Audit:
         rows = self._select(wanted, PAGE_ROWS, "at = ? AND id > ?", after["at"], after["id"])
         return rows + self._select(wanted, PAGE_ROWS - len(rows), "at > ?", after["at"])
 
+    def page_by_id(self, wanted: AuditFilter, after: int, up_to: int) -> Sequence[StoredRow]:
+        return self._select(
+            wanted, PAGE_ROWS, "id > ? AND id <= ? AND at >= ?", after, up_to, wanted.since or "", order="id"
+        )
+
+    def last_id(self) -> int:
+        return self._sql.value("SELECT MAX(id) FROM audit") or 0
+
+    def writers(self) -> set[str]:
+        """The open transactions that may hold an id below the last one, and commit it later."""
+        statement = self._sql.dialect.audit_writers
+        return {name for (name,) in self._sql.rows(statement)} if statement else set()
+
     def delete_page(self, before: str) -> int:
         """Delete the oldest rows from before that time. Returns how many."""
         oldest = f"SELECT id FROM audit WHERE at < ? ORDER BY at, id LIMIT {PAGE_ROWS}"
         return self._sql.run(f"DELETE FROM audit WHERE id IN ({oldest})", before)
 
     def _select(
-        self, wanted: AuditFilter, limit: int, condition: str, *parameters: object
+        self, wanted: AuditFilter, limit: int, condition: str, *parameters: object, order: str = "at, id"
     ) -> list[StoredRow]:
-        for column, value in (("profile_id", wanted.profile_id), ("event", wanted.event)):
+        for column, value in (
+            ("profile_id", wanted.profile_id),
+            ("event", wanted.event),
+            ("LOWER(sub)", wanted.sub),
+        ):
             if value is not None:
                 condition += f" AND {column} = ?"
                 parameters += (value,)
@@ -83,7 +102,7 @@ class Audit:
             )
             name = wanted.provider.replace("_", "!_")
             parameters += (f"{name}/%", f'%"provider":"{name}"%')
-        statement = f"SELECT {', '.join(COLUMNS)} FROM audit WHERE {condition} ORDER BY at, id LIMIT ?"
+        statement = f"SELECT {', '.join(COLUMNS)} FROM audit WHERE {condition} ORDER BY {order} LIMIT ?"
         return [dict(zip(COLUMNS, row, strict=True)) for row in self._sql.rows(statement, *parameters, limit)]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from stdiobox import stamps
+from stdiobox.store.blocks import Blocks, blocked
 from stdiobox.store.meta import Meta
 from stdiobox.store.records import Binding
 from stdiobox.store.sql import Sql
@@ -63,6 +64,9 @@ class Bindings:
         return removed
 
     def _remove(self, provider: str, subject: str) -> Binding | None:
+        # An older release knows no blocks, and refuses such a subject only by its binding.
+        if Blocks(self._sql, self._meta).has(subject):
+            raise blocked(subject)
         binding = self.get(provider, subject)
         if binding:
             self._sql.run("DELETE FROM bindings WHERE provider = ? AND subject = ?", provider, subject)

@@ -61,6 +61,7 @@ def tables(now: int) -> list[Table]:
             "token_hash",
             "profile_id purpose pending_public_fields expires_at consumed_at attempts created_by created_at",
         ),
+        _table("blocked_subjects", "subject", "created_at created_by"),
         _table("tool_snapshots", "id", "sha256 taken_at profile variant subject body"),
         _table("desired_sets", "version", "provider body sha256 created_at created_by restored_from"),
         _table(

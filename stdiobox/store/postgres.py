@@ -51,6 +51,10 @@ _DIALECT = Dialect(
     last_id="lastval()",
     json_rows="json_array_elements(CAST(? AS json))",
     json_cell="value ->> {}",
+    # An insert takes this lock before it draws its id, and holds it until its commit can be seen.
+    audit_writers="SELECT virtualtransaction FROM pg_locks WHERE relation = to_regclass('audit')"
+    " AND mode = 'RowExclusiveLock'"
+    " AND database = (SELECT oid FROM pg_database WHERE datname = current_database())",
     after_copy=[
         "SELECT setval(pg_get_serial_sequence('audit', 'id'), MAX(id)) FROM audit",
         "ANALYZE audit, profiles, profile_secrets, bindings",

@@ -45,6 +45,20 @@ class Profiles:
         statement = "SELECT id FROM profiles WHERE provider = ? AND last_check_identity = ?"
         return {profile_id for (profile_id,) in self._sql.rows(statement, provider, identity)}
 
+    def providers(self) -> list[str]:
+        return [name for (name,) in self._sql.rows("SELECT DISTINCT provider FROM profiles ORDER BY 1")]
+
+    def last_calls(self, profile_ids: Iterable[str]) -> dict[str, str | None]:
+        """When each last served a call, as far as the audit goes back."""
+        last = "SELECT at FROM audit WHERE profile_id = p.id AND event = 'call' ORDER BY at DESC LIMIT 1"
+        is_wanted, wanted = self._sql.among(profile_ids)
+        return dict(self._sql.rows(f"SELECT p.id, ({last}) FROM profiles p WHERE p.id {is_wanted}", wanted))
+
+    def count_by_state(self, provider: str) -> dict[str, int]:
+        states = f"SELECT {_STATE} AS state FROM {WITH_SECRETS} WHERE p.provider = ?"
+        statement = f"SELECT state, COUNT(*) FROM ({states}) AS states GROUP BY state"
+        return dict(self._sql.rows(statement, self._keys.id, provider))
+
     def states(self, profile_ids: Iterable[str] | None = None) -> dict[str, ProfileState]:
         statement = f"SELECT p.id, {_STATE} FROM {WITH_SECRETS}"
         if profile_ids is None:

@@ -86,6 +86,8 @@ ADDITIONS = {
         PRIMARY KEY (provider, owner))""",
     "box_connect_links_by_owner": "CREATE INDEX box_connect_links_by_owner ON connect_links (owner)",
     "box_sign_ins_by_link": "CREATE INDEX box_sign_ins_by_link ON sign_ins (link_hash)",
+    "blocked_subjects": """CREATE TABLE blocked_subjects (
+        subject {text} PRIMARY KEY, created_at {text} NOT NULL, created_by {text} NOT NULL)""",
     "form_receipts": """CREATE TABLE form_receipts (
         browser {text} PRIMARY KEY, typed {text} NOT NULL, body {text} NOT NULL,
         expires_at {text} NOT NULL)""",

@@ -36,6 +36,8 @@ class Dialect:
     is_among: str
     last_id: str
     after_copy: Sequence[str] = ()
+    # Empty where writers take turns, so that ids are committed in order.
+    audit_writers: str = ""
 
 
 class Cursor(Protocol):

@@ -14,6 +14,7 @@ from stdiobox.settings import Settings
 from stdiobox.store import schema
 from stdiobox.store.audit import Audit
 from stdiobox.store.bindings import Bindings
+from stdiobox.store.blocks import Blocks
 from stdiobox.store.connections import ConnectLinks, SignIns, WaitingAccounts
 from stdiobox.store.documents import DesiredSets, Snapshots
 from stdiobox.store.grants import Grants
@@ -45,6 +46,7 @@ class Transaction:
         self.secrets = Secrets(sql, keys, self.meta)
         self.logins = Logins(sql, keys)
         self.grants = Grants(sql, keys)
+        self.blocks = Blocks(sql, self.meta)
         self.bindings = Bindings(sql, self.meta)
         self.links = Links(sql)
         self.connect_links = ConnectLinks(sql)

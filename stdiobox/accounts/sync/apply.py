@@ -93,7 +93,14 @@ class Sync:
                 secrets[known.id] = unsealed
             if link := tx.links.live_for(known.id):
                 forms[known.id] = {**known.public_fields, **(link.pending_public_fields or {})}
-        state = StoredState(profiles, secrets, forms, tx.bindings.all(self._provider), self._links.available)
+        state = StoredState(
+            profiles,
+            secrets,
+            forms,
+            tx.bindings.all(self._provider),
+            self._links.available,
+            frozenset(tx.blocks.all()),
+        )
         code = _code(self._context.store.keys.sync_confirm, run, state)
         if confirm is not None and not hmac.compare_digest(confirm.encode(errors="replace"), code.encode()):
             raise Refusal(

@@ -11,6 +11,7 @@ from stdiobox.accounts.profiles import in_use
 from stdiobox.accounts.sync.parse import Desired, Wanted
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal, invalid
+from stdiobox.store.blocks import blocked
 from stdiobox.store.records import Binding, Profile, Unsealed
 
 MANAGER = "credsctl sync"
@@ -47,6 +48,7 @@ class StoredState:
     forms: Mapping[str, Mapping[str, str]]
     bindings: Sequence[Binding]
     can_issue_links: bool = True
+    blocked: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -108,11 +110,14 @@ def make_plan(
         for wanted in desired.profiles
     ]
     existing = state.profiles.keys() | {step.wanted.id for step in profiles if step.action is Action.CREATED}
-    before = {binding.subject: binding for binding in state.bindings}
+    before = {binding.subject: binding for binding in state.bindings if binding.subject not in state.blocked}
     owners = {each.id: each.owner for each in state.profiles.values() if each.owner is not None}
-    after = _bindings_after(desired.bindings, before, existing, owners, prune)
-    listed = desired.bindings
+    named = desired.bindings or {}
+    listed = desired.bindings and {each: to for each, to in named.items() if each not in state.blocked}
+    after = _bindings_after(listed, before, existing, owners, prune)
     bindings = [] if listed is None else list(_binding_steps(listed, before, after, owners))
+    for subject in filter(state.blocked.__contains__, named):
+        bindings.append(BindingStep(subject, named[subject], Action.SKIPPED, error=blocked(subject)))
     return Plan(profiles, bindings, list(_leftovers(desired, state, after, prune)), after)
 
 

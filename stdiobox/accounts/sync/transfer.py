@@ -9,11 +9,12 @@ import msgspec
 from nacl.exceptions import CryptoError
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
-from stdiobox.accounts import fields, names, ownership
+from stdiobox.accounts import blocking, fields, names, ownership
 from stdiobox.accounts.checks import SKIPPED
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
 from stdiobox.accounts.oauth.grant import Grant
+from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.sync.parse import Wanted
 from stdiobox.accounts.sync.plan import MANAGER
 from stdiobox.provider import textfile
@@ -65,6 +66,7 @@ class _Contents(msgspec.Struct):
     profiles: list[_Exported]
     # Subject and profile, in the order in which a call is resolved.
     bindings: list[tuple[str, str]]
+    blocked: list[str] = []
 
 
 def public_key(keys: Keys) -> str:
@@ -75,9 +77,11 @@ async def export_accounts(context: AccountStore, actor: Actor, to: str) -> dict[
     recipient, provider = _recipient(to), context.provider.name
 
     def read(tx: Transaction) -> _Contents:
-        bindings = [(each.subject, each.profile_id) for each in tx.bindings.all(provider)]
+        bound = (each for each in tx.bindings.all(provider) if not blocking.is_dead_end(each.profile_id))
+        profiles = (each for each in tx.profiles.all(provider) if not blocking.is_dead_end(each.id))
+        exported = [_exported(context, tx, each) for each in profiles]
         return _Contents(
-            provider, [_exported(context, tx, each) for each in tx.profiles.all(provider)], bindings
+            provider, exported, [(each.subject, each.profile_id) for each in bound], tx.blocks.all()
         )
 
     contents = await context.read(read)
@@ -106,6 +110,7 @@ async def import_accounts(
     contents = _open(data, context.store.keys, provider)
     profiles = [_validated(provider, each) for each in contents.profiles]
     bindings = {names.subject(subject): profile for subject, profile in contents.bindings}
+    blocked = [names.user_subject(Caller.parse(each).sub) for each in contents.blocked]
     ids = {each.id for each in profiles}
     if len(ids) < len(profiles) or len(bindings) < len(contents.bindings) or not ids >= {*bindings.values()}:
         raise invalid("The export contradicts itself.", "Export again on the old box.")
@@ -128,6 +133,7 @@ async def import_accounts(
                 }
                 for subject, to in bindings.items()
             ],
+            **({"blocked": blocked} if blocked else {}),
             "notice": UNPROVEN,
         }
 
@@ -141,6 +147,8 @@ async def import_accounts(
             if row["action"] != "unchanged":
                 change.tx.bindings.put(provider.name, row["subject"], row["profile"], actor.sub)
                 change.note("import_binding", row["profile"], subject=row["subject"], result=row["action"])
+        for subject in blocked:
+            blocking.block(change, subject, [provider.name])
         change.record("import", profiles=len(profiles), bindings=len(bindings))
         return planned
 

@@ -4,20 +4,25 @@ import json
 import re
 import sys
 import time
-from argparse import Namespace
+from argparse import ArgumentTypeError, Namespace
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import get_args
 
 from stdiobox import stamps
+from stdiobox.accounts import names
 from stdiobox.cli.credsctl.output import Subparsers, add_command, table
 from stdiobox.cli.credsctl.session import Session
-from stdiobox.refusals import invalid
+from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.audit import AuditFilter, StoredRow
 from stdiobox.store.records import AuditEvent
+from stdiobox.store.sql import unavailable
 from stdiobox.store.store import Store
 
 EVENTS = get_args(AuditEvent)
+FOLLOW_SECONDS = 0.5
+SETTLE_SECONDS = 90
+SETTLE_POLL_SECONDS = 0.02
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 SHOWN = ("at", "event", "outcome", "code", "sub", "profile_id", "tool", "duration_ms", "detail")
 
@@ -25,25 +30,40 @@ Pages = Iterator[Sequence[StoredRow]]
 
 
 def add_commands(subparsers: Subparsers) -> None:
-    examples = ("credsctl audit --since 24h", "credsctl audit --profile atlassian/shared --event refusal")
+    examples = (
+        "credsctl audit --since 24h",
+        "credsctl audit --jsonl --follow --after 1041",
+        "credsctl audit --profile atlassian/shared --event refusal",
+    )
     parser = add_command(subparsers, "audit", list_audit, *examples)
     parser.add_argument(
         "--since", metavar="AGE", help="a number and s, m, h or d; without it, all that is kept"
     )
     parser.add_argument("--profile", metavar="ID", help="only this profile's rows")
     parser.add_argument("--event", metavar="NAME", help=f"one of {', '.join(EVENTS)}")
+    parser.add_argument("--sub", metavar="SUBJECT", help="only this caller's rows")
+    export = parser.add_argument_group("export, in the order of the ids")
+    export.add_argument("--jsonl", action="store_true", help="one JSON object a line")
+    export.add_argument("--after", type=_id, metavar="ID", help="go on after the row with this id")
+    export.add_argument("--follow", action="store_true", help="wait for more rows, until Ctrl-C")
 
 
 def list_audit(args: Namespace, session: Session) -> None:
     """List calls and changes, oldest first."""
+    if session.as_json and (args.jsonl or args.follow):
+        raise Refusal("usage", "--json prints one object at the end.", "Use --jsonl alone.")
     wanted = _filter(args, session)
     with session.open_store() as store:
-        pages = _pages(store, wanted)
+        exports = args.jsonl or args.follow or args.after is not None
+        pages = (
+            _pages_by_id(store, wanted, args.after or 0, args.follow) if exports else _pages(store, wanted)
+        )
         # Before anything is printed, so that a store that fails at once gives a clean error.
         pages = chain([next(pages, [])], pages)
-        for text in _as_json(pages) if session.as_json else _as_tables(pages):
+        show = _as_lines if args.jsonl else _as_json if session.as_json else _as_tables
+        for text in show(pages):
             sys.stdout.buffer.write(text.encode())
-    sys.stdout.buffer.flush()
+            sys.stdout.buffer.flush()
 
 
 def _filter(args: Namespace, session: Session) -> AuditFilter:
@@ -53,7 +73,10 @@ def _filter(args: Namespace, session: Session) -> AuditFilter:
     if profile_id is not None and "/" not in profile_id:
         profile_id = f"{session.settings.provider or session.provider.name}/{profile_id}"
     provider = session.named and session.provider.name
-    return AuditFilter(None if args.since is None else _ago(args.since), profile_id, args.event, provider)
+    sub = args.sub and args.sub.lower().removeprefix(names.USER)
+    return AuditFilter(
+        None if args.since is None else _ago(args.since), profile_id, args.event, provider, sub
+    )
 
 
 def _ago(age: str) -> str:
@@ -76,6 +99,44 @@ def _pages(store: Store, wanted: AuditFilter) -> Pages:
         if page[0]["at"] > began:
             return
         after = page[-1]
+
+
+def _pages_by_id(store: Store, wanted: AuditFilter, after: int, follow: bool) -> Pages:
+    """No row is passed while one with a lower id may still be committed, so any id is safe to resume from."""
+    while True:
+        settled = _settled_id(store)
+        while after < settled:
+            with store.read() as tx:
+                page = tx.audit.page_by_id(wanted, after, settled)
+            after = page[-1]["id"] if page else settled
+            if page:
+                yield page
+        if not follow:
+            return
+        time.sleep(FOLLOW_SECONDS)
+
+
+def _settled_id(store: Store) -> int:
+    with store.read() as tx:
+        last, writers = tx.audit.last_id(), tx.audit.writers()
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while writers:
+        if time.monotonic() > deadline:
+            raise unavailable(f"a writer of the audit has not committed in {SETTLE_SECONDS} s", "Try again.")
+        time.sleep(SETTLE_POLL_SECONDS)
+        with store.read() as tx:
+            writers &= tx.audit.writers()
+    return last
+
+
+def _id(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise ArgumentTypeError("must be a row's id")
+    return int(text)
+
+
+def _as_lines(pages: Pages) -> Iterator[str]:
+    return ("".join(json.dumps(row) + "\n" for row in page) for page in pages)
 
 
 def _as_json(pages: Pages) -> Iterator[str]:

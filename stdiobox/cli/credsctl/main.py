@@ -14,14 +14,25 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from stdiobox import __version__, logs
-from stdiobox.cli.credsctl import audit, bindings, profile, snapshot, status, store, sync, watch
+from stdiobox.cli.credsctl import (
+    audit,
+    bindings,
+    check,
+    offboard,
+    profile,
+    snapshot,
+    status,
+    store,
+    sync,
+    watch,
+)
 from stdiobox.cli.credsctl.output import Output, printable
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.masking import hide_token_shapes
 from stdiobox.refusals import Refusal, unwrap
 from stdiobox.settings import ConfigError
 
-MODULES = (profile, bindings, sync, snapshot, store, audit, status, watch)
+MODULES = (profile, check, bindings, offboard, sync, snapshot, store, audit, status, watch)
 
 EXIT_INVALID = 3
 EXIT_OUTPUT_LOST = 74
@@ -46,7 +57,7 @@ examples:
 exit codes:
   0  done                           4  --if-absent, and the profile exists
   1  the provider rejected values   5  the store cannot be opened
-  2  usage or settings              6  sync applied only a part
+  2  usage or settings              6  only a part was done
   3  invalid input
 """
 

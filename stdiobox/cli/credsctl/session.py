@@ -99,11 +99,19 @@ class Session:
     def with_accounts(
         self, work: Callable[[Accounts], Awaitable[Result]], provider: Provider | None = None
     ) -> Result:
-        provider = provider or self.provider
-        settings = self.settings.of(provider.name)
-        outbound = self._outbound.under(settings)
+        return self.with_each(lambda each: work(each[0]), [provider or self.provider])
+
+    def with_each(
+        self, work: Callable[[list[Accounts]], Awaitable[Result]], providers: list[Provider] | None = None
+    ) -> Result:
+        """By default, with every provider of the box that can be loaded."""
+        chosen = [(each, self.settings.of(each.name)) for each in providers or self.selection.providers]
+        outbounds = [self._outbound.under(settings) for _, settings in chosen]
         with self.open_store() as store, ungrouped():
-            return trio.run(work, Accounts(store, provider, settings, outbound))
+            each = [
+                Accounts(store, *pair, outbound) for pair, outbound in zip(chosen, outbounds, strict=True)
+            ]
+            return trio.run(work, each)
 
 
 def read_file(path: str | Path, max_bytes: int, *, private: bool = False) -> bytes:

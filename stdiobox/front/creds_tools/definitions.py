@@ -67,7 +67,15 @@ DEFINITIONS = [
         "List the stored accounts (profiles) with their state, non-secret fields, last check, bindings and "
         "running instance. State awaiting_secrets or needs_reentry means that the secrets must be entered: "
         "creds_profile_rotate gives a link. Secrets are never shown.",
-        {"provider": _of("string", "The provider's name. A box has one, so this can be left out.")},
+        {
+            "provider": _of("string", "The provider's name. A box has one, so this can be left out."),
+            "state": _of(
+                "string", "Only this state: ready, check_failed, awaiting_secrets or needs_reentry."
+            ),
+            "owner": _of("string", "Only the personal account of this email."),
+            "limit": _of("integer", "At most this many. The result then has next_after.", minimum=1),
+            "after": _of("string", "The next_after of the page before."),
+        },
     ),
     _tool(
         "creds_bindings",

@@ -1,0 +1,112 @@
+"""Knowing whose account is broken: checks of stored secrets, on request and in the background."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import trio
+
+from stdiobox import logs
+from stdiobox.accounts import blocking, checks
+from stdiobox.accounts.checks import Outcome, Verdict, run_checks
+from stdiobox.accounts.context import AccountStore, Actor, Change
+from stdiobox.accounts.router import needs_reentry
+from stdiobox.provider.account import Account
+from stdiobox.refusals import Refusal
+from stdiobox.store.records import ProfileState
+
+CHECKS_A_SECOND = 5
+# A child can provoke 401s at will.
+QUIET_SECONDS = 60
+BACKGROUND_CHECKS_AT_ONCE = 4
+WATCHER = "box:health"
+
+log = logs.get("health")
+
+
+class HealthWatch:
+    """Checks an account that looks broken. Each profile has at most one place in the queue."""
+
+    def __init__(self, context: AccountStore) -> None:
+        self._context = context
+        self._suspected: set[str] = set()
+        self._turns = trio.Semaphore(BACKGROUND_CHECKS_AT_ONCE)
+        self._tasks: trio.Nursery | None = None
+
+    async def run(self) -> None:
+        async with trio.open_nursery() as self._tasks:
+            await trio.sleep_forever()
+
+    def suspect(self, profile_id: str) -> None:
+        """Never waits."""
+        if self._tasks is not None and profile_id not in self._suspected:
+            self._suspected.add(profile_id)
+            self._tasks.start_soon(self._check, profile_id)
+
+    async def _check(self, profile_id: str) -> None:
+        try:
+            async with self._turns:
+                verdict = await check_stored(self._context, Actor(WATCHER), profile_id)
+            if verdict.outcome is Outcome.REJECTED:
+                log.warning("account_rejected", profile=profile_id, http_status=verdict.worst.http_status)
+        except Refusal as refusal:
+            log.debug("check_not_made", profile=profile_id, code=refusal.code)
+        except Exception as error:
+            log.bug("check_failed_unexpectedly", error, profile=profile_id)
+        await trio.sleep(QUIET_SECONDS)
+        self._suspected.remove(profile_id)
+
+
+async def check_many(context: AccountStore, actor: Actor, profile_id: str | None) -> list[dict[str, Any]]:
+    """One profile, or all of the provider's, at a pace that a vendor's rate limit allows."""
+    if profile_id is None:
+        profiles = await context.read(lambda tx: tx.profiles.all(context.provider.name))
+    else:
+        profiles = [await context.read(lambda tx: context.profile(tx, profile_id))]
+    rows, due = [], trio.current_time()
+    for profile in (each for each in profiles if not blocking.is_dead_end(each.id)):
+        await trio.sleep_until(due)
+        due = trio.current_time() + 1 / CHECKS_A_SECOND
+        try:
+            verdict = await check_stored(context, actor, profile.id)
+        except Refusal as refusal:
+            if refusal.code.startswith("store_"):
+                raise
+            verdict = Verdict((checks.Finding(Outcome.REJECTED, reason=refusal.message),))
+        worst = verdict.worst
+        reason = worst.reason or (
+            f"HTTP {worst.http_status}" if verdict.outcome is Outcome.REJECTED else None
+        )
+        rows.append(
+            {"profile": profile.id, "check": verdict.outcome, "identity": verdict.identity, "reason": reason}
+        )
+    return rows
+
+
+async def check_stored(context: AccountStore, actor: Actor, profile_id: str) -> Verdict:
+    """A vendor that gives no verdict changes nothing in the store."""
+    account = await stored_account(context, profile_id)
+    call_tool = partial(checks.call_serving, context.supervisor, account) if context.supervisor else None
+    verdict = await run_checks(context.outbound, account, call_tool)
+    if verdict.outcome.ok is not None:
+        await context.change(actor, lambda change: remember(change, account, verdict))
+    return verdict
+
+
+async def stored_account(context: AccountStore, profile_id: str) -> Account:
+    account = await context.read(lambda tx: context.keyrings.open(tx, context.profile(tx, profile_id)))
+    if account is None:
+        raise needs_reentry(profile_id)
+    return account
+
+
+def remember(change: Change, account: Account, verdict: Verdict) -> None:
+    profile = change.tx.profiles.get(account.profile)
+    # The verdict is about the secrets that were checked, not about any that were saved meanwhile.
+    if profile and change.tx.secrets.editions([profile.id]).get(profile.id) == account.edition:
+        states = {Outcome.OK: ProfileState.READY, Outcome.REJECTED: ProfileState.CHECK_FAILED}
+        state = states.get(verdict.outcome, profile.state)
+        change.tx.profiles.update(replace(profile, state=state, last_check=verdict.last_check()))
+        change.record("profile_check", profile.id, check=verdict.outcome)
