@@ -1,10 +1,12 @@
 """Hiding known values, and things that look like tokens, in text and in raw JSON."""
 
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
+from stdiobox import slices
 from stdiobox.secret_parts import parts_of
 
 HIDDEN = "***"
@@ -12,6 +14,8 @@ MIN_MASKED_CHARS = 6
 
 # JSON inside a JSON string doubles each backslash; eight cover three levels of that.
 _BACKSLASHES = r"\\{1,8}"
+# A character's longest spelling: two UTF-16 units, each with eight backslashes.
+_SPELLING_CHARS = 2 * (8 + len("ud83d"))
 _SHORT_ESCAPES = dict(zip('"\\/\b\f\n\r\t', '"\\/bfnrt', strict=True))
 # The characters that JSON can write in another way only as \u0020 to \u007e.
 _PLAIN_RUN = re.compile(r"[ !#-.0-\[\]-~]+")
@@ -51,13 +55,19 @@ class Mask:
         long_enough = {value for value in with_parts if len(value) >= MIN_MASKED_CHARS}
         self._values = sorted(long_enough, key=len, reverse=True)
         self._anchors = [max(_PLAIN_RUN.findall(v), key=len, default="").encode() for v in self._values]
+        # No match of any pattern here is longer.
+        self._reach = _SPELLING_CHARS * max(map(len, self._values), default=0)
 
     def text(self, text: str) -> str:
         if not self._may_hold(text.encode("utf-8", "surrogatepass")):
             return text
         for value in self._values:
             text = text.replace(value, HIDDEN)
-        return self._any_spelling.sub(HIDDEN, text) if "\\" in text else text
+        masked, done = io.StringIO(newline=""), 0
+        for found in slices.finditer(self._any_spelling, text, self._reach) if "\\" in text else ():
+            masked.write(text[done : found.start()] + HIDDEN)
+            done = found.end()
+        return masked.getvalue() + text[done:]
 
     def head(self, text: str) -> str:
         """Mask text whose end was cut off, where the start of a value could be left standing."""
@@ -70,7 +80,7 @@ class Mask:
         if not self._may_hold(raw):
             return raw
         masked, done = bytearray(), 0
-        for start, end in _scalars_with(self._trace, raw):
+        for start, end in _scalars_with(self._trace, self._reach, raw):
             masked += raw[done:start] + self._scalar(raw[start:end])
             done = end
         return bytes(masked + raw[done:])
@@ -80,7 +90,9 @@ class Mask:
         for anchor in self._anchors:
             if anchor in data:
                 return True
-        return bool(self._anchors) and b"\\" in data and self._anchor_escape.search(data) is not None
+        return bool(
+            self._anchors and b"\\" in data and slices.search(self._anchor_escape, data, len(rb"\u0000"))
+        )
 
     def _scalar(self, token: bytes) -> bytes:
         text = json.loads(token) if token.startswith(b'"') else token.decode()
@@ -104,11 +116,13 @@ class Mask:
         return re.compile("|".join("".join(map(_spellings, value)) for value in self._values))
 
 
-def _scalars_with(pattern: re.Pattern[bytes], raw: bytes) -> Iterator[tuple[int, int]]:
+def _scalars_with(pattern: re.Pattern[bytes], reach: int, raw: bytes) -> Iterator[tuple[int, int]]:
     """The span of each string or number that has a match. The others, which may be millions, cost no step."""
-    # With these escapes blanked, every quote opens or closes a string.
-    quotes, done = raw.replace(b"\\\\", b"__").replace(b'\\"', b"__"), 0
-    while found := pattern.search(raw, done):
+    quotes, done, paused_at = slices.blank(raw), 0, 0
+    while found := slices.search(pattern, raw, reach, done):
+        if done > paused_at + slices.SLICE // 8:
+            paused_at = done
+            slices.pause()
         at = found.start()
         if quotes.count(b'"', done, at) % 2:
             start, done = quotes.rindex(b'"', done, at), quotes.index(b'"', at) + 1

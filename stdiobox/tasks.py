@@ -1,12 +1,46 @@
-"""Background work that lasts as long as a block."""
+"""Work beside the task at hand: in the background of a block, or off the event loop."""
 
 import signal
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from typing import TypeVar
 
 import trio
 
+from stdiobox import slices
 from stdiobox.refusals import ungrouped
+
+T = TypeVar("T")
+
+# The worst text of this size takes some tens of milliseconds to mend or to mask.
+ON_LOOP_BYTES = 128 * 1024
+# Texts up to this size have threads of their own, and never wait behind a huge one.
+MEDIUM_BYTES = 2 * 1024 * 1024
+THREADS_A_SIZE = 2
+
+_lanes = trio.lowlevel.RunVar[dict[bool, trio.CapacityLimiter]]("lanes")
+
+
+async def aside(size: int, work: Callable[..., T], *arguments: object) -> T:
+    """Work on a text of this size, in a thread if it is large. The work must go by `slices`."""
+    if size <= ON_LOOP_BYTES:
+        return work(*arguments)
+    if not (lanes := _lanes.get({})):
+        _lanes.set(lanes := {is_huge: trio.CapacityLimiter(THREADS_A_SIZE) for is_huge in (False, True)})
+    return await trio.to_thread.run_sync(_pausing, work, arguments, limiter=lanes[size > MEDIUM_BYTES])
+
+
+def _pausing(work: Callable[..., T], arguments: tuple[object, ...]) -> T:
+    def pause() -> None:
+        trio.from_thread.check_cancelled()
+        time.sleep(0)  # Hands the interpreter to the loop at once, if it waits for it.
+
+    slices.worker.pause = pause
+    try:
+        return work(*arguments)
+    finally:
+        slices.worker.pause = None
 
 
 @asynccontextmanager

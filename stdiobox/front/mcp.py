@@ -14,6 +14,7 @@ from stdiobox.instances.instance import ChildError
 from stdiobox.instances.questions import Round
 from stdiobox.instances.request_states import BadRound
 from stdiobox.refusals import Refusal
+from stdiobox.tasks import aside
 from stdiobox.wire import elicitation, eras, jsonrpc, mcp_headers, repair, results
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.extras import NO_EXTRAS, Extras
@@ -21,6 +22,7 @@ from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, Message, RpcError
 
 # The last revision that allows arrays, and the one meant when there is no version header.
 BATCH_VERSION = "2025-03-26"
+MAX_BATCH_ANSWER_BYTES = 16 * 1024 * 1024
 # The handshake era's code for it. The stateless one says INVALID_PARAMS.
 RESOURCE_NOT_FOUND = -32002
 
@@ -93,7 +95,7 @@ class Answer:
 
 async def answer(data: bytes, client: Client, offering: Offering) -> Answer:
     try:
-        data = repair.from_caller(data)
+        data = await aside(len(data), repair.from_caller, data)
         if data.lstrip().startswith(b"["):
             return await _answer_batch(data, client, offering)
         return await _answer_one(jsonrpc.decode(data), client, offering, alone=True)
@@ -137,10 +139,14 @@ async def _answer_batch(data: bytes, client: Client, offering: Offering) -> Answ
             jsonrpc.INVALID_REQUEST,
             f"Invalid request: arrays need MCP {BATCH_VERSION} and 1 to {MAX_BATCH_MESSAGES} messages.",
         )
-    bodies = []
+    bodies: list[bytes] = []
     for item in items:
         try:
-            bodies.append((await _answer_one(jsonrpc.decode(item), client, offering, alone=False)).body)
+            message = jsonrpc.decode(item)
+            if message.id and message.method and sum(map(len, bodies)) > MAX_BATCH_ANSWER_BYTES:
+                fault = "The array's answers are too large for this one too. It did not run; send it alone."
+                raise RpcError(jsonrpc.INVALID_REQUEST, fault, id=message.id)
+            bodies.append((await _answer_one(message, client, offering, alone=False)).body)
         except RpcError as error:
             bodies.append(jsonrpc.error_response(error.id, error))
     return Answer(200, b"[%b]" % b",".join(filter(None, bodies))) if any(bodies) else Answer()

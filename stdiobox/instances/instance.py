@@ -1,7 +1,9 @@
 """One profile's child as its callers meet it: its start, taking turns, calls, pings and its end."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import partial
 from math import inf
@@ -22,6 +24,7 @@ from stdiobox.processes.children import Slot
 from stdiobox.provider.account import Account
 from stdiobox.provider.snapshot import Definition, Drift
 from stdiobox.refusals import Failure, Refusal
+from stdiobox.tasks import ON_LOOP_BYTES, aside
 from stdiobox.wire import blobs, eras, jsonrpc
 from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.extras import Extras
@@ -32,6 +35,7 @@ PING_TIMEOUT_SECONDS = 5
 MAX_ERROR_CHARS = 2000
 
 Listed = TypeVar("Listed")
+Masked = TypeVar("Masked")
 
 log = logs.get("instances")
 
@@ -68,6 +72,8 @@ class ReadyChild:
     log: ChildLog
     call_timeout_seconds: float
     refusals: RecentRefusals
+    # One large message at a time, so that a child cannot take all the threads.
+    _masking: trio.Lock = field(default_factory=trio.Lock)
 
     async def call(self, call: ToolCall) -> bytes:
         """The raw result, masked. Raises Refusal."""
@@ -85,11 +91,11 @@ class ReadyChild:
             call = replace(call, ask=partial(self._masked_ask, call.ask))
         deadline = trio.current_time() + self.call_timeout_seconds
         try:
-            result = self.mask.json(await self.client.call_tool(call, progress, deadline))
-            has_files = call.method != eras.CALL_TOOL or b'"blob"' in result
-            return blobs.masked(result, self.mask) if has_files else result
+            result = await self.client.call_tool(call, progress, deadline)
+            return await self._masked(len(result), partial(_masked_result, call.method, result))
         except RpcError as error:
-            raise ChildError(masked_error(error, self.mask)) from None
+            size = len(error.message) + (len(error.data) if isinstance(error.data, Raw) else 0)
+            raise ChildError(await self._masked(size, partial(masked_error, error))) from None
         except trio.TooSlowError:
             raise Failure(
                 "upstream_timeout",
@@ -121,25 +127,44 @@ class ReadyChild:
             await trio.sleep_until(due)
             if self.client.heard != heard:
                 silence, heard = Silence(), self.client.heard
-            try:
-                with trio.move_on_after(PING_TIMEOUT_SECONDS):
-                    await self.client.ping()
-            except Refusal:
+            # Some servers ignore a ping, and answer what they know.
+            for ask in (self.client.ping, self.client.list_tools):
+                if self.client.heard == heard:
+                    with trio.move_on_after(PING_TIMEOUT_SECONDS / 2), suppress(Refusal):
+                        await ask()
+            if self.client.closed.is_set():
                 return
             if self.client.heard == heard and silence.missed(trio.current_time(), self.client.first_deadline):
                 log.warning(f"instance {self.profile} missed ping {silence.misses}/{MAX_MISSED_PINGS}")
         self.client.close(lost(f"missed {MAX_MISSED_PINGS} pings in a row and is being restarted"))
 
-    def _masked_ask(self, ask: Ask, forms: Members) -> Awaitable[Members]:
-        return ask({key: Raw(self.mask.json(bytes(form))) for key, form in forms.items()})
+    async def _masked(self, size: int, work: Callable[[Mask], Masked]) -> Masked:
+        if size <= ON_LOOP_BYTES:
+            return work(self.mask)
+        async with self._masking:
+            # A copy, because a refreshed token changes the mask while the thread runs.
+            return await aside(size, work, copy(self.mask))
+
+    async def _masked_ask(self, ask: Ask, forms: Members) -> Members:
+        def hide(mask: Mask) -> Members:
+            return {key: Raw(mask.json(bytes(form))) for key, form in forms.items()}
+
+        return await ask(await self._masked(sum(map(len, forms.values())), hide))
 
     def _masked_progress(self, deliver: Progress, params: Members) -> None:
-        deliver(jsonrpc.members(self.mask.json(jsonrpc.encode(params))) or {})
+        if len(report := jsonrpc.encode(params)) <= ON_LOOP_BYTES:
+            deliver(jsonrpc.members(self.mask.json(report)) or {})
+
+
+def _masked_result(method: str, result: bytes, mask: Mask) -> bytes:
+    result = mask.json(result)
+    return blobs.masked(result, mask) if method != eras.CALL_TOOL or b'"blob"' in result else result
 
 
 def masked_error(error: RpcError, mask: Mask) -> RpcError:
     data = None if error.data is None else Raw(mask.json(jsonrpc.encode(error.data)))
-    return RpcError(error.code, hide_token_shapes(mask.text(error.message))[:MAX_ERROR_CHARS], data)
+    message = hide_token_shapes(mask.text(error.message)[: 2 * MAX_ERROR_CHARS])
+    return RpcError(error.code, message[:MAX_ERROR_CHARS], data)
 
 
 class InstanceState(StrEnum):

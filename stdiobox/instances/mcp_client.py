@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from math import inf
 from typing import Any
@@ -10,13 +11,15 @@ from typing import Any
 import trio
 from msgspec import Raw
 
+from stdiobox.instances import overlong
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.refusals import Failure, Refusal
+from stdiobox.tasks import ON_LOOP_BYTES, aside
 from stdiobox.wire import direct, elicitation, eras, jsonrpc, lossless_json, repair, results
 from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.extras import EXTRA_LISTINGS, TOOLS, Extras, Listing
 from stdiobox.wire.jsonrpc import Members, Message, RpcError, encode
-from stdiobox.wire.lines import LineFramer, Overlong
+from stdiobox.wire.lines import LineFramer, Overlong, OverlongEnd
 
 LINES_PER_TURN = 64
 # Calls are bounded by the instance; this bounds replies to a child that asks and does not read.
@@ -68,6 +71,7 @@ class _Pending:
     questions: tuple[Message, ...] = ()
     asking: trio.CancelScope | None = None
     answer: Message | None = None
+    is_too_long: bool = False
     # Also set for a question.
     done: trio.Event = field(default_factory=trio.Event)
 
@@ -90,9 +94,12 @@ class RpcPipe:
         self.heard = 0
         self.closed = trio.Event()
         self.reason: Refusal | None = None
+        # Held while a large line is read in a thread.
+        self.parsing = trio.Lock()
         self._stdout = stdout
         self._log = log
         self._max_line_bytes = max_line_bytes
+        self._too_long = f"is longer than {max_line_bytes} bytes (BOX_MAX_MESSAGE_BYTES)"
         self._ids = count(1)
         self._pending: dict[bytes, _Pending] = {}
         # Calls that timed out or were cancelled. The child may still be at work on them.
@@ -118,6 +125,7 @@ class RpcPipe:
         if self.reason is not None:
             raise self.reason.copy()
         line = jsonrpc.as_line(jsonrpc.request(id, method, params))
+        del params  # A pending call keeps no more copies than instances/load.py counts.
         self.outbox.put(line)
         key = b"%d" % id
         seconds = deadline - trio.current_time()
@@ -133,6 +141,8 @@ class RpcPipe:
             if unanswered and not self.outbox.withdraw(line) and pending.is_call:
                 self._abandon(key)
                 self.notify("notifications/cancelled", {"requestId": id})
+        if pending.is_too_long:
+            raise _unreadable(self._too_long, restarts=False)
         if (answer := pending.answer) is None:
             assert self.reason is not None
             raise self.reason.copy()
@@ -156,22 +166,44 @@ class RpcPipe:
 
     async def read(self) -> None:
         """Returns at the end of the child's stdout."""
-        framer = LineFramer(self._max_line_bytes)
+        framer = LineFramer(self._max_line_bytes, tells_ends=True)
         while data := await direct.receive(self._stdout):
-            for number, line in enumerate(framer.feed(data), 1):
-                self._take(line)
-                if number % LINES_PER_TURN == 0:
-                    await trio.lowlevel.checkpoint()
-        for line in framer.finish():
-            self._take(line)
+            await self._take_all(framer.feed(data))
+            if framer.skipped_bytes > overlong.MAX_SKIPPED_BYTES:
+                self.close(_unreadable(self._too_long))
+        await self._take_all(framer.finish())
 
-    def _take(self, line: bytes | Overlong) -> None:
-        # The id of a line that cannot be read may come last, so nobody knows whose answer it was.
-        if isinstance(line, Overlong):
-            self.close(_unreadable(f"is longer than {self._max_line_bytes} bytes (BOX_MAX_MESSAGE_BYTES)"))
+    async def _take_all(self, lines: list[bytes | Overlong]) -> None:
+        for number, line in enumerate(lines, 1):
+            if isinstance(line, Overlong):
+                self._take_overlong(line)
+            elif len(line) <= ON_LOOP_BYTES:
+                await self._take(line)
+            else:
+                async with self.parsing:
+                    await self._take(line)
+            if number % LINES_PER_TURN == 0:
+                await trio.lowlevel.checkpoint()
+
+    def _take_overlong(self, line: Overlong) -> None:
+        """Only the call that it answers fails. Where that is unknown, its caller would wait in vain."""
+        if not overlong.is_message(line.head):
+            self.close(_unreadable(self._too_long))
+        if not isinstance(line, OverlongEnd):
             return
+        self.heard += 1
+        if not overlong.is_answer(line.head):
+            self._log.warning(f"message_skipped: it {self._too_long}")
+        elif (key := overlong.id_of(line.head, line.tail)) is None:
+            self.close(_unreadable(self._too_long))
+        else:
+            if key in self._pending:
+                self._pending[key].is_too_long = True
+            self._dispatch(Message(id=Raw(key)))
+
+    async def _take(self, line: bytes) -> None:
         try:
-            message, nulled = _read(line)
+            message, nulled = await aside(len(line), _read, line)
         except RpcError:
             self._log.noise(line)
         except RecursionError:
@@ -268,10 +300,10 @@ def _read(line: bytes) -> tuple[Message, bool]:
     return Message(id=found["id"], result=result, error=error), False
 
 
-def _unreadable(fault: str) -> Refusal:
+def _unreadable(fault: str, *, restarts: bool = True) -> Refusal:
     return Failure(
         "upstream_error",
-        f"The server wrote a message that {fault}, and is being restarted.",
+        f"The server wrote a message that {fault}{', and is being restarted' if restarts else ''}.",
         "The call may have run. Ask for less data, or ask the operator to raise the limit.",
     )
 
@@ -340,8 +372,8 @@ class McpClient(RpcPipe):
             again = {
                 name: each for name, each in (("requestState", state), ("inputResponses", answers)) if each
             }
-            request = self._params(params | again, meta, takes_forms=call.ask is not None)
-            result = await self.exchange(id, call.method, request, progress, deadline, call.ask)
+            request = partial(self._params, params | again, meta, takes_forms=call.ask is not None)
+            result = await self.exchange(id, call.method, request(), progress, deadline, call.ask)
             found = _opened(call.method, result)
             kind = jsonrpc.string(found.get("resultType")) or "complete"
             if kind != elicitation.INPUT_REQUIRED:
@@ -419,7 +451,7 @@ def _opened(method: str, raw: bytes) -> Members:
         if found is None or not found.keys() & {_CALLS[method], "resultType"}:
             raise _unusable(f"is not a result of {method}")
     elif found is None or jsonrpc.first_byte(found.get("content", jsonrpc.NULL)) not in (b"[", b"n"):
-        raise _unusable("is not a tool result")
+        raise _unusable(f"is not a tool result, or has over {jsonrpc.MAX_MEMBERS} keys at its top")
     return found
 
 

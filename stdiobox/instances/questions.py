@@ -233,6 +233,8 @@ def _answers(round: Round) -> Members:
 def _essence(call: ToolCall) -> object:
     """The door writes the arguments anew for each round, so their spelling does not count."""
     arguments = call.arguments or b"{}"
+    if jsonrpc.is_wide(arguments):
+        return call.method, call.name, arguments
     try:
         return call.method, call.name, lossless_json.dumps(lossless_json.loads(arguments), sort_keys=True)
     except ValueError:

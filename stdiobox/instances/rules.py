@@ -6,6 +6,7 @@ from math import inf
 FIRST_BACKOFF_SECONDS = 1
 MAX_BACKOFF_SECONDS = 60
 STABLE_SECONDS = 60
+HOST_FAULT_SECONDS = 2
 MAX_FAILED_STARTS = 5
 MAX_MISSED_PINGS = 3
 
@@ -30,6 +31,10 @@ class Backoff:
     def start_failed(self, now: float) -> None:
         self.failed_starts += 1
         self.crashed(now, ran_seconds=0)
+
+    def host_failed(self, now: float) -> None:
+        """The account is not to blame, so this is not counted, and the delay does not grow."""
+        self.not_before = now + HOST_FAULT_SECONDS
 
     def crashed(self, now: float, ran_seconds: float) -> None:
         if ran_seconds >= STABLE_SECONDS:

@@ -149,20 +149,20 @@ async def _run_client(client: McpClient, child: Child, log: ChildLog) -> None:
     """Move the link's bytes until the child exits or closes a pipe, then close the link with the reason."""
     status: int | None = None
 
-    def wind_down() -> None:
+    async def wind_down() -> None:
         # A grandchild may hold the pipes open, and a child may close one and live on.
-        tasks.cancel_scope.deadline = min(
-            tasks.cancel_scope.deadline, trio.current_time() + LAST_WORDS_SECONDS
-        )
+        await trio.sleep(LAST_WORDS_SECONDS)
+        async with client.parsing:
+            tasks.cancel_scope.cancel()
 
     async def write() -> None:
         await client.outbox.run()
-        wind_down()
+        await wind_down()
 
     async def wait() -> None:
         nonlocal status
         status = await child.wait()
-        wind_down()
+        tasks.start_soon(wind_down)
         await output_ended.wait()
         await log.ended.wait()
         tasks.cancel_scope.cancel()
@@ -173,7 +173,7 @@ async def _run_client(client: McpClient, child: Child, log: ChildLog) -> None:
         tasks.start_soon(wait)
         await client.read()
         output_ended.set()
-        wind_down()
+        await wind_down()
     diagnosis = passwd.diagnosis(child.uid, log.tail())
     client.close(lost(f"{_ending(status)}. It {diagnosis}" if diagnosis else _ending(status)))
 

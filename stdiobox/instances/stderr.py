@@ -1,5 +1,6 @@
 """A child's stderr, and the noise on its stdout: always drained, logged masked and rate-limited."""
 
+import re
 from collections import deque
 from contextlib import suppress
 
@@ -17,6 +18,12 @@ MAX_LOGGED_CHARS = 2000
 # Far more than is logged, because a secret is masked before the line is cut.
 MAX_HELD_BYTES = 64 * 1024
 TAIL_LINES = 20
+# Node and Java print the message before the trace, so it is looked for this far back.
+RECENT_BYTES = 256 * 1024
+MESSAGE_LINES = 4
+
+_FRAME = re.compile(rb"\s+at ")
+_FAULT = re.compile(rb"(?=\S).{0,200}?(error|exception|fatal|panic)", re.IGNORECASE)
 
 stderr_log = logs.get("child.stderr")
 stdout_log = logs.get("child.stdout")
@@ -30,6 +37,7 @@ class ChildLog:
         self._bucket = TokenBucket(LINES_PER_SECOND, BURST_LINES, trio.current_time())
         self._framer = LineFramer(MAX_HELD_BYTES)
         self._tail: deque[bytes | Overlong] = deque(maxlen=TAIL_LINES)
+        self._recent = bytearray(b"\n")
         self._suppressed = 0
         self._suppressing = trio.Event()
         self.ended = trio.Event()
@@ -38,6 +46,8 @@ class ChildLog:
         """Ends only with the stream: a child that is being stopped must not block on its last words."""
         with trio.CancelScope(shield=True), suppress(trio.ClosedResourceError):
             async for data in stderr:
+                self._recent += data
+                del self._recent[:-RECENT_BYTES]
                 self._stderr_lines(self._framer.feed(self._thin(bytes(data))))
         self._stderr_lines(self._framer.finish())
         self.ended.set()
@@ -61,7 +71,12 @@ class ChildLog:
             stdout_log.warning(event, **self._labels)
 
     def tail(self) -> list[str]:
-        return [self._shown(line) for line in self._tail]
+        last = list(self._tail)
+        # Only whole lines: a part of one could hold a part of a secret, which no mask knows.
+        message = _message_in([line for line in bytes(self._recent).split(b"\n")[1:-1] if line.strip()])
+        if message and message[0] not in last:
+            last = [*message, b"...", *last[len(message) + 1 - TAIL_LINES :]]
+        return [self._shown(line) for line in last]
 
     def _stderr_lines(self, lines: list[bytes | Overlong]) -> None:
         self._tail.extend(lines)
@@ -94,3 +109,14 @@ class ChildLog:
         else:
             masked = self._mask.text(line.decode(errors="replace"))
         return hide_token_shapes(masked[: 2 * MAX_LOGGED_CHARS])[:MAX_LOGGED_CHARS]
+
+
+def _message_in(lines: list[bytes]) -> list[bytes]:
+    """The first lines of the last fault: the one that names an error, or else the one before its frames."""
+    end = next((at for at in reversed(range(len(lines))) if _FRAME.match(lines[at])), None)
+    before = range(len(lines) if end is None else end)
+    heads = [at for at in reversed(before) if not lines[at][:1].isspace()]
+    first = next((at for at in heads if _FAULT.match(lines[at])), heads[0] if heads and end else None)
+    return (
+        [] if first is None else [line.removesuffix(b"\r") for line in lines[first : first + MESSAGE_LINES]]
+    )

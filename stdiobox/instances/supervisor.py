@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import trio
 
 from stdiobox import logs
+from stdiobox.instances import host_faults
 from stdiobox.instances.instance import Instance, InstanceState, InstanceView, ReadyChild, unavailable
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
@@ -18,6 +19,7 @@ from stdiobox.instances.seats import Seats
 from stdiobox.instances.starter import Starter, StartFailed
 from stdiobox.instances.turns import Turns
 from stdiobox.instances.waiter import Waiter
+from stdiobox.processes.children import CannotStart
 from stdiobox.provider import extras_snapshot, snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog
@@ -319,6 +321,7 @@ class Supervisor:
             tasks.cancel_scope.cancel()
 
     def _start_failed(self, instance: Instance, backoff: Backoff, error: Exception) -> None:
+        is_hosts = isinstance(error, OSError | CannotStart)
         if not isinstance(error, Refusal):
             log.bug("instance_error", error, **_labels(instance))
             error = StartFailed("The box's log says where it went wrong.", [])
@@ -326,7 +329,14 @@ class Supervisor:
         if error.code == "instances_exhausted":
             instance.fail_waiters(error)
             return
-        backoff.start_failed(trio.current_time())
+        if short := host_faults.shortage(self._starter.spawner.run_dir, error.stderr_tail or []):
+            error.message += f" {short}"
+        if short or is_hosts:
+            backoff.host_failed(trio.current_time())
+        elif error.code == "provider_install_failed":
+            backoff.crashed(trio.current_time(), ran_seconds=0)
+        else:
+            backoff.start_failed(trio.current_time())
         self._withdraw(instance, failed=True)
         self._note(instance, "instance_start_failed", error)
         told = _held_back(instance.account.profile, backoff, f"{error.message} ")

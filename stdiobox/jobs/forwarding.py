@@ -25,7 +25,7 @@ from stdiobox.jobs.services import Service
 from stdiobox.provider.account import Account
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.settings import Settings
-from stdiobox.tasks import background
+from stdiobox.tasks import aside, background
 from stdiobox.wire import eras, jsonrpc, sse
 from stdiobox.wire.eras import Request
 from stdiobox.wire.http import JSON, Exchange, HttpError, PeerGone
@@ -60,7 +60,7 @@ class Forwarder:
         outgoing = Outgoing(b"", None)
         if exchange.method == "POST":
             body = await exchange.body(self._settings.max_message_bytes)
-            outgoing = message_filter.read_outgoing(body, exchange.headers)
+            outgoing = await aside(len(body), message_filter.read_outgoing, body, exchange.headers)
         if outgoing.request and outgoing.request.method == "tools/call":
             with self.job.calling():
                 await self._call(exchange, outgoing, outgoing.request)

@@ -182,8 +182,12 @@ class StopSequence:
         return not scope.cancelled_caught
 
 
+class CannotStart(Refusal):
+    """No process came to be. That is the host's fault, and not the account's."""
+
+
 def cannot_start(reason: str) -> Refusal:
-    return Refusal(
+    return CannotStart(
         "instance_unavailable",
         f"The server could not be started: {reason}.",
         "Ask an administrator to look at the box's log.",

@@ -70,7 +70,10 @@ def read_request(message: jsonrpc.Message, header_version: str | None = None) ->
     params = jsonrpc.members(message.params)
     meta = None if params is None else jsonrpc.members(params.get("_meta"))
     if params is None or meta is None:
-        raise RpcError(INVALID_PARAMS, "Invalid params: params and its _meta must be objects.")
+        raise RpcError(
+            INVALID_PARAMS,
+            f"Invalid params: params and its _meta must be objects of {jsonrpc.MAX_MEMBERS} keys at most.",
+        )
     if VERSION_KEY not in meta and (header_version is None or header_version in HANDSHAKE_VERSIONS):
         return Request(message.id, message.method, params, meta, Era.HANDSHAKE)
     if VERSION_KEY not in meta or jsonrpc.first_byte(meta.get(CAPABILITIES_KEY, jsonrpc.NULL)) != b"{":

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate
+from functools import lru_cache
+from itertools import accumulate, count
 from typing import Any
 
 import msgspec
 from msgspec import Raw
+
+from stdiobox import slices
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -22,6 +25,10 @@ TOOL_FAILED = 1004
 
 MAX_DEPTH = 200
 MAX_BATCH_MESSAGES = 64
+# Of an object that the box opens. Arguments, and what a result holds, pass unopened and have no such limit.
+MAX_MEMBERS = 10_000
+# Of arguments that the box reads for itself.
+MAX_VALUES = 100_000
 
 # An object, opened one level deep.
 Members = dict[str, Raw]
@@ -59,7 +66,7 @@ _decode_items = msgspec.json.Decoder(list[Raw]).decode
 _FIRST_ITEMS = [(f"item{number}", Raw, ABSENT) for number in range(MAX_BATCH_MESSAGES + 1)]
 _decode_batch = msgspec.json.Decoder(msgspec.defstruct("FirstItems", _FIRST_ITEMS, array_like=True)).decode
 _decode_string = msgspec.json.Decoder(str).decode
-_SLICE_BYTES = 64 * 1024
+_SHORTEST_MEMBER = b'"":0,'
 _NOT_MARKS = bytes(set(range(256)) - set(b'[]{}"'))
 _NO_LINE_ENDS = bytes.maketrans(b"\r\n", b"  ")
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
@@ -85,30 +92,74 @@ def check_text(data: bytes) -> None:
         data.isascii() or data.decode()
     except UnicodeDecodeError:
         raise RpcError(PARSE_ERROR, "Parse error: the message is not UTF-8.") from None
-    if data.count(b"[") + data.count(b"{") > MAX_DEPTH and any(depth > MAX_DEPTH for depth in _deepest(data)):
+    if any(depth > MAX_DEPTH for depth in _deepest(data)):
         raise RpcError(INVALID_REQUEST, f"Invalid request: JSON is nested more than {MAX_DEPTH} deep.")
 
 
 def _deepest(data: bytes) -> Iterator[int]:
-    """The greatest depth in each slice of the text. Slices keep the memory small for any body."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _NOT_MARKS)
+    """The greatest depth in each slice of the text, unless it has too few brackets to matter."""
     depth, inside = 0, 0
-    for start in range(0, len(marks), _SLICE_BYTES):
+    for text in slices.blanked(data) if data.count(b"[") + data.count(b"{") > MAX_DEPTH else ():
         # With escaped quotes gone, every other piece between quotes is inside a string.
-        pieces = marks[start : start + _SLICE_BYTES].split(b'"')
+        pieces = text.translate(_STEPS, _NOT_MARKS).split(b'"')
         depths = list(accumulate(memoryview(b"".join(pieces[inside::2])).cast("b"), initial=depth))
         depth, inside = depths[-1], (inside + len(pieces) - 1) % 2
         yield max(depths)
 
 
 def members(raw: bytes | Raw | None) -> Members | None:
-    """The members of an object; none for an absent value or null; None for any other value."""
+    """The members of an object; none for an absent value or null.
+
+    None for any other value, and for an object with more than MAX_MEMBERS.
+    """
     if not raw or raw == NULL:
         return {}
     try:
-        return _decode_members(raw)
+        if len(raw) <= MAX_MEMBERS * len(_SHORTEST_MEMBER):
+            return _decode_members(raw)
+        return _counted_members(raw)
     except ValueError:
         return None
+
+
+class _Key(str):
+    """A type of our own, so that the decoder asks us at each key."""
+
+
+def _counted_members(raw: bytes | Raw) -> Members:
+    seen = count(1)
+
+    def key(_: type, name: str) -> _Key:
+        if next(seen) > MAX_MEMBERS:
+            raise ValueError
+        return _Key(name)
+
+    found = msgspec.json.decode(raw, type=dict[_Key, Raw], dec_hook=key)
+    return {str(name): value for name, value in found.items()}
+
+
+def member(raw: Raw, key: str) -> Raw:
+    """One member of an object of any size. Null when there is none."""
+    try:
+        found: Raw = _finder(key).decode(raw).value
+    except ValueError:
+        return NULL
+    return found
+
+
+@lru_cache(maxsize=256)
+def _finder(key: str) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(msgspec.defstruct("One", [("value", Raw, NULL)], rename={"value": key}))
+
+
+def is_wide(raw: bytes | None) -> bool:
+    """Whether an object has too many values to be made into Python's. Its own strings do not count."""
+    if raw is None or len(raw) <= MAX_VALUES:
+        return False
+    if (found := members(raw)) is None:
+        return True
+    inner = (bytes(value) for value in found.values() if first_byte(value) in b"[{")
+    return sum(value.count(b",") for value in inner) > MAX_VALUES
 
 
 def items(raw: bytes | Raw) -> list[Raw] | None:
@@ -118,7 +169,7 @@ def items(raw: bytes | Raw) -> list[Raw] | None:
         return None
 
 
-def batch(raw: bytes) -> list[Raw] | None:
+def batch(raw: bytes | Raw) -> list[Raw] | None:
     """Of a long array only the first `MAX_BATCH_MESSAGES + 1`, so that a huge one costs no memory."""
     try:
         return [item for item in msgspec.structs.astuple(_decode_batch(raw)) if item]

@@ -3,6 +3,8 @@
 from codecs import BOM_UTF8
 from dataclasses import dataclass
 
+KEPT_END_BYTES = 256
+
 
 @dataclass(frozen=True)
 class Overlong:
@@ -11,10 +13,19 @@ class Overlong:
     head: bytes
 
 
+@dataclass(frozen=True)
+class OverlongEnd(Overlong):
+    """That line has ended too. Only a framer that `tells_ends` gives this, after the `Overlong`."""
+
+    tail: bytes
+
+
 class LineFramer:
     """Gives the same lines however the stream is cut, in linear time, holding at most `limit` bytes."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, *, tells_ends: bool = False) -> None:
+        self._tells_ends = tells_ends
+        self._head = self._tail = b""
         self._limit = limit
         self._parts: list[bytes] = []
         self._size = 0
@@ -24,6 +35,10 @@ class LineFramer:
     def held_bytes(self) -> int:
         return 0 if self._skipping else self._size
 
+    @property
+    def skipped_bytes(self) -> int:
+        return max(0, self._size - self._limit)
+
     def feed(self, data: bytes) -> list[bytes | Overlong]:
         """The lines that `data` completes, without BOM or line end. Blank lines are left out."""
         found: list[bytes | Overlong] = []
@@ -32,7 +47,7 @@ class LineFramer:
             self._take(data[:first], found)
             self._end_line(found)
         if first < last:
-            found += self._whole_lines(data[first + 1 : last])
+            self._whole_lines(data[first + 1 : last], found)
         if last + 1 < len(data):
             self._take(data[last + 1 :], found)
         return found
@@ -41,26 +56,35 @@ class LineFramer:
         """The last line, when the stream ends without a line end."""
         return self.feed(b"\n")
 
-    def _whole_lines(self, data: bytes) -> list[bytes | Overlong]:
-        """A flood of blank lines costs no step in Python."""
-        lines, limit = data.split(b"\n"), self._limit
-        return [
-            Overlong(line[:limit]) if len(line) > limit else text
-            for line in (lines if len(data) > limit else filter(bytes.strip, lines))
-            if (text := line.removeprefix(BOM_UTF8).removesuffix(b"\r")).strip() or len(line) > limit
-        ]
+    def _whole_lines(self, data: bytes, found: list[bytes | Overlong]) -> None:
+        if len(data) <= self._limit:
+            # A flood of blank lines costs no step in Python.
+            lines = map(_bare, filter(bytes.strip, data.split(b"\n")))
+            found.extend(line for line in lines if line.strip())
+            return
+        for line in filter(None, data.split(b"\n")):
+            self._take(line, found)
+            self._end_line(found)
 
     def _take(self, piece: bytes, found: list[bytes | Overlong]) -> None:
+        self._size += len(piece)
         if self._skipping:
+            self._tail = (self._tail + piece[-KEPT_END_BYTES:])[-KEPT_END_BYTES:]
             return
         self._parts.append(piece)
-        self._size += len(piece)
         if self._size > self._limit:
-            found.append(Overlong(b"".join(self._parts)[: self._limit]))
-            self._parts, self._skipping = [], True
+            line, self._parts, self._skipping = b"".join(self._parts), [], True
+            self._head, self._tail = line[:KEPT_END_BYTES].removeprefix(BOM_UTF8), line[-KEPT_END_BYTES:]
+            found.append(Overlong(line[: self._limit]))
 
     def _end_line(self, found: list[bytes | Overlong]) -> None:
-        line = b"".join(self._parts).removeprefix(BOM_UTF8).removesuffix(b"\r")
+        if self._skipping and self._tells_ends:
+            found.append(OverlongEnd(self._head, self._tail))
+        line = _bare(b"".join(self._parts))
         self._parts, self._size, self._skipping = [], 0, False
         if line and not line.isspace():
             found.append(line)
+
+
+def _bare(line: bytes) -> bytes:
+    return line.removeprefix(BOM_UTF8).removesuffix(b"\r")

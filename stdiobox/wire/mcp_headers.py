@@ -44,7 +44,7 @@ def check(request: Request, headers: Mapping[str, str], by_tool: Mapping[str, tu
     for header, path in by_tool.get(name, ()) if request.method == "tools/call" else ():
         value = request.params.get("arguments", jsonrpc.NULL)
         for key in path:
-            value = (jsonrpc.members(value) or {}).get(key, jsonrpc.NULL)
+            value = jsonrpc.member(value, key)
         if not _agrees(headers.get(header.lower()), value):
             raise _mismatch(header)
 

@@ -7,7 +7,17 @@ import msgspec
 
 from stdiobox.refusals import Refusal
 from stdiobox.wire import lossless_json
-from stdiobox.wire.jsonrpc import ABSENT, NULL, Members, encode, first_byte, items, members, string
+from stdiobox.wire.jsonrpc import (
+    ABSENT,
+    MAX_VALUES,
+    NULL,
+    Members,
+    batch,
+    encode,
+    first_byte,
+    member,
+    string,
+)
 
 
 class _Outcome(msgspec.Struct, gc=False, rename="camel"):
@@ -39,7 +49,9 @@ def mended(result: bytes, found: Members) -> bytes:
         kept["content"] = msgspec.Raw(encode([_as_text(data)] if data else []))
     # Handshake callers cannot be given any other than an object, so it must be in the text too.
     elif structured and first_byte(structured) != b"{" and not _is_said(structured, kept["content"]):
-        kept["content"] = msgspec.Raw(encode([*(items(kept["content"]) or ()), _as_text(structured)]))
+        comma = b"," if batch(kept["content"]) else b""
+        blocks = (memoryview(kept["content"])[:-1], comma, encode(_as_text(structured)), b"]")
+        kept["content"] = msgspec.Raw(b"".join(blocks))
     return result if kept == found else encode(kept)
 
 
@@ -49,8 +61,11 @@ def _as_text(data: bytes | msgspec.Raw) -> dict[str, str]:
 
 def _is_said(structured: msgspec.Raw, content: msgspec.Raw) -> bool:
     value = string(structured)
-    for block in items(content) or ():
-        text = string((members(block) or {}).get("text"))
+    for block in batch(content) or ():
+        text = string(member(block, "text"))
+        # Too much to compare without holding up everyone. A text of the same kind is taken for it.
+        if text and max(text.count(","), bytes(structured).count(b",")) > MAX_VALUES:
+            return text.lstrip()[:1].encode() == first_byte(structured) or text == value
         with suppress(ValueError):
             if text and (
                 text == value or lossless_json.loads(text) == lossless_json.loads(bytes(structured))

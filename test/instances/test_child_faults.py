@@ -157,13 +157,13 @@ def test_stderr_is_drained_and_logged_while_the_child_is_being_stopped(tmp_path)
 @pytest.mark.parametrize(
     ("todo", "code", "words"),
     [
-        ({"size": LIMIT}, "upstream_error", f"{LIMIT} bytes"),
+        ({"raw": ['{"result":"', "x", '"}\n'], "repeat": [1, LIMIT, 1]}, "upstream_error", f"{LIMIT} bytes"),
         ({"endless": True}, "upstream_error", f"{LIMIT} bytes"),
         ({"raw": [answer("[" * 100_000 + "]" * 100_000)]}, "upstream_error", "nested"),
         ({"exit": 3}, "instance_unavailable", "exited with status 3"),
         ({"exit": 4, "grandchild": True}, "instance_unavailable", "exited with status 4"),
     ],
-    ids=["long line", "endless line", "deep", "exit", "exit with a grandchild on the pipes"],
+    ids=["long line with no id", "endless line", "deep", "exit", "exit with a grandchild on the pipes"],
 )
 def test_a_lost_child_fails_its_calls_at_once_and_none_is_repeated(box, tmp_path, todo, code, words):
     box.account("fake/ann", FAKE_TOKEN=TOKEN)
@@ -239,3 +239,33 @@ def test_a_failed_start_logs_the_masked_end_of_stderr_and_tells_the_caller_nothi
     assert (found["code"], found["retry_after_seconds"]) == ("instance_unavailable", 1)
     assert "log in" not in json.dumps(found)
     assert box.events("instance_start_failed")[0]["stderr_tail"] == ["cannot log in with ***"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ('{"jsonrpc":"2.0","id":$ID,"result":{"x":"', '"}}\n'),
+        ('{"result":{"id":1,"x":"', '","id":2},"jsonrpc":"2.0","id":$ID}\r\n'),
+        ('{"error": {"message": "', '"}, "id": "$ID", "jsonrpc": "2.0"}\n'),
+    ],
+    ids=["id first", "id last", "sorted keys"],
+)
+def test_a_line_that_is_too_long_fails_only_its_own_call(box, tmp_path, before, after):
+    pid = box.value("whoami")["pid"]
+    calls = len(box.seen(pid=pid, method="tools/call"))
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(box.value, "act", {"until": str(tmp_path / "go")})
+        wait_for(lambda: len(box.seen(pid=pid, method="tools/call")) > calls)
+        found = box.refusal("act", {"raw": [before, "x" * 2**20, after], "repeat": [1, 7, 1]})
+        (tmp_path / "go").touch()
+        assert waiting.result()["pid"] == pid
+    assert (found["code"], "restart" in found["message"]) == ("upstream_error", False)
+    assert "BOX_MAX_MESSAGE_BYTES" in found["message"]
+
+
+def test_a_notification_that_is_too_long_is_skipped(box):
+    pid, pieces = (
+        box.value("whoami")["pid"],
+        ['{"jsonrpc":"2.0","method":"log","params":"', "x" * 2**20, '"}\n'],
+    )
+    assert box.value("act", {"raw": pieces, "repeat": [1, 7, 1], "answer": True})["pid"] == pid

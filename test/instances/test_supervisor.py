@@ -1,6 +1,10 @@
+import os
+from types import SimpleNamespace
+
 import pytest
 import trio
 
+from stdiobox.processes.children import cannot_start
 from stdiobox.refusals import Refusal
 from support.simulated import account, simulate
 
@@ -236,3 +240,45 @@ async def test_stderr_beyond_the_burst_is_counted_and_reported_once_a_second(cap
         assert logged.count('"line":"line"') == 200
         assert "suppressed 800 stderr line(s)" in logged
         assert world.counters.stderr_suppressed_total == 800
+
+
+async def test_an_idle_child_that_ignores_ping_but_answers_other_requests_lives(capsys, autojump_clock):
+    async with simulate() as world:
+        world.ignored = {"ping"}
+        assert await world.call(ANN) == 1
+        await trio.sleep(300)
+        assert await world.call(ANN) == 1
+    assert "missed ping" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["no process", "says so", "silent"])
+async def test_the_hosts_faults_do_not_count_against_an_account(fault, monkeypatch, autojump_clock):
+    def no_process(*_):
+        raise cannot_start("Resource temporarily unavailable")
+
+    async with simulate() as world:
+        with monkeypatch.context() as patch:
+            patch.setattr(world, "failing", True)
+            if fault == "no process":
+                patch.setattr(world, "child", no_process)
+            elif fault == "says so":
+                patch.setattr(world, "last_words", "Error: ENOSPC, mkdir '.cache'\n")
+            else:
+                patch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_blocks=9, f_bavail=0, f_frsize=4096))
+            for _ in range(20):
+                assert (await world.call(ANN)).code == "instance_unavailable"
+                await trio.sleep(3)
+        assert isinstance(await world.call(ANN), int)
+
+
+@pytest.mark.parametrize("frames", [30, 400])
+@pytest.mark.parametrize("message", ["Error: no login with ann:1:x", "Oops: no login with ann:1:x"])
+async def test_the_shown_stderr_holds_the_message_before_a_long_trace(frames, message, autojump_clock):
+    trace = "    at Module._load (node:internal/modules/cjs/loader:1:2)\n" * frames
+    async with simulate() as world:
+        world.failing = True
+        world.last_words = f"/app/x.js:1\n  throw e\n  ^\n\n{message}\n{trace}\nNode.js v24.0.0\n"
+        with pytest.raises(Refusal) as caught:
+            await world.supervisor.probe(ANN)
+    tail = caught.value.stderr_tail
+    assert (tail[0], tail[-1], len(tail)) == (message.replace("ann:1:x", "***"), "Node.js v24.0.0", 20)

@@ -4,6 +4,7 @@ Variables steer the whole process; the arguments of the tool `act` steer one cal
 appends one JSON line for its start and for each message it gets, so tests count from this side.
 """
 
+import itertools
 import json
 import os
 import signal
@@ -69,7 +70,10 @@ def chatter(todo, meta):
 
 
 def meddle(id, todo):
-    """`raw` is a list of Latin-1 pieces for stdout, flushed apart, in which $ID is the request's id."""
+    """`raw` is a list of Latin-1 pieces for stdout, flushed apart, in which $ID is the request's id.
+
+    `repeat` says how often each piece is written.
+    """
     if "ask" in todo:
         send(id=id, method=todo["ask"], params={})
         wait_until(lambda: id in answers)
@@ -78,8 +82,8 @@ def meddle(id, todo):
     if "until" in todo:
         wait_until(lambda: os.path.exists(todo["until"]))
     time.sleep(todo.get("sleep", 0))
-    for piece in todo.get("raw", []):
-        write(piece.replace("$ID", str(id)).encode("latin-1"))
+    for piece, times in zip(todo.get("raw", []), todo.get("repeat", itertools.repeat(1)), strict=False):
+        write(piece.replace("$ID", str(id)).encode("latin-1") * times)
         time.sleep(0.01)
     while "endless" in todo:
         write(b"x" * 65536)

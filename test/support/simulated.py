@@ -58,7 +58,7 @@ class SimulatedChild:
 
     async def run(self):
         if self.world.failing:
-            await self.errors.send_all(f"no login with {self.token}\n".encode())
+            await self.errors.send_all((self.world.last_words or f"no login with {self.token}\n").encode())
             return self.exit()
         buffer = b""
         async with trio.open_nursery() as calls:
@@ -101,6 +101,8 @@ class World:
     counters: Counters = field(default_factory=Counters)
     pids: count = field(default_factory=lambda: count(1))
     supervisor: object = None
+    run_dir: str = "/"
+    last_words: str = ""
 
     async def prepare(self, _provider):
         pass

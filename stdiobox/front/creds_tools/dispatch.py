@@ -16,7 +16,7 @@ from stdiobox.front.creds_tools.definitions import listed, names
 from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.provider.snapshot import origin
 from stdiobox.refusals import Refusal, invalid
-from stdiobox.wire import results
+from stdiobox.wire import jsonrpc, results
 
 Json = dict[str, Any]
 
@@ -64,6 +64,8 @@ class CredsTools:
 
     async def work(self, call: Call, record: CallRecord) -> bytes:
         """One of these tools, on the call path."""
+        if jsonrpc.is_wide(call.arguments):
+            raise invalid("The arguments have too many keys or values.", "Send those of the tool's schema.")
         try:
             arguments: dict[str, Any] = msgspec.json.decode(call.arguments or b"{}")
         except ValueError:

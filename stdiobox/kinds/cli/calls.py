@@ -12,7 +12,7 @@ from stdiobox.kinds.cli.errors import HeldRefusal, Reason, refusal_in
 from stdiobox.kinds.cli.grammar import File, Value
 from stdiobox.provider.held import CliServer, Operation, ParameterType
 from stdiobox.refusals import invalid
-from stdiobox.wire import lossless_json
+from stdiobox.wire import jsonrpc, lossless_json
 
 T = TypeVar("T")
 Send = Callable[[bytes], Awaitable[bytes]]
@@ -77,6 +77,9 @@ async def call_operation(
 
 
 def _parse(arguments: bytes | None) -> object:
+    if jsonrpc.is_wide(arguments):
+        message = "The arguments have too many keys or values."
+        raise HeldRefusal(Reason.WRONG_TYPE, message, "Send those of the tool's schema.")
     try:
         parsed = lossless_json.loads(arguments or b"null")
     except ValueError:

@@ -1,0 +1,55 @@
+"""Scanning huge texts a slice at a time. One long call into C would stop every thread, the event loop too."""
+
+import re
+import threading
+from collections.abc import Iterator
+from typing import AnyStr
+
+SLICE = 32 * 1024
+
+# `tasks.aside` puts a `pause` here, for its thread.
+worker = threading.local()
+
+
+def pause() -> None:
+    if (own := getattr(worker, "pause", None)) is not None:
+        own()
+
+
+def search(pattern: re.Pattern[AnyStr], text: AnyStr, reach: int, start: int = 0) -> re.Match[AnyStr] | None:
+    """As `pattern.search`, for a pattern that looks at most `reach` ahead and matches no empty text."""
+    while (end := start + SLICE) + reach < len(text):
+        if (found := pattern.search(text, start, end + reach)) and found.start() < end:
+            return found
+        start = end
+        pause()
+    return pattern.search(text, start)
+
+
+def finditer(pattern: re.Pattern[AnyStr], text: AnyStr, reach: int) -> Iterator[re.Match[AnyStr]]:
+    start = 0
+    while (end := start + SLICE) + reach < len(text):
+        for found in pattern.finditer(text, start, end + reach):
+            if found.start() >= end:
+                break
+            start = found.end()
+            yield found
+        start = max(start, end)
+        pause()
+    yield from pattern.finditer(text, start)
+
+
+def blanked(text: bytes) -> Iterator[bytes]:
+    """Slices of JSON with `__` for each escaped backslash or quote. The quotes left all bound strings."""
+    start = 0
+    while piece := text[start : start + SLICE].replace(b"\\\\", b"__"):
+        # A backslash that is left at the end begins an escape, which belongs to the next slice.
+        if piece.endswith(b"\\") and start + SLICE < len(text):
+            piece = piece[:-1]
+        start += len(piece)
+        yield piece.replace(b'\\"', b"__")
+        pause()
+
+
+def blank(text: bytes) -> bytes:
+    return b"".join(blanked(text)) if b"\\" in text else text

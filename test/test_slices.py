@@ -1,0 +1,84 @@
+"""Huge and awkward texts: the same result as in one piece, and the loop goes on meanwhile."""
+
+import json
+import time
+from functools import partial
+
+import pytest
+import trio
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stdiobox import slices
+from stdiobox.masking import Mask
+from stdiobox.tasks import aside, background
+from stdiobox.wire import jsonrpc, repair
+from stdiobox.wire.lines import LineFramer
+
+SECRET = 'sec"ret/é-1'
+PIECES = [SECRET, json.dumps(SECRET), "\\", '"', "\ud83d", "\ude00", "NaN", "[[", "x" * 50, "\\ud83d"]
+TEXTS = st.lists(st.sampled_from(PIECES), max_size=80).map("".join)
+
+
+def everything(text):
+    line = json.dumps({"jsonrpc": "2.0", "id": 1, "result": [text, float("nan"), text]}).encode()
+    result = bytes(repair.read(line)[0].result)
+    return (
+        result,
+        Mask([SECRET]).json(result),
+        repair.from_caller(line),
+        max(jsonrpc._deepest(line), default=0),
+    )
+
+
+@given(TEXTS, st.integers(2, 64))
+def test_any_size_of_slice_gives_the_same(text, size):
+    whole = everything(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(slices, "SLICE", size)
+        assert everything(text) == whole
+
+
+def test_an_object_is_opened_up_to_its_limit_and_one_member_is_found_beyond_it():
+    def keys(number):
+        return json.dumps({f"k{each}": each for each in range(number)}).encode()
+
+    assert len(jsonrpc.members(keys(jsonrpc.MAX_MEMBERS))) == jsonrpc.MAX_MEMBERS
+    assert jsonrpc.members(wide := keys(jsonrpc.MAX_MEMBERS + 1)) is None
+    assert (bytes(jsonrpc.member(wide, "k7")), jsonrpc.member(wide, "none")) == (b"7", jsonrpc.NULL)
+    assert [jsonrpc.is_wide(b'{"a":%b}' % each) for each in (b'"%b"' % (b"," * 2**20), keys(10**5 + 9))] == [
+        False,
+        True,
+    ]
+
+
+def test_the_framer_takes_no_step_for_a_blank_line(monkeypatch):
+    framer, steps = LineFramer(2**24), []
+    monkeypatch.setattr(framer, "_take", lambda *taken: steps.append(taken))
+    assert framer.feed(b"\n \n\r\n" * 50_000) == []
+    assert len(steps) <= 2
+
+
+@pytest.mark.parametrize(
+    ("work", "filling"),
+    [
+        (partial(Mask([SECRET]).json), b"\\\\u005c"),
+        (repair.from_caller, b"\\ud83d"),
+    ],
+    ids=["escapes", "half pairs"],
+)
+async def test_the_loop_goes_on_while_a_huge_text_is_worked_on(work, filling):
+    """Counted in the process's own CPU time, which a busy machine does not stretch."""
+    text, marks = b'"%b ret"' % (filling * 400_000), []
+
+    async def tick():
+        while True:
+            marks.append(time.process_time())
+            await trio.sleep(0.002)
+
+    async with background(tick):
+        await trio.lowlevel.checkpoint()
+        await aside(len(text), work, text)
+        marks.append(time.process_time())
+    assert len(marks) > 5
+    assert max(map(float.__sub__, marks[1:], marks)) < (marks[-1] - marks[0]) / 2
