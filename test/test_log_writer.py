@@ -29,7 +29,7 @@ def test_lines_that_nobody_reads_are_dropped_whole_and_counted(width, blocking):
                 errors += 1
             else:
                 assert len(line) == width + 1
-                numbers.append(int(line))
+                numbers.append(int(line[-9:]))
     assert 0 < dropped == writer.dropped == total - len(numbers) and numbers == sorted(set(numbers))
 
 
