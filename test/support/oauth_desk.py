@@ -1,11 +1,19 @@
 """An administrator's desk whose provider signs in at the fake authorization server."""
 
 import json
+from contextlib import aclosing
 from dataclasses import replace
+
+import pytest
 
 from stdiobox.accounts.checks import SKIPPED
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.fields import Values
+from stdiobox.egress.addresses import parse_url
+from stdiobox.egress.client import HttpClient, Request
+from stdiobox.egress.policy import Policy
+from stdiobox.egress.relay import Relay
+from stdiobox.refusals import Refusal
 from support.desk import LOOPBACK_ALLOWED, Desk
 
 ACTOR = Actor("admin@example.com")
@@ -61,6 +69,40 @@ class OAuthDesk(Desk):
     def grant(self, name="ann"):
         with self.store.read() as tx:
             return self.oauth.load(tx, f"fake/{name}")
+
+    def account(self, name="ann"):
+        with self.store.read() as tx:
+            return self.accounts.keyrings.open(tx, tx.profiles.get(f"fake/{name}"))
+
+    def child(self, name="ann"):
+        return Child(self.accounts, self.account(name), self.server.url)
+
+
+class Child:
+    """What holds a placeholder, and sends it through the shield's relay."""
+
+    def __init__(self, accounts, account, url):
+        self.keyring, self._url, self._outbound = account.keyring, url, accounts.context.outbound
+        self._policy = Policy(accounts.provider.egress, account)
+        self.placeholder = self._policy.values["FAKE_TOKEN"]
+
+    async def send(self, path="/me", body=b"", *, signed=True):
+        """The status and the body. Raises Blocked."""
+        url = parse_url(self._url + path)
+        headers = [(b"Authorization", f"Bearer {self.placeholder}".encode())] if signed else []
+        request = Request(b"POST" if body else b"GET", url.origin, url.target.encode(), headers, body)
+        relay = Relay(self._policy, HttpClient(self._outbound, 60))
+        async with aclosing(relay), relay.forward(request) as reply:
+            return reply.status, await reply.read_all(2**24)
+
+    async def works(self):
+        return (await self.send())[0] == 200
+
+
+async def refused(work, kind=Refusal):
+    with pytest.raises(kind) as caught:
+        await work
+    return caught.value
 
 
 async def save_grant(accounts, profile_id, public, grant):

@@ -5,15 +5,8 @@ from dataclasses import replace
 import pytest
 
 from stdiobox.accounts.oauth.grant import Grant
-from stdiobox.refusals import Refusal
 from support.fake_oauth import CLIENT_SECRET, FakeOAuth, query_of
-from support.oauth_desk import OAuthDesk
-
-
-async def refusal(work):
-    with pytest.raises(Refusal) as caught:
-        await work
-    return caught.value
+from support.oauth_desk import OAuthDesk, refused
 
 
 async def test_a_sign_in_gives_a_token_that_the_vendor_knows(desk, server):
@@ -41,7 +34,7 @@ async def test_a_sign_in_gives_a_token_that_the_vendor_knows(desk, server):
 async def test_a_bad_callback_is_refused_before_the_code_is_sent(desk, server, change, code):
     begun = await desk.oauth.begin(desk.variant, desk.public, "state-1")
     query = {name: value for name, value in (server.consent(begun.url) | change).items() if value}
-    assert (await refusal(desk.oauth.finish(begun.flow, query))).code == code
+    assert (await refused(desk.oauth.finish(begun.flow, query))).code == code
     assert not server.asked("/token")
 
 
@@ -49,15 +42,15 @@ async def test_a_replayed_code_gains_nothing_and_is_not_quoted(desk, server):
     begun = await desk.oauth.begin(desk.variant, desk.public, "state-1")
     query = server.consent(begun.url)
     await desk.oauth.finish(begun.flow, query)
-    refused = await refusal(desk.oauth.finish(begun.flow, query))
-    assert "invalid_grant: no good" in refused.message
-    assert query["code"] not in refused.message
+    refusal = await refused(desk.oauth.finish(begun.flow, query))
+    assert "invalid_grant: no good" in refusal.message
+    assert query["code"] not in refusal.message
 
 
 async def test_a_code_from_another_flow_fails_its_proof(desk, server):
     mine, theirs = [await desk.oauth.begin(desk.variant, desk.public, "state-1") for _ in range(2)]
     assert (
-        "invalid_grant" in (await refusal(desk.oauth.finish(mine.flow, server.consent(theirs.url)))).message
+        "invalid_grant" in (await refused(desk.oauth.finish(mine.flow, server.consent(theirs.url)))).message
     )
 
 
@@ -73,9 +66,9 @@ async def test_the_client_secret_goes_to_the_fixed_address_only(desk, server):
     with FakeOAuth() as other:
         elsewhere = {"FAKE_URL": other.url}
         assert not desk.oauth.offered(desk.variant, elsewhere)
-        assert (await refusal(desk.oauth.begin(desk.variant, elsewhere, "s"))).code == "oauth_not_offered"
-        await refusal(desk.oauth.revoke(replace(grant, public=elsewhere)))
-        await refusal(desk.oauth.revoke(replace(grant, issuer=other.url)))
+        assert (await refused(desk.oauth.begin(desk.variant, elsewhere, "s"))).code == "oauth_not_offered"
+        await refused(desk.oauth.revoke(replace(grant, public=elsewhere)))
+        await refused(desk.oauth.revoke(replace(grant, issuer=other.url)))
         assert other.connections == 0
     assert not server.asked("/revoke")
 
@@ -94,7 +87,7 @@ async def test_a_failed_revocation_says_so_and_can_be_tried_again(desk, server):
         lambda exchange: exchange.reply(b"<html>Please log in to the firewall</html>"),
     ]
     for _ in range(3):
-        await refusal(desk.oauth.revoke(grant))
+        await refused(desk.oauth.revoke(grant))
     assert server.user_of(grant.access_token.reveal()) == "ann"
     assert await desk.oauth.revoke(grant) is True
     assert server.user_of(grant.access_token.reveal()) is None

@@ -1,0 +1,346 @@
+"""Refresh behind the shield, and each way in which it has gone wrong elsewhere."""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import trio
+
+from stdiobox.accounts.checks import Outcome, run_checks
+from stdiobox.accounts.oauth import lease, refresh
+from stdiobox.egress.addresses import Blocked
+from stdiobox.egress.resending import MAX_KEPT_BODY_BYTES
+from stdiobox.secret import Secret
+from stdiobox.store.grants import Grants
+from stdiobox.store.sql import unavailable
+from stdiobox.tasks import background
+from support.oauth_desk import OAuthDesk, refused, save_grant
+
+# Ages of a token that lives for an hour.
+DUE, EXPIRED = 3400, 4000
+PASSING_FAULTS = {
+    "429": lambda exchange: exchange.reply({"error": "invalid_grant"}, 429),
+    "503": lambda exchange: exchange.reply({"error": "invalid_grant"}, 503),
+    "firewall 403": lambda exchange: exchange.reply(b"<html>invalid_grant</html>", 403),
+    "firewall 200": lambda exchange: exchange.reply(b"<html>Sign in to the guest network</html>"),
+    "bare 401": lambda exchange: exchange.reply(b"", 401),
+    "redirect": lambda exchange: exchange.reply(b"", 302, {"Location": "/login"}),
+    "busy": lambda exchange: exchange.reply({"error": "temporarily_unavailable"}, 400),
+    "empty": lambda exchange: exchange.reply({}),
+    "hang-up": lambda exchange: setattr(exchange, "close_connection", True),
+}
+
+
+async def until(condition):
+    with trio.fail_after(60):
+        while not condition():
+            await trio.sleep(0.005)
+
+
+@contextmanager
+def held_replies(server):
+    """The server spends the refresh token at once, but answers only after the block."""
+    go = threading.Event()
+    server.speak = lambda exchange, reply, status: go.wait(60) and exchange.reply(reply, status)
+    try:
+        yield
+    finally:
+        go.set()
+
+
+@contextmanager
+def failing_store():
+    def fail(*_, **__):
+        raise unavailable("the disk of db.internal is full", "Make room.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(refresh, "STORE_PAUSE_SECONDS", 0)
+        patch.setattr(Grants, "replace", fail)
+        yield
+
+
+async def pieces(*each):
+    for piece in each:
+        yield piece
+
+
+async def test_a_young_token_is_left_alone(desk, server):
+    await desk.connect(age=3000)
+    assert await desk.child().works()
+    assert server.refreshes == []
+
+
+async def test_a_refresh_keeps_the_placeholder_the_edition_and_the_revision(desk, server):
+    first = await desk.connect(age=DUE)
+    child, before = desk.child(), (desk.account().edition, desk.revision())
+    mask, old = child.keyring.mask(), first.access_token.reveal()
+    server.api = lambda exchange, _: exchange.reply(f"{old} {exchange.headers['Authorization']}".encode())
+    assert await child.send() == (200, f"{child.placeholder} Bearer {child.placeholder}".encode())
+    new = desk.grant().access_token.reveal()
+    assert new != old and server.seen[-1].headers["Authorization"] == f"Bearer {new}"
+    assert "at-" not in mask.text(f"{old} {new}")
+    assert (desk.account().edition, desk.revision()) == before
+
+
+async def test_tasks_and_replicas_that_ask_at_once_refresh_once(tmp_path, desk, server):
+    await desk.connect(age=EXPIRED)
+    server.kills_old_access, worked = True, []
+
+    async def call(child):
+        worked.append(await child.works())
+
+    with OAuthDesk(tmp_path, server) as second, OAuthDesk(tmp_path, server) as third:
+        async with trio.open_nursery() as tasks:
+            for each in (desk, second, third) * 4:
+                tasks.start_soon(call, each.child())
+    assert (worked, len(server.refreshes)) == ([True] * 12, 1)
+
+
+async def test_a_slow_refresh_keeps_its_lease(tmp_path, desk, server, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.01)
+    await desk.connect(age=EXPIRED)
+
+    def present_lease():
+        with desk.store.read() as tx:
+            return tx.grants.load("fake/ann").lease
+
+    with OAuthDesk(tmp_path, server) as second:
+        async with trio.open_nursery() as tasks:
+            with held_replies(server):
+                tasks.start_soon(desk.child().send)
+                await until(lambda: server.refreshes)
+                tasks.start_soon(second.child().send)
+                seen = set()
+                await until(lambda: seen.add(present_lease()) or len(seen) > 3)
+    assert (len(server.refreshes), present_lease()) == (1, None)
+
+
+async def test_a_dead_holders_lease_is_taken_over_after_its_time(desk, server, mock_clock):
+    await desk.connect(age=EXPIRED)
+    with desk.store.write() as tx:
+        tx.grants.lease("fake/ann", "killed:7")
+    mock_clock.rate = 1
+    async with trio.open_nursery() as tasks:
+        tasks.start_soon(desk.child().keyring.renew)
+        await trio.sleep(0.1)
+        assert server.refreshes == []
+        for _ in range(lease.LEASE_SECONDS + 1):
+            mock_clock.jump(1)
+            await trio.sleep(0.002)
+    assert server.user_of(desk.grant().access_token.reveal()) == "ann"
+    assert len(server.refreshes) == 1
+
+
+async def test_a_token_is_stored_before_the_vendor_sees_it(desk, server):
+    await desk.connect(age=EXPIRED)
+    stored = []
+    server.api = lambda exchange, _: (stored.append(desk.grant().access_token.reveal()), exchange.reply({}))
+    assert await desk.child().works()
+    assert stored == [server.seen[-1].headers["Authorization"].removeprefix("Bearer ")]
+
+
+async def test_a_token_that_cannot_be_stored_is_not_used_and_not_lost(desk, server, monkeypatch):
+    errors = []
+    monkeypatch.setattr(refresh, "log", Log(errors))
+    first = await desk.connect(age=EXPIRED)
+    child = desk.child()
+    with failing_store():
+        for _ in range(2):
+            blocked = await refused(child.send(), Blocked)
+            assert (blocked.status, "db.internal" in blocked.reason) == (503, False)
+    assert (server.asked("/me"), errors) == ([], ["oauth_grant_not_stored"])
+    assert desk.grant().refresh_token == first.refresh_token
+    assert await child.works()
+    assert len(server.refreshes) == 1
+
+
+class Log:
+    def __init__(self, errors):
+        self.error = lambda event, **_: errors.append(event)
+        self.info = self.warning = lambda *_, **__: None
+
+
+async def test_it_is_stored_when_the_store_is_back_though_nobody_calls(desk, server, monkeypatch):
+    monkeypatch.setattr("stdiobox.accounts.keyrings.STORE_AGAIN_SECONDS", 0.01)
+    await desk.connect(age=EXPIRED)
+    with failing_store():
+        await refused(desk.child().keyring.renew())
+    async with background(desk.accounts.keyrings.store_forever):
+        await until(lambda: desk.grant().refresh_token.reveal() == server.families[0].refresh[-1])
+
+
+async def test_a_later_step_that_fails_replays_no_spent_token(tmp_path, desk, server):
+    await desk.connect(age=EXPIRED)
+    server.speak = lambda exchange, reply, _: exchange.reply(reply | {"access_token": None})
+    assert (await refused(desk.child().keyring.renew())).extra["retryable"]
+    server.speak = lambda exchange, reply, _: exchange.reply(reply | {"expires_in": "soon", "scope": [7]})
+    server.faults["/me"] = [PASSING_FAULTS["hang-up"]]
+    with OAuthDesk(tmp_path, server) as second:
+        await refused(second.child().send(), Blocked)
+    assert await desk.child().works()
+    assert [each["refresh_token"] for each in server.refreshes] == server.families[0].refresh[:2]
+
+
+async def test_a_callers_cancellation_does_not_cut_a_refresh_in_half(desk, server):
+    await desk.connect(age=EXPIRED)
+    async with trio.open_nursery() as tasks:
+        with held_replies(server):
+            tasks.start_soon(desk.child().send)
+            await until(lambda: server.refreshes)
+            tasks.cancel_scope.cancel()
+            with trio.CancelScope(shield=True):
+                await trio.sleep(0.02)
+    assert desk.grant().refresh_token.reveal() == server.families[0].refresh[1]
+    assert server.asked("/me") == []
+
+
+async def test_a_reply_without_refresh_token_or_scope_erases_neither(desk, server):
+    server.rotates = False
+    first = await desk.connect(age=EXPIRED)
+    child = desk.child()
+    assert await child.works()
+    server.expire_access_tokens()
+    assert await child.works()
+    sent = [(each["refresh_token"], each["scope"]) for each in server.refreshes]
+    assert sent == [(first.refresh_token.reveal(), "read write")] * 2
+
+
+@pytest.mark.parametrize("fault", PASSING_FAULTS)
+async def test_a_passing_fault_is_retryable_and_keeps_the_account(desk, server, fault):
+    await desk.connect(age=EXPIRED)
+    server.faults["/token"].append(PASSING_FAULTS[fault])
+    child = desk.child()
+    refusal = await refused(child.keyring.renew())
+    assert (refusal.code, refusal.extra["retryable"]) == ("oauth_unavailable", True)
+    assert desk.profile("ann").state == "ready"
+    assert await child.works()
+
+
+async def test_a_token_with_life_left_outlasts_an_outage_and_retry_after_is_kept(desk, server):
+    await desk.connect(age=DUE)
+    server.faults["/token"].append(lambda exchange: exchange.reply({}, 429, {"Retry-After": "120"}))
+    child = desk.child()
+    assert [await child.works() for _ in range(3)] == [True] * 3
+    assert len(server.asked("/token")) == 2
+
+
+async def test_the_vendors_final_word_means_connect_again(tmp_path, desk, server):
+    await desk.connect(age=DUE)
+    server.families[0].revoked = True
+    with OAuthDesk(tmp_path, server) as second:
+        for child in desk.child(), second.child(), desk.child():
+            refusal = await refused(child.keyring.renew())
+            assert (refusal.code, "connect again" in refusal.message) == ("profile_needs_reentry", True)
+            assert "retryable" not in refusal.extra
+    assert (len(server.refreshes), desk.profile("ann").state) == (1, "needs_reentry")
+    assert [row.code for row in desk.audit()] == ["oauth_ended"]
+    await desk.connect()
+    assert await desk.child().works()
+    assert desk.profile("ann").state == "ready"
+
+
+@pytest.mark.parametrize("word", ["invalid_client", "unauthorized_client"])
+async def test_a_mistyped_client_secret_loses_no_account(tmp_path, desk, server, word):
+    await desk.connect(age=EXPIRED)
+    server.speak = lambda exchange, reply, status: exchange.reply(
+        reply if status == 200 else {"error": word}, status
+    )
+    with OAuthDesk(tmp_path, server, env={"BOX_OAUTH_CLIENT_SECRET": "mistyped"}) as wrong:
+        assert word == "unauthorized_client" or word in (await refused(wrong.child().keyring.renew())).message
+        await refused(wrong.child().keyring.renew())
+    assert await desk.child().works()
+    assert desk.profile("ann").state == "ready"
+
+
+async def test_an_expired_token_that_came_alone_means_connect_again(desk, server):
+    grant = await desk.connect(age=EXPIRED)
+    await save_grant(desk.accounts, "fake/ann", desk.public, replace(grant, refresh_token=Secret("")))
+    assert "connect again" in (await refused(desk.child().keyring.renew())).message
+    assert server.refreshes == []
+
+
+async def test_no_refresh_goes_out_once_the_fixed_address_has_changed(tmp_path, desk, server):
+    await desk.connect(age=EXPIRED)
+    with OAuthDesk(tmp_path, server, env={"BOX_FIELD_FAKE_URL": f"{server.url}/other"}) as moved:
+        asked = len(server.seen)
+        assert (await refused(moved.child().keyring.renew())).code == "oauth_not_offered"
+    assert len(server.seen) == asked
+
+
+async def test_a_draining_child_never_gets_the_token_of_a_later_sign_in(desk, server):
+    await desk.connect(age=EXPIRED)
+    old = desk.child()
+    await desk.connect()
+    await refused(old.send(), Blocked)
+    assert (server.refreshes, server.asked("/me")) == ([], [])
+
+
+@pytest.mark.parametrize("body", [lambda: b"whole", partial(pieces, b"wh", b"", b"ole")])
+async def test_after_a_401_the_request_is_sent_again_with_a_new_token(desk, server, body):
+    await desk.connect()
+    server.expire_access_tokens()
+    rejected = []
+    desk.accounts.keyrings.on_rejected = rejected.append
+    assert (await desk.child().send("/issues", body()))[0] == 200
+    assert [each.body for each in server.asked("/issues")] == [b"whole"] * 2
+    assert rejected == []
+
+
+async def test_a_large_request_is_sent_once_and_the_next_one_works(desk, server):
+    await desk.connect()
+    server.expire_access_tokens()
+    child, half = desk.child(), b"x" * (MAX_KEPT_BODY_BYTES // 2 + 1)
+    assert (await child.send("/issues", pieces(half, half, half)))[0] == 401
+    assert [each.body for each in server.asked("/issues")] == [half * 3]
+    assert await child.works()
+
+
+async def test_after_a_401_a_newer_token_in_the_store_comes_before_a_refresh(tmp_path, desk, server):
+    await desk.connect()
+    server.kills_old_access = True
+    with OAuthDesk(tmp_path, server) as second:
+        behind = second.child()
+        server.expire_access_tokens()
+        assert await desk.child().works()
+        assert await behind.works()
+    assert len(server.refreshes) == 1
+
+
+async def test_provoked_401s_refresh_once_a_minute_over_all_replicas(tmp_path, desk, server, monkeypatch):
+    await desk.connect()
+    server.api, rejected = lambda exchange, _: exchange.reply({}, 401), []
+    desk.accounts.keyrings.on_rejected = rejected.append
+    with OAuthDesk(tmp_path, server) as second:
+        for child in (desk.child(), second.child()) * 2:
+            assert not await child.works()
+    assert (len(server.refreshes), rejected) == (1, ["fake/ann"] * 2)
+    monkeypatch.setattr(refresh, "FORCED_EVERY_SECONDS", 0)
+    await desk.child().send()
+    assert len(server.refreshes) > 1
+
+
+async def test_a_401_is_reported_for_a_pasted_token_but_not_for_a_request_without_one(desk, server):
+    values = desk.env_file(**desk.public, FAKE_TOKEN="pasted")
+    await trio.to_thread.run_sync(
+        desk.result, "profile", "import", "fake/bob", "--from-file", values, "--no-check"
+    )
+    rejected = []
+    desk.accounts.keyrings.on_rejected = rejected.append
+    assert ((await desk.child("bob").send(signed=False))[0], rejected) == (401, [])
+    assert (await desk.child("bob").works(), rejected) == (False, ["fake/bob"])
+
+
+async def test_a_check_refreshes_and_tells_an_outage_from_an_ending(desk, server):
+    async def outcome():
+        return (await run_checks(desk.accounts.context.outbound, desk.account(), None)).outcome
+
+    await desk.connect(age=EXPIRED)
+    server.faults["/token"].append(PASSING_FAULTS["503"])
+    assert [await outcome(), await outcome()] == [Outcome.UNREACHABLE, Outcome.OK]
+    server.expire_access_tokens()
+    assert await outcome() is Outcome.OK
+    await desk.connect(age=EXPIRED)
+    server.families[-1].revoked = True
+    assert await outcome() is Outcome.REJECTED

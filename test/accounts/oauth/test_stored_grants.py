@@ -1,0 +1,88 @@
+"""Where a grant goes with its profile, and where it does not."""
+
+import pytest
+import trio
+
+from support.desk import write_private
+from support.oauth_desk import ACTOR, OAuthDesk
+from support.stores import KEY
+
+
+@pytest.fixture
+def refreshed(desk):
+    """A desk whose account is on its second token. Only the grant has that one."""
+
+    async def prepare():
+        desk.server.kills_old_access = True
+        await desk.connect(age=4000)
+        assert await desk.child().works()
+
+    trio.run(prepare)
+    return desk
+
+
+def still_refreshes(desk):
+    desk.server.expire_access_tokens()
+    return trio.run(desk.child().works)
+
+
+def rows(desk):
+    with desk.store.read() as tx:
+        return tx.sql.value("SELECT COUNT(*) FROM oauth_grants")
+
+
+def test_the_files_hold_no_token_and_the_released_table_no_refresh_token(refreshed, server):
+    written = b"".join(path.read_bytes() for path in (refreshed.home / "data").glob("box.sqlite3*"))
+    assert b"fake/ann" in written
+    assert [each for each in server.secrets() if each.encode() in written] == []
+    assert list(refreshed.account().secrets.values()) != [refreshed.grant().access_token]
+    assert refreshed.token("ann").startswith("at-")
+
+
+def test_a_rekey_carries_it(refreshed, server):
+    new = {"BOX_STORE_KEY": "another-" + "k" * 32}
+    old = write_private(refreshed.home / "old.key", KEY.reveal())
+    refreshed.result("store", "rekey", "--old-key-file", old, env=new)
+    with OAuthDesk(refreshed.home, server, env=new) as rekeyed:
+        assert still_refreshes(rekeyed)
+
+
+def test_a_backup_carries_it(refreshed, server, tmp_path):
+    (data := tmp_path / "restored" / "data").mkdir(parents=True)
+    refreshed.result("store", "backup", data / "box.sqlite3")
+    with OAuthDesk(data.parent, server) as restored:
+        assert still_refreshes(restored)
+
+
+def test_an_export_carries_it(refreshed, server, tmp_path):
+    with OAuthDesk(tmp_path / "new", server) as new:
+        key = new.credsctl("store", "public-key").out.strip()
+        export = write_private(tmp_path / "export", refreshed.credsctl("store", "export", "--to", key).out)
+        new.result("store", "import", export)
+        assert still_refreshes(new)
+
+
+def test_it_outlasts_a_change_of_another_field(refreshed):
+    trio.run(refreshed.accounts.profiles.rotate, ACTOR, "fake/ann", {"FAKE_ORG": "8"}, False)
+    assert refreshed.profile("ann").last_check.identity == "ann"
+    assert still_refreshes(refreshed)
+
+
+def test_it_goes_when_the_secrets_are_replaced(refreshed):
+    values = refreshed.env_file(**refreshed.public, FAKE_TOKEN="pasted")
+    assert rows(refreshed) == 1
+    refreshed.result("profile", "import", "fake/ann", "--from-file", values, "--no-check")
+    assert (rows(refreshed), refreshed.account().revealed()["FAKE_TOKEN"]) == (0, "pasted")
+
+
+def test_it_goes_with_its_profile(refreshed):
+    trio.run(refreshed.accounts.profiles.delete, ACTOR, "fake/ann")
+    assert rows(refreshed) == 0
+
+
+def test_a_release_that_knows_no_grants_leaves_none_to_a_later_account(refreshed):
+    with refreshed.store.write() as tx:
+        tx.sql.run("UPDATE profiles SET version = version + 1")
+        assert tx.grants.load("fake/ann") is None
+        tx.sql.run("DELETE FROM profiles")
+    assert rows(refreshed) == 0
