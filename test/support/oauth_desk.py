@@ -3,18 +3,27 @@
 import json
 from contextlib import aclosing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import trio
 
+from stdiobox import settings
 from stdiobox.accounts.checks import SKIPPED
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.fields import Values
+from stdiobox.accounts.operations import Accounts
 from stdiobox.egress.addresses import parse_url
 from stdiobox.egress.client import HttpClient, Request
+from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.policy import Policy
 from stdiobox.egress.relay import Relay
+from stdiobox.provider.loading import load_provider
 from stdiobox.refusals import Refusal
-from support.desk import LOOPBACK_ALLOWED, Desk
+from stdiobox.store.store import open_store
+from support import providers
+from support.box import Box
+from support.desk import DESCRIPTOR, LOOPBACK_ALLOWED, Desk
 
 ACTOR = Actor("admin@example.com")
 CHECK = {
@@ -42,14 +51,11 @@ def box_yaml(entry, egress=EGRESS):
 class OAuthDesk(Desk):
     """Two desks in one `home` are two replicas."""
 
-    def __init__(self, home, server, entry=None, env=None, **descriptor):
-        (home / "fake").mkdir(parents=True, exist_ok=True)
+    def __init__(self, home, server, /, entry=None, env=None, **descriptor):
         egress = None if "server" in descriptor else EGRESS
-        (home / "fake" / "box.yaml").write_text(box_yaml(entry or {}, egress))
-        settings = LOOPBACK_ALLOWED | server.env() | {"BOX_FIELD_FAKE_URL": server.url} | (env or {})
-        super().__init__(
-            home, settings, **{"variants": VARIANTS, "discovery": {"mode": "manual"}} | descriptor
-        )
+        write_provider(home, entry or {}, egress)
+        given = oauth_env(server) | (env or {})
+        super().__init__(home, given, **{"variants": VARIANTS, "discovery": {"mode": "manual"}} | descriptor)
         self.server, self.oauth = server, self.accounts.oauth
         self.variant = self.accounts.provider.variant("web")
         self.public = {"FAKE_URL": server.url, "FAKE_ORG": "7"}
@@ -76,6 +82,39 @@ class OAuthDesk(Desk):
 
     def child(self, name="ann"):
         return Child(self.accounts, self.account(name), self.server.url)
+
+
+def write_provider(home, entry, egress=EGRESS, **descriptor):
+    shape = {"fields": DESCRIPTOR["fields"], "variants": VARIANTS, "discovery": {"mode": "manual"}}
+    return providers.write_provider(home, box_yaml=json.loads(box_yaml(entry, egress)), **shape | descriptor)
+
+
+def oauth_env(server):
+    return LOOPBACK_ALLOWED | server.env() | {"BOX_FIELD_FAKE_URL": server.url}
+
+
+def fetching_box(home, server, entry=None, egress=EGRESS, env=None):
+    """A real box whose child answers every call with what the vendor's /me says."""
+    directory = write_provider(home, entry or {}, egress)
+    program = providers.write_program(home, Path(__file__).with_name("fetching_child.py"))
+    child = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program}
+    return Box(home, provider_dir=directory, env=oauth_env(server) | child | (env or {}))
+
+
+def connect_in(box, server, name, subject=None, *, url=None):
+    """Sign in from outside a box, and bind `<name>@example.com` to the account."""
+    loaded = settings.load(box.env | {"BOX_PUBLIC_BASE_URL": "https://box.example.com"})
+    provider, public = load_provider(loaded.provider_dir), {"FAKE_URL": url or server.url, "FAKE_ORG": "7"}
+
+    async def connect(accounts):
+        begun = await accounts.oauth.begin(provider.variant("web"), public, "state")
+        grant = await accounts.oauth.finish(begun.flow, server.consent(begun.url, name))
+        await save_grant(accounts, f"fake/{name}", public, grant)
+
+    with open_store(loaded) as store:
+        trio.run(connect, Accounts(store, provider, loaded, Outbound(loaded)))
+        with store.write() as tx:
+            tx.bindings.put("fake", subject or f"user:{name}@example.com", f"fake/{name}", "test")
 
 
 class Child:

@@ -273,7 +273,8 @@ def _tokens(reply: Mapping[str, Any]) -> Tokens:
         _token(reply, "access_token"),
         _token(reply, "refresh_token"),
         _token(reply, "id_token"),
-        seconds if 0 < seconds < MAX_LIFETIME_SECONDS else None,
+        # Servers count from the last whole second, so a token may end up to one sooner.
+        max(seconds - 1, seconds / 2) if 0 < seconds < MAX_LIFETIME_SECONDS else None,
         _token(reply, "scope").reveal(),
     )
 

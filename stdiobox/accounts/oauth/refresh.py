@@ -88,6 +88,7 @@ class GrantKeyring(Keyring):
                 raise
 
     async def recover(self, sent: Mapping[str, Secret]) -> bool:
+        self._oauth.note_rejection()
         await self._catch_up(rejected := sent[self.grant.field])
         return self.grant.access_token != rejected
 
@@ -132,7 +133,7 @@ class GrantKeyring(Keyring):
         if self._trouble and trio.current_time() < self._trouble.until:
             raise self._trouble.refusal.copy()
         try:
-            client = await self._oauth.client_for(self.grant)
+            client = await self._client()
             # From here on the vendor may spend the token, so no caller's cancellation may cut in.
             with trio.CancelScope(shield=True):
                 if not await self._lease.take(stored):
@@ -144,6 +145,15 @@ class GrantKeyring(Keyring):
             raise
         self._trouble = None
         return True
+
+    async def _client(self) -> OAuthClient:
+        try:
+            return await self._oauth.client_for(self.grant)
+        except Refusal as refusal:
+            # It is not stored as an ending, since the vendor may yet move back.
+            raise (
+                connect_again(self._profile_id) if refusal.code == "oauth_wrong_issuer" else refusal
+            ) from None
 
     async def _refresh(self, client: OAuthClient, stored: StoredGrant) -> None:
         try:

@@ -214,7 +214,8 @@ class OAuth:
         entry = self._entry(grant.variant, grant.public)
         server = (await self._locate(entry)).server
         if server.issuer != grant.issuer:
-            raise failed(
+            raise Refusal(
+                "oauth_wrong_issuer",
                 f"The account signed in at {shown(grant.issuer) or 'another server'}, which "
                 f"{self._provider.title} no longer names as its issuer.",
                 "Its tokens go to no other server. Connect again.",
@@ -225,6 +226,11 @@ class OAuth:
         if denied.error == "invalid_client":
             # Servers forget the clients that registered themselves.
             self._registered.clear()
+
+    def note_rejection(self) -> None:
+        """A remote server that answers 401 may have moved to another issuer."""
+        if any(each.resource for each in self._provider.oauth):
+            self._located.clear()
 
     async def note_challenge(self, grant: Grant, header: bytes) -> None:
         """Where a remote server chooses the scopes, later sign-ins ask for those that it found missing."""

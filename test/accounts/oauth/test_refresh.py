@@ -235,7 +235,7 @@ async def test_the_vendors_final_word_means_connect_again(tmp_path, desk, server
             assert (refusal.code, "connect again" in refusal.message) == ("profile_needs_reentry", True)
             assert "retryable" not in refusal.extra
     assert (len(server.refreshes), desk.profile("ann").state) == (1, "needs_reentry")
-    assert [row.code for row in desk.audit()] == ["oauth_ended"]
+    assert [row["code"] for row in desk.audit()] == ["oauth_ended"]
     await desk.connect()
     assert await desk.child().works()
     assert desk.profile("ann").state == "ready"

@@ -105,7 +105,8 @@ async def test_no_secret_follows_a_server_to_another_issuer(remote, server, env)
         await desk.connect(age=4000)
     with FakeOAuth() as other, remote(env) as desk:
         server.documents[RESOURCE_METADATA]["authorization_servers"] = [other.url]
-        await refused(desk.child().keyring.renew())
+        refusal = await refused(desk.child().keyring.renew())
+        assert ("connect again" if env else "first used with") in refusal.message
         if env is None:
             assert "first used with" in (await refused(asked_by(desk))).message
         assert other.seen and {each.method for each in other.seen} == {"GET"}
