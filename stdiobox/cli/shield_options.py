@@ -101,7 +101,9 @@ def _egress(args: argparse.Namespace) -> dict[str, Any]:
     exact = [host for host in args.host if not re.search(r"[*?]", host)]
     origin = re.match(r"(?i)https?://[^/?#]+|\{\w+\}", args.check_url or "")
     targets = [origin[0]] if origin else exact if args.secret else []
-    if args.secret and targets:
+    if signs(args.auth) and not targets:
+        raise ConfigError(["a signature needs an exact --host: strangers own names under a cloud's domain"])
+    if args.secret:
         _add_rules(egress, args, args.secret[0], args.auth, targets)
     for name, form, host in args.swap:
         _add_rules(egress, args, name, form, [host])

@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
             discovery.report_failure(refusal)
             authoring.say("Nothing was changed.")
             return EXIT_FAILED
-        changed = {name: content for name, content in _files(staging).items() if content != before.get(name)}
+        changed = _changed(before, _files(staging))
     sys.stdout.buffer.write("".join(f"{line}\n" for line in review).encode(errors="backslashreplace"))
     if changed and not args.dry_run:
         if _files(old.directory) != before:
@@ -203,6 +203,16 @@ def _tally(old: Catalog, new: Catalog) -> Iterator[str]:
 def _files(directory: Path) -> dict[str, bytes]:
     paths = (path for path in directory.iterdir() if path.suffix in _SUFFIXES and path.is_file())
     return {path.name: path.read_bytes() for path in paths}
+
+
+def _changed(before: Mapping[str, bytes], after: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Files are edited with plain line ends, and get back those that they had."""
+    changed = {}
+    for name, content in after.items():
+        old = before.get(name, b"")
+        if textfile.decode(content) != textfile.decode(old):
+            changed[name] = re.sub(rb"\r?\n", b"\r\n", content) if b"\r\n" in old else content
+    return changed
 
 
 def _replace_all(directory: Path, changed: Mapping[str, bytes], before: Mapping[str, bytes]) -> None:

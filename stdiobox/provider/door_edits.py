@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from stdiobox.provider import door_files, textfile, yaml_edits, yamlfile
+from stdiobox.provider import door_files, naming, textfile, yaml_edits, yamlfile
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.door_files import MANIFEST_FILE, POLICY_FILE, Offer
@@ -14,7 +14,11 @@ from stdiobox.provider.problems import Node
 from stdiobox.provider.yaml_edits import Keys
 
 _GENERATORS = {POLICY_FILE: door_files.policy, MANIFEST_FILE: door_files.manifest}
-_MANIFEST_LISTS = (("mcp", "tools"), ("mcp", "critical"))
+_TOOL_LISTS = {
+    POLICY_FILE: ("allow", "critical_tools", "requires_human_identity"),
+    MANIFEST_FILE: ("tools", "critical"),
+}
+_HARMLESS = f"{RESERVED_PREFIX}whoami"
 
 
 def namespace(provider: Provider) -> str:
@@ -31,7 +35,7 @@ def stale(provider: Provider, catalog: Catalog) -> Iterator[str]:
         text = _text(provider.directory / file)
         is_gone = _gone_test(file, text, namespace(provider), catalog)
         if gone := dict.fromkeys(
-            name for keys, names in _lists(file, text) for name in names if is_gone(name)
+            name for names in _lists(file, text).values() for name in names if is_gone(name)
         ):
             yield f"{file}: names {', '.join(gone)}, which the box lacks, so the door would not start"
         for keys, command in _commands(text):
@@ -52,12 +56,16 @@ def updated(old: Offer, new: Offer) -> dict[str, str]:
             continue
         is_gone = _gone_test(file, text, new.namespace, new.catalog)
         before, after = yaml_edits.lists(generate(old)), yaml_edits.lists(generate(new))
-        for keys, _ in _lists(file, text):
+        for keys in _lists(file, text):
             was, now = before.get(keys, []), after.get(keys, [])
             # A manifest lists all that the box does, or keystonectl refuses it.
-            added = [name for name in now if name not in was or keys == _MANIFEST_LISTS[0]]
+            added = [name for name in now if name not in was or keys == ("mcp", "tools")]
             withdrawn = set(was) - set(now) if keys[0] == "roles" else set()
-            dropped = withdrawn | set(filter(is_gone, yaml_edits.lists(text)[keys]))
+            present = yaml_edits.lists(text)[keys]
+            dropped = withdrawn | set(filter(is_gone, present))
+            # The door does not start with a role that allows nothing.
+            if keys[0] == "roles" and dropped.issuperset(present) and not added:
+                added = [f"{new.namespace}_{_HARMLESS}"]
             text = yaml_edits.edit_list(text, keys, dropped, added)
         for keys, command in _commands(text):
             if new.provider.command not in (None, command):
@@ -81,25 +89,23 @@ def _data(text: str) -> Node:
     return Node(yamlfile.parse(text).data if text else None)
 
 
-def _lists(file: str, text: str) -> list[tuple[Keys, list[str]]]:
-    found = yaml_edits.lists(text).items() if text else ()
-    return [
-        (keys, names) for keys, names in found if keys and (file == POLICY_FILE or keys in _MANIFEST_LISTS)
-    ]
+def _lists(file: str, text: str) -> dict[Keys, list[str]]:
+    """Those that grant or mark tools. What a policy denies or reserves need not exist."""
+    found = yaml_edits.lists(text) if text else {}
+    return {keys: names for keys, names in found.items() if keys and keys[-1] in _TOOL_LISTS[file]}
 
 
 def _gone_test(file: str, text: str, namespace: str, catalog: Catalog) -> Callable[[str], bool]:
     prefix = f"{namespace}_" if file == POLICY_FILE else ""
     # The door's policy names prompts and resources as it does tools.
     extras = (entry["name"] for entries in catalog.extras.lists.values() for entry in entries)
-    published = {*catalog.tools, *(extras if prefix else ())}
-    roles = dict(_data(text)["roles"].pairs())
+    published = {*catalog.tools, *((*extras, _HARMLESS) if prefix else ())}
+    reserved = [each.text for each in _data(text)["reserved_allow_patterns"].each()]
 
     def is_gone(entry: str) -> bool:
         name = entry.removeprefix(prefix)
-        is_tool = entry.startswith(prefix) and entry not in roles and not name.startswith(RESERVED_PREFIX)
-        # A pattern that matches nothing today may be meant for a later release.
-        return is_tool and not re.search(r"[*?\[]", name) and name not in published
+        is_ours = entry.startswith(prefix) and entry not in reserved and not name.startswith(RESERVED_PREFIX)
+        return is_ours and not any(naming.matches(each, name) for each in published)
 
     return is_gone
 

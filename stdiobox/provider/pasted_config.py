@@ -78,26 +78,25 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _servers(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
-    if any(node[key] for key in ("command", *_URL_KEYS)):
+    groups = [(key, node[key]) for key in _GROUPS if node[key]]
+    if name in _GROUPS and not groups:
+        # A broken entry counts too, or its neighbour would be taken for the only one.
+        yield from ((key, entry) for key, entry in node.pairs() if entry.pairs())
+    elif any(node[key] for key in ("command", *_URL_KEYS)) and not groups:
         yield name, node
     elif node.path.count(".") < len(_GROUPS):
-        groups = [(key, node[key]) for key in _GROUPS if node[key]]
         for key, inner in groups or node.pairs():
             yield from _servers(inner, key)
 
 
 def _from_client(entry: Node) -> Source:
-    for key, value in entry.pairs():
-        if key not in (*_READ_KEYS, *_CLIENTS_OWN_KEYS, "cwd", "envFile"):
-            ending = suggestion(key, _READ_KEYS) or "; remove it"
-            raise _refused(f"{value.path} is not a key that the box can follow{ending}")
-    notes = [
-        f"{entry[key].path} is left out: a child sees none of your files"
-        for key in ("cwd", "envFile")
-        if entry[key]
-    ]
+    others = [key for key, _ in entry.pairs() if key not in (*_READ_KEYS, *_CLIENTS_OWN_KEYS)]
+    for key in others:
+        if key != "envFile" and (ending := suggestion(key, (*_READ_KEYS, "arguments"))):
+            raise _refused(f"{entry[key].path} is not a known key{ending.replace('arguments?', 'args?')}")
+    notes = [f"{entry[key].path} is left out: the box has no use for it" for key in others]
     urls = [entry[key] for key in _URL_KEYS if entry[key]]
-    if len(urls) + bool(entry["command"]) > 1:
+    if len(urls) + bool(entry["command"]) != 1:
         raise _refused(f"{entry.path or 'the server'} must have either a command or one URL")
     if "sse" in (entry["type"].text, entry["transport"].text):
         raise _refused(f"{entry.path or 'the server'} {_OLD_TRANSPORT}")

@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID
 from stdiobox.provider import door_files, yamlfile
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.loading import load_provider
@@ -155,6 +156,9 @@ def bench(home):
     with StandIn(answer, HOSTS) as vendor:
         ours = f"{vendor.server_address[0]} {' '.join(HOSTS)}\n"
         (home / "hosts").write_text(ours + Path("/etc/hosts").read_text())
+        # For the daemon and the installer only: a server may refuse a name that it sees lead to loopback.
+        os.chown(home / "hosts", WRAPPER_UID, INSTALLER_UID)
+        (home / "hosts").chmod(0o440)
         for name in ("stdio-box", "credsctl"):
             inside = f'mount --bind {home}/hosts /etc/hosts && exec {real / name} "$@"'
             (programs / name).write_text(f"#!/bin/sh\nexec unshare -m sh -c '{inside}' sh \"$@\"\n")

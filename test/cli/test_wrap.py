@@ -1,0 +1,252 @@
+"""`wrap` and `upgrade`, on small servers that a directory of wheels offers."""
+
+import argparse
+import io
+import json
+import os
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from stdiobox.cli import upgrade, wrap_options
+from stdiobox.provider import yamlfile
+from stdiobox.provider.descriptor import SwapRule
+from stdiobox.provider.loading import load_provider
+from stdiobox.settings import ConfigError
+from support import package_index, providers
+from support.descriptors import stdio_box
+from support.web_vendor import Vendor, write_ca
+
+SECRET = "pasted-s3cret-value"
+SERVER = """
+import json, os, sys
+
+def answer(method, params):
+    if method == "initialize":
+        return {"protocolVersion": params["protocolVersion"], "capabilities": {}, "instructions": VERSION}
+    if method == "tools/list":
+        return {"tools": [{"inputSchema": {"type": "object"}, **tool} for tool in TOOLS]}
+    if method == "tools/call" and params["name"] == "me":
+        text = "no such token: " + os.environ.get("ACME_TOKEN", "")
+        return {"content": [{"type": "text", "text": text}], "isError": True}
+    if method == "tools/call":
+        try:
+            litter()
+        except OSError as error:
+            return {"content": [{"type": "text", "text": error.strerror}]}
+    return {"content": []}
+
+def litter():
+    open(os.path.join(os.path.dirname(__file__), "account.db"), "w")
+
+def main():
+    if "--litter" in sys.argv:
+        litter()
+    for message in map(json.loads, sys.stdin):
+        if "id" in message:
+            result = answer(message["method"], message.get("params"))
+            print(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}), flush=True)
+"""
+OLD_ONLY = "  old_only: {allow: [acme_ol*]}\n"
+READS = {"annotations": {"readOnlyHint": True}}
+TASK = {"execution": {"taskSupport": "required"}}
+RELEASES = {
+    "1.0": [{"name": "me", **READS}, {"name": "old", **READS}, {"name": "save"}, {"name": "turned", **READS}],
+    "2.0": [
+        {"name": "me", "description": "New words", **READS},
+        {"name": "new", **READS},
+        {"name": "save"},
+        {"name": "turned", "annotations": {"destructiveHint": True}},
+        {"name": "slow", **TASK},
+    ],
+}
+
+
+def wheel(name, version, source="", requires=""):
+    info = f"{name}-{version}.dist-info"
+    files = {
+        f"{name}.py": source,
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}",
+        f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n" if source else "",
+    }
+    files[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for path, text in files.items():
+            archive.writestr(path, text)
+    return f"/{name}-{version}-py3-none-any.whl", buffer.getvalue()
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    wheels = dict(wheel(name, "1.0") for name in ("beside", "extra", "newcomer"))
+    for version, tools in RELEASES.items():
+        requires = 'Provides-Extra: more\nRequires-Dist: extra; extra == "more"\n'
+        requires += "Requires-Dist: newcomer\n" * (version == "2.0")
+        wheels.update([wheel("acme", version, f"VERSION, TOOLS = {version!r}, {tools}{SERVER}", requires)])
+
+    class Handler(package_index.Quiet):
+        def do_GET(self):
+            if self.path in wheels:
+                return self.reply(200, wheels[self.path], "application/octet-stream")
+            own = [path for path in wheels if path.startswith(f"/{self.path.split('/')[2]}-")]
+            return self.reply(200, "".join(f'<a href="{p}">{p[1:]}</a>' for p in own).encode(), "text/html")
+
+        do_HEAD = do_GET
+
+    ca_file = tmp_path_factory.mktemp("index") / "ca.pem"
+    with package_index.tls_server(Handler, ca_file) as url:
+        ca_file.write_bytes(ca_file.read_bytes() + write_ca(ca_file.parent).read_bytes())
+        yield {"BOX_PIP_INDEX_URL": f"{url}/simple", "BOX_CA_FILE": ca_file, "BOX_ALLOW_PRIVATE_URLS": "true"}
+
+
+@pytest.fixture
+def run(tmp_path, index):
+    def run(*arguments, status=0, **env):
+        done = stdio_box(*arguments, cwd=tmp_path, **index | {"XDG_STATE_HOME": tmp_path / "state"} | env)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+    return run
+
+
+def contents(directory):
+    return {path.name: path.read_bytes() for path in directory.iterdir()}
+
+
+def holders(directory, text):
+    return [
+        path.name for path in directory.rglob("*") if path.is_file() and text.encode() in path.read_bytes()
+    ]
+
+
+def test_a_pasted_block_becomes_a_shielded_provider_whose_tree_dev_keeps_unchanged(tmp_path, run):
+    env = {"ACME_TEAM": f"team-{SECRET}", "ACME_TOKEN": SECRET, "OTHER": SECRET, "PATH": "/opt"}
+    block = {"mcpServers": {"x": {"command": "uvx", "args": ["acme@latest", "--token", SECRET], "env": env}}}
+    (tmp_path / "mcp.json").write_text(json.dumps(block))
+    with Vendor() as vendor:
+        check = ("--check-url", f"{vendor.url}/me", "--auth", "header:X-Key", "--host", "*.cdn.test")
+        said = run(
+            "wrap", "acme", "--from-config", "mcp.json", "--field", "ACME_TEAM", *check, "--elicitation"
+        )
+    provider = load_provider(tmp_path / "acme")
+    assert provider.command == "uvx acme==2.0" and provider.naming.hide == ("slow",)
+    assert {each.name: each.secret for each in provider.fields} == {
+        "ACME_TEAM": False,
+        "ACME_TOKEN": True,
+        "OTHER": True,
+    }
+    assert provider.egress.swap == (SwapRule("ACME_TOKEN", vendor.url, "X-Key"),)
+    assert provider.egress.hosts == ("*.cdn.test",) and provider.elicitation
+    assert "Hidden from the server: ACME_TOKEN" in said and "NOT hidden from the server: OTHER" in said
+    assert "cannot fail" in said and "slow is not published: it requires a task" in said
+    assert SECRET not in said + vendor.seen[0].text() and holders(tmp_path, SECRET) == ["mcp.json"]
+    assert "note: the server holds the real OTHER" in run("validate-provider", "--strict", "acme")
+
+
+def test_a_server_with_no_secret_needs_no_option_and_dev_needs_no_index(tmp_path, run):
+    assert "No host is open" in run("wrap", "acme", "--", "uvx", "acme")
+    said = run("dev", "acme", "--call", "save", BOX_PIP_INDEX_URL="https://127.0.0.1:9/simple")
+    assert "Permission denied" in said and not list(tmp_path.rglob("account.db"))
+
+
+def test_a_server_that_writes_beside_its_code_fails_with_the_cause(tmp_path, run):
+    said = run("wrap", "acme", "uvx acme --litter", status=3)
+    assert "It writes beside its code (lib/" in said and "account.db" in said
+    assert [path.name for path in tmp_path.iterdir()] == ["state"]
+
+
+def test_a_failing_tool_check_shows_the_tools_masked_error(tmp_path, run):
+    (tmp_path / "real.env").write_text(f"ACME_TOKEN={SECRET}\n")
+    options = ("--secret", "ACME_TOKEN", "--check-tool", "me", "--env-file", "real.env")
+    said = run("wrap", "acme", "uvx acme", *options, status=3)
+    assert "the tool me answered with an error: no such token: ***" in said and SECRET not in said
+
+
+def test_an_upgrade_is_reviewed_and_keeps_hand_edits(tmp_path, run):
+    run("wrap", "acme", "uvx --with beside acme[more]@1.0 --flag", "--no-shield")
+    directory = tmp_path / "acme"
+    policy, descriptor = directory / "policy.example.yaml", directory / "provider.yaml"
+    edited = policy.read_text().replace("      - acme_save\n", "      # Nobody saves.\n")
+    policy.write_text(
+        edited.replace("roles:\n", "roles:\n  ours: {allow: [acme_old, acme_me, other_old]}\n" + OLD_ONLY)
+    )
+    descriptor.write_text(f"# Ours.\n{descriptor.read_text()}")
+    before = contents(directory)
+
+    assert "Nothing was changed" in run("upgrade", "acme", "3.0", status=3)
+    review = run("upgrade", "acme", "--dry-run")
+    assert contents(directory) == before
+    for line in (
+        "acme==1.0 -> acme==2.0",
+        "added new",
+        "removed old",
+        "+ New words",
+        "new package newcomer 1.0",
+    ):
+        assert f"{line}\n" in review
+    assert "changed the instructions" in review
+
+    run("upgrade", "acme", "v2.0")
+    assert load_provider(directory).command == "uvx acme==2.0 --flag"
+    assert (directory / "requirements.in").read_text() == "acme[more]==2.0\nbeside\n"
+    assert descriptor.read_text().startswith("# Ours.") and "# Nobody saves." in policy.read_text()
+    data = yamlfile.read(policy).data
+    roles = {name: {t for t in role["allow"] if "creds" not in t} for name, role in data["roles"].items()}
+    assert roles["ours"] == {"acme_me", "other_old"} and roles["acme_reader"] == {"acme_me", "acme_new"}
+    assert roles["acme_writer"] == {"acme_me", "acme_new", "acme_turned"}
+    assert data["roles"]["old_only"]["allow"] == ["acme_creds_whoami"]
+    assert "acme_turned" in data["critical_tools"]
+    assert "note: the server is unshielded" in run("validate-provider", "--strict", "acme")
+
+    for name in ("policy.example.yaml", "keystone-service.yaml"):
+        (directory / name).write_bytes(before[name])
+    said = run("validate-provider", "--strict", "acme", status=1)
+    assert (
+        "policy.example.yaml: names acme_" in said
+        and "acme_ol*" in said
+        and "is 'uvx acme==1.0 --flag', but" in said
+    )
+
+
+def test_files_are_put_back_when_one_cannot_be_replaced(tmp_path, monkeypatch):
+    before = {"provider.yaml": b"a", "last.yaml": b"b"}
+    for name, content in before.items():
+        (tmp_path / name).write_bytes(content)
+
+    def replace(source, target, real=os.replace):
+        if Path(target).name == "last.yaml":
+            raise PermissionError
+        real(source, target)
+
+    monkeypatch.setattr(os, "replace", replace)
+    with pytest.raises(PermissionError):
+        upgrade._replace_all(tmp_path, {"provider.yaml": b"1", "new.json": b"2", "last.yaml": b"3"}, before)
+    assert contents(tmp_path) == before
+
+
+def test_a_program_is_pinned_and_upgraded_where_it_lies(tmp_path, run):
+    program = providers.write_program(tmp_path)
+    run("wrap", "acme", str(program), "--sha256")
+    program.write_text(f"{program.read_text()}\n# Another build.\n")
+    assert "not the program that was reviewed" in run("install", "--provider-dir", "acme", status=3)
+    assert "Wrote provider.yaml.\n" in run("upgrade", "acme")
+    run("install", "--provider-dir", "acme")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["uvx acme", "--secret", "TOKEN"], "--check-url or --check-tool is required"),
+        (["A=1 B=2 uvx acme", "--check-url", "https://a.test"], "which of A, B goes to the vendor?"),
+        (["uvx acme", "--no-shield", "--host", "a.test"], "need the shield"),
+        (["uvx acme", "--secret", "T", "--auth", "query", "--host", "a.test", "--no-check"], "query:NAME"),
+        (["uvx acme", "--auth", "sigv4:s3:eu", "--host", "*.a.test", "--no-check"], "exact --host"),
+    ],
+)
+def test_a_slip_in_the_options_is_named(arguments, said):
+    wrap_options.add_arguments(parser := argparse.ArgumentParser())
+    with pytest.raises(ConfigError) as raised:
+        wrap_options.read(parser.parse_args(["acme", *arguments]))
+    assert said in raised.value.problems[0]
