@@ -16,6 +16,11 @@ from stdiobox.accounts.router import needs_reentry
 from stdiobox.provider.account import Account
 from stdiobox.refusals import Refusal
 from stdiobox.store.records import ProfileState
+from dataclasses import dataclass
+from stdiobox.accounts.routing import Caller
+from stdiobox.accounts.self_service import SelfService
+from stdiobox.provider.descriptor import HttpCheck
+from stdiobox.store.records import Profile
 
 CHECKS_A_SECOND = 5
 # A child can provoke 401s at will.
@@ -26,16 +31,25 @@ WATCHER = "box:health"
 log = logs.get("health")
 
 
+@dataclass(frozen=True)
+class Advice:
+    text: str
+    connect_url: str | None = None
+
+
 class HealthWatch:
     """Checks an account that looks broken. Each profile has at most one place in the queue."""
 
-    def __init__(self, context: AccountStore) -> None:
+    def __init__(self, context: AccountStore, self_service: SelfService) -> None:
         self._context = context
+        self._self_service = self_service
+        context.keyrings.on_rejected = self.suspect
         self._suspected: set[str] = set()
         self._turns = trio.Semaphore(BACKGROUND_CHECKS_AT_ONCE)
         self._tasks: trio.Nursery | None = None
 
     async def run(self) -> None:
+        """Until it runs, nothing is checked."""
         async with trio.open_nursery() as self._tasks:
             await trio.sleep_forever()
 
@@ -44,6 +58,27 @@ class HealthWatch:
         if self._tasks is not None and profile_id not in self._suspected:
             self._suspected.add(profile_id)
             self._tasks.start_soon(self._check, profile_id)
+
+    async def after_call(self, profile: Profile, person: Caller | None, *, failed: bool) -> Advice | None:
+        """For a profile whose last check did not pass, or was never made. `person` could open a link."""
+        variant = self._context.variant_of(profile)
+        over_http = all(isinstance(each, HttpCheck) for each in variant.checks)
+        if profile.state is not ProfileState.CHECK_FAILED:
+            # A check by a tool is one more call, and tells no more than a call that worked.
+            if over_http or failed:
+                self.suspect(profile.id)
+            return None
+        if not failed:
+            if over_http:
+                self.suspect(profile.id)
+            return None
+        found = f"The account {profile.id} failed its last check; its token may have expired or been revoked."
+        if person and profile.owner == person.sub and (offer := await self._self_service.offer(person)):
+            return Advice(f"{found} {offer[1]}", offer[0])
+        return Advice(f"{found} Ask an administrator to run creds_check on it, and creds_profile_rotate.")
+
+    async def count_by_state(self) -> dict[str, int]:
+        return await self._context.read(lambda tx: tx.profiles.count_by_state(self._context.provider.name))
 
     async def _check(self, profile_id: str) -> None:
         try:

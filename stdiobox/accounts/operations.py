@@ -22,6 +22,7 @@ from stdiobox.provider.descriptor import Provider
 from stdiobox.settings import Settings
 from stdiobox.store.records import AuditRow
 from stdiobox.store.store import Store
+from stdiobox.accounts.health import HealthWatch
 
 if TYPE_CHECKING:
     from stdiobox.instances.supervisor import Supervisor
@@ -56,6 +57,7 @@ class Accounts:
         self.snapshots = Snapshots(self.context)
         self.sync = Sync(self.context, self.links)
         self.desired = DesiredSets(self.context, self.sync)
+        self.health = HealthWatch(self.context, self.self_service)
 
     async def check(self, actor: Actor, profile_id: str) -> dict[str, Any]:
         return await check_profile(self.context, actor, profile_id)

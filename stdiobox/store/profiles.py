@@ -55,9 +55,10 @@ class Profiles:
         return dict(self._sql.rows(f"SELECT p.id, ({last}) FROM profiles p WHERE p.id {is_wanted}", wanted))
 
     def count_by_state(self, provider: str) -> dict[str, int]:
-        states = f"SELECT {_STATE} AS state FROM {WITH_SECRETS} WHERE p.provider = ?"
+        """A name with a dot is the box's own, and no account."""
+        states = f"SELECT {_STATE} AS state FROM {WITH_SECRETS} WHERE p.provider = ? AND p.name NOT LIKE ?"
         statement = f"SELECT state, COUNT(*) FROM ({states}) AS states GROUP BY state"
-        return dict(self._sql.rows(statement, self._keys.id, provider))
+        return dict(self._sql.rows(statement, self._keys.id, provider, "%.%"))
 
     def states(self, profile_ids: Iterable[str] | None = None) -> dict[str, ProfileState]:
         statement = f"SELECT p.id, {_STATE} FROM {WITH_SECRETS}"

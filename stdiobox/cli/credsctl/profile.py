@@ -16,7 +16,12 @@ _CHECKED = {True: "ok", False: "failed", None: "not checked"}
 def add_commands(subparsers: Subparsers) -> None:
     examples = ("credsctl profile import notion/team --from-file notion.env", "credsctl profile list")
     group = add_group(subparsers, "profile", "import, list and delete accounts", *examples)
-    add_command(group, "list", list_profiles, "credsctl profile list --json")
+    examples = ("credsctl profile list --json", "credsctl profile list --state check_failed")
+    parser = add_command(group, "list", list_profiles, *examples)
+    parser.add_argument("--state", help="ready, check_failed, awaiting_secrets or needs_reentry")
+    parser.add_argument("--owner", metavar="SUBJECT", help="only this person's own account")
+    parser.add_argument("--limit", type=int, metavar="N", help="at most N")
+    parser.add_argument("--after", metavar="ID", help="go on after this profile")
 
     parser = add_command(
         group,
@@ -47,17 +52,20 @@ def add_commands(subparsers: Subparsers) -> None:
 
 def list_profiles(args: Namespace, session: Session) -> Output:
     """List the profiles."""
-    result = session.with_accounts(lambda accounts: accounts.listing.for_operator())
+    wanted = {name: getattr(args, name) for name in ("state", "owner", "limit", "after")}
+    result = session.with_accounts(lambda accounts: accounts.listing.for_operator(**wanted))
     rows = (
         (
             *(each[key] for key in ("id", "variant", "state", "version")),
             _CHECKED[each["last_check_ok"]],
-            *(each[key] for key in ("last_check_identity", "managed_by", "description")),
+            *(each[key] for key in ("last_check_identity", "owner", "last_used_at", "managed_by", "description")),
         )
         for each in result["profiles"]
     )
-    columns = ("id", "variant", "state", "version", "last check", "identity", "managed by", "description")
-    return Output(result, table(columns, rows, "No profiles. Add one with: credsctl profile import"))
+    columns = ("id", "variant", "state", "version", "last check", "identity", "owner", "last used", "managed by", "description")
+    empty = "No profile matches." if any(wanted.values()) else "No profiles. Add one with: credsctl profile import"
+    more = f"\nThere are more: add --after {result['next_after']}" if result.get("next_after") else ""
+    return Output(result, table(columns, rows, empty) + more)
 
 
 def import_profile(args: Namespace, session: Session) -> Output:

@@ -1,0 +1,91 @@
+"""Checks of stored secrets, and listings that show who is broken."""
+
+import pytest
+import trio
+
+from stdiobox.accounts import health
+from stdiobox.tasks import background
+from support import ops
+from support.desk import open_vendor, web_fields
+from support.fake_oauth import FakeOAuth
+from support.people import connect, people_box
+from support.waiting import wait_for
+from support.people import Browser
+
+
+@pytest.fixture
+def vendor():
+    with open_vendor() as running:
+        yield running
+
+
+def put(desk, vendor, name, token):
+    file = desk.env_file(**web_fields(vendor), FAKE_TOKEN=token)
+    desk.result("profile", "import", f"fake/{name}", "--from-file", file, "--no-check")
+
+
+def listed(desk, *options):
+    return [each["name"] for each in desk.result("profile", "list", *options)["profiles"]]
+
+
+def test_credsctl_checks_all_and_lists_the_broken_page_by_page(desk, vendor, monkeypatch):
+    monkeypatch.setattr(health, "CHECKS_A_SECOND", 1000)
+    for name, token in ("a", "good-a"), ("b", "revoked"), ("c", "good-c"), ("d", "revoked"):
+        put(desk, vendor, name, token)
+    assert desk.result("check", "fake/a")["profiles"][0]["identity"] == "ann"
+    printed = desk.json("check", "--all")
+    assert printed["code"] == 1
+    assert [each["check"] for each in printed["result"]["profiles"]] == ["ok", "rejected", "ok", "rejected"]
+
+    assert listed(desk, "--state", "check_failed") == ["b", "d"]
+    assert desk.result("profile", "list", "--limit", 3)["next_after"] == "fake/c"
+    assert listed(desk, "--limit", 3, "--after", "fake/c") == ["d"]
+    assert desk.failure("profile", "list", "--state", "broken") == (3, "invalid_argument")
+    assert desk.failure("check", "fake/none") == (3, "profile_not_found")
+
+
+def test_a_vendor_in_trouble_changes_no_state(desk, vendor):
+    put(desk, vendor, "a", "good-a")
+    desk.result("check", "fake/a")
+    vendor.answer = lambda exchange: exchange.reply({}, 503)
+    assert desk.result("check", "fake/a")["profiles"][0]["check"] == "unreachable"
+    assert (desk.profile("a").state, desk.profile("a").last_check.ok) == ("ready", True)
+
+
+async def test_a_profile_is_checked_at_most_once_a_minute(desk, monkeypatch, autojump_clock):
+    checked = []
+
+    async def check_stored(_context, _actor, profile_id):
+        checked.append((profile_id, trio.current_time()))
+        return health.Verdict()
+
+    monkeypatch.setattr(health, "check_stored", check_stored)
+    async with background(desk.accounts.health.run):
+        await trio.sleep(1)
+        for _ in range(12):
+            desk.accounts.health.suspect("fake/a")
+            await trio.sleep(7)
+    assert checked == [("fake/a", 1), ("fake/a", 64)]
+
+
+def test_an_unchecked_token_is_checked_at_its_next_call_and_failing_calls_say_what_to_do(tmp_path):
+    failing = {"result": {"content": [{"type": "text", "text": "401"}], "isError": True}}
+    with FakeOAuth() as server, people_box(tmp_path, server, ops.settings()) as box:
+        box.account("fake/team", "default", FAKE_URL=server.url, FAKE_TOKEN="never-valid")
+        assert box.value("whoami")
+        [row] = wait_for(lambda: box.value("creds_profiles", {"state": "check_failed"})["profiles"])
+        assert row["owner"] is None and wait_for(lambda: box.value("creds_profiles")["profiles"][0]["last_used_at"])
+        assert box.value("whoami")
+        first, advice = box.call("act", failing)["content"]
+        assert first["text"] == "401" and "creds_profile_rotate" in advice["text"]
+        assert ops.metrics(box)['stdiobox_profiles{state="check_failed"}'] == 1
+
+        box.credsctl("unbind", "default")
+        link = box.value("creds_connect", {"variant": "token"})["url"]
+        browser = Browser(box.port, server)
+        vendor_token = server.tokens_for("ann")
+        own = box.value("creds_connect", {"code": browser.post(browser.open(link), FAKE_TOKEN=vendor_token).code})
+        server.revoke_all()
+        assert box.credsctl("check", own["profile"], check=False)["code"] == 1
+        assert "https://box.example.com/creds/" in box.call("act", failing)["content"][1]["text"]
+        assert [each["id"] for each in box.value("creds_profiles", {"owner": "Ann@example.com"})["profiles"]] == [own["profile"]]
