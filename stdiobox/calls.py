@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Raw
 
 from stdiobox import logs
+from stdiobox.accounts.health import HealthWatch
 from stdiobox.accounts.policy import Rights
 from stdiobox.accounts.router import Router, refusal_for, tool_refusal
 from stdiobox.accounts.routing import Caller
@@ -25,7 +26,7 @@ from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.store.audit_writer import AuditWriter
-from stdiobox.store.records import AuditOutcome, AuditRow
+from stdiobox.store.records import AuditOutcome, AuditRow, Profile
 from stdiobox.store.replay_guard import ReplayGuard
 from stdiobox.store.sql import Outage
 from stdiobox.wire import elicitation, eras, jsonrpc, results
@@ -126,6 +127,8 @@ class CallRecord:
     # A refusal's words, where the caller may never see them: of an error, the door shows only the code.
     cause: str | None = None
     keyring: Keyring | None = None
+    # The profile, if its last check did not pass or was never made.
+    doubted: Profile | None = None
     # An account change writes its own row, in its own transaction.
     written: bool = False
 
@@ -149,6 +152,7 @@ class CallPath:
     sub_hash: Callable[[str], str]
     questions: Questions
     load: Load
+    health: HealthWatch
     # In a box of several, a row without a profile has to say whose it is.
     names_provider: bool = False
 
@@ -159,12 +163,15 @@ class CallPath:
             record.revision = await self._admit(call)
             if call.identity.rights is not None:
                 self._enforce(call.identity.rights, call)
+            if work is not None:
+                # It may need no account, but a subject that is blocked gets nothing at all.
+                await self.router.look_up(call.identity.caller, record.revision)
             with self.load.of_caller(call.identity.sender, call.size):
                 result = await _unless_ended(work or self._ask_child, call, record)
             record.outcome, record.code = "error" if results.is_error(result) else "ok", None
             if elicitation.is_input_required(result):
                 record.reason = elicitation.INPUT_REQUIRED
-            return result
+            return await self._advised(call, record, result) if record.doubted else result
         except Refusal as refusal:
             # A frame that holds its own exception would keep the arguments until the next collection.
             refusal.__traceback__ = refusal.__context__ = None
@@ -172,7 +179,7 @@ class CallPath:
             record.outcome = "error" if told.failed else "refused"
             record.code, record.reason = told.code, told.extra.get("reason")
             record.cause = told.message[:MAX_CAUSE_CHARS] if call.tool is None else None
-            return told
+            return await self._advised(call, record, told) if record.doubted and told.failed else told
         except Exception:
             record.code = "internal_error"
             raise
@@ -198,6 +205,9 @@ class CallPath:
         if refusal := tool_refusal(self.provider, tool, account=found.route.account):
             raise refusal.copy()
         record.edition, record.keyring = found.route.account.edition, found.route.account.keyring
+        # A held CLI minds its own login, with pauses that keep a vendor from locking the account.
+        if found.profile and not found.profile.last_check.ok and not self.kind.has_login:
+            record.doubted = found.profile
         await record.keyring.renew()
         return found.route.account, tool
 
@@ -209,6 +219,18 @@ class CallPath:
         record.revision = await self.replay_guard.revision()
         record.profile = record.tier = None
         return (await self.permit(call, record))[0]
+
+    async def _advised(self, call: Call, record: CallRecord, outcome: Outcome) -> Outcome:
+        assert record.doubted is not None
+        person = None if call.identity.job else call.identity.caller
+        advice = await self.health.after_call(record.doubted, person, failed=record.outcome == "error")
+        if advice is None:
+            return outcome
+        if isinstance(outcome, bytes):
+            return results.with_note(outcome, advice.text)
+        outcome.hint = f"{advice.text} {outcome.hint}"
+        outcome.extra = outcome.extra | ({"connect_url": advice.connect_url} if advice.connect_url else {})
+        return outcome
 
     def _enforce(self, rights: Rights, call: Call) -> None:
         listed = self.catalog.find(call.method, call.target)

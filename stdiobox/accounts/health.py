@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +13,12 @@ from stdiobox.accounts import blocking, checks
 from stdiobox.accounts.checks import Outcome, Verdict, run_checks
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.router import needs_reentry
-from stdiobox.provider.account import Account
-from stdiobox.refusals import Refusal
-from stdiobox.store.records import ProfileState
-from dataclasses import dataclass
 from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.self_service import SelfService
+from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import HttpCheck
-from stdiobox.store.records import Profile
+from stdiobox.refusals import Refusal
+from stdiobox.store.records import Profile, ProfileState
 
 CHECKS_A_SECOND = 5
 # A child can provoke 401s at will.

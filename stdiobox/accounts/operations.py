@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stdiobox.accounts.bindings import Bindings
 from stdiobox.accounts.context import AccountStore, Actor
 from stdiobox.accounts.form_links import FormLinks
+from stdiobox.accounts.health import HealthWatch
 from stdiobox.accounts.personal import PersonalAccounts
 from stdiobox.accounts.probing import check_profile
 from stdiobox.accounts.profiles import Listing, Profiles
@@ -22,7 +23,6 @@ from stdiobox.provider.descriptor import Provider
 from stdiobox.settings import Settings
 from stdiobox.store.records import AuditRow
 from stdiobox.store.store import Store
-from stdiobox.accounts.health import HealthWatch
 
 if TYPE_CHECKING:
     from stdiobox.instances.supervisor import Supervisor

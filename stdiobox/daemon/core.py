@@ -109,6 +109,7 @@ class Daemon:
                 lru_cache(HASHED_SUBJECTS)(self.store.keys.sub_hash),
                 questions,
                 self.load,
+                accounts.health,
                 names_provider=bool(settings.providers),
             )
             host = ServedProvider(provider, settings, shield, catalog, supervisor, accounts, router, calls)
@@ -117,6 +118,7 @@ class Daemon:
                 async with background(
                     partial(supervisor.follow_store, self.replay_guard.revision, router.editions),
                     accounts.keyrings.store_forever,
+                    accounts.health.run,
                 ):
                     await self.write_status()
                     yield host

@@ -16,6 +16,7 @@ from stdiobox.wire.jsonrpc import (
     encode,
     first_byte,
     member,
+    members,
     string,
 )
 
@@ -49,10 +50,19 @@ def mended(result: bytes, found: Members) -> bytes:
         kept["content"] = msgspec.Raw(encode([_as_text(data)] if data else []))
     # Handshake callers cannot be given any other than an object, so it must be in the text too.
     elif structured and first_byte(structured) != b"{" and not _is_said(structured, kept["content"]):
-        comma = b"," if batch(kept["content"]) else b""
-        blocks = (memoryview(kept["content"])[:-1], comma, encode(_as_text(structured)), b"]")
-        kept["content"] = msgspec.Raw(b"".join(blocks))
+        kept["content"] = _with_text(kept["content"], structured)
     return result if kept == found else encode(kept)
+
+
+def with_note(result: bytes, text: str) -> bytes:
+    """A tool's result with the box's own words after the server's."""
+    found = members(result) or {}
+    return encode({**found, "content": _with_text(found.get("content", msgspec.Raw(b"[]")), text.encode())})
+
+
+def _with_text(content: msgspec.Raw, data: bytes | msgspec.Raw) -> msgspec.Raw:
+    comma = b"," if batch(content) else b""
+    return msgspec.Raw(b"".join((memoryview(content)[:-1], comma, encode(_as_text(data)), b"]")))
 
 
 def _as_text(data: bytes | msgspec.Raw) -> dict[str, str]:

@@ -1,16 +1,23 @@
 """Checks of stored secrets, and listings that show who is broken."""
 
+from contextlib import aclosing
+
 import pytest
 import trio
+import trio.testing
 
 from stdiobox.accounts import health
+from stdiobox.egress.addresses import parse_url
+from stdiobox.egress.client import HttpClient, Request
+from stdiobox.egress.policy import Policy
+from stdiobox.egress.relay import Relay
+from stdiobox.provider.descriptor import Egress, SwapRule
 from stdiobox.tasks import background
 from support import ops
 from support.desk import open_vendor, web_fields
 from support.fake_oauth import FakeOAuth
 from support.people import connect, people_box
 from support.waiting import wait_for
-from support.people import Browser
 
 
 @pytest.fixture
@@ -74,18 +81,39 @@ def test_an_unchecked_token_is_checked_at_its_next_call_and_failing_calls_say_wh
         box.account("fake/team", "default", FAKE_URL=server.url, FAKE_TOKEN="never-valid")
         assert box.value("whoami")
         [row] = wait_for(lambda: box.value("creds_profiles", {"state": "check_failed"})["profiles"])
-        assert row["owner"] is None and wait_for(lambda: box.value("creds_profiles")["profiles"][0]["last_used_at"])
+        assert row["owner"] is None and wait_for(
+            lambda: box.value("creds_profiles")["profiles"][0]["last_used_at"]
+        )
         assert box.value("whoami")
         first, advice = box.call("act", failing)["content"]
         assert first["text"] == "401" and "creds_profile_rotate" in advice["text"]
         assert ops.metrics(box)['stdiobox_profiles{state="check_failed"}'] == 1
 
         box.credsctl("unbind", "default")
-        link = box.value("creds_connect", {"variant": "token"})["url"]
-        browser = Browser(box.port, server)
-        vendor_token = server.tokens_for("ann")
-        own = box.value("creds_connect", {"code": browser.post(browser.open(link), FAKE_TOKEN=vendor_token).code})
-        server.revoke_all()
+        own = connect(box, server, "ann@example.com", "ann")
+        server.api = lambda exchange, _user: exchange.reply({}, 403)
         assert box.credsctl("check", own["profile"], check=False)["code"] == 1
         assert "https://box.example.com/creds/" in box.call("act", failing)["content"][1]["text"]
-        assert [each["id"] for each in box.value("creds_profiles", {"owner": "Ann@example.com"})["profiles"]] == [own["profile"]]
+        assert [
+            each["id"] for each in box.value("creds_profiles", {"owner": "Ann@example.com"})["profiles"]
+        ] == [own["profile"]]
+
+
+async def test_a_vendors_401_through_the_shield_starts_a_check(desk, vendor):
+    await desk.enrol("a", web_fields(vendor))
+    account = await health.stored_account(desk.accounts.context, "fake/a")
+    vendor.answer = lambda exchange: exchange.reply({}, 401)
+    policy = Policy(Egress(swap=(SwapRule("FAKE_TOKEN", "{FAKE_URL}"),)), account)
+    headers = [(b"Authorization", b"Bearer " + policy.values["FAKE_TOKEN"].encode())]
+    client = HttpClient(desk.accounts.context.outbound, 60)
+    async with background(desk.accounts.health.run), aclosing(Relay(policy, client)) as relay:
+        await trio.testing.wait_all_tasks_blocked()
+        for _ in range(5):
+            async with relay.forward(
+                Request(b"GET", parse_url(vendor.url).origin, b"/api", headers)
+            ) as reply:
+                assert reply.status == 401
+        with trio.fail_after(60):
+            while desk.profile("a").state != "check_failed":
+                await trio.sleep(0.01)
+    assert [seen.target for seen in vendor.seen].count("/me") == 2

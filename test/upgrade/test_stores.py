@@ -91,3 +91,15 @@ def test_a_held_login_is_resumed_both_ways(boxes, tmp_path):
             with box:
                 assert box.call("whoami")["content"][0]["text"] == "operator\n"
         assert vendor.counts["login"] == 1
+
+
+def test_the_release_refuses_a_person_whom_the_present_code_has_offboarded(boxes):
+    old, new = boxes()
+    with old:
+        old.account("fake/shared", "default", "role:editor", FAKE_TOKEN="token-shared")
+        new.credsctl("offboard", "ann@example.com")
+        assert old.refusal("whoami", roles=["editor"])["code"] == "profile_needs_reentry"
+        assert token(old, sub="bob@example.com") == "token-shared"
+        assert len(old.value("creds_profiles", sub="bob@example.com")["profiles"]) == 2
+        new.credsctl("offboard", "ann@example.com", "--undo")
+        assert token(old) == "token-shared"

@@ -58,12 +58,30 @@ def list_profiles(args: Namespace, session: Session) -> Output:
         (
             *(each[key] for key in ("id", "variant", "state", "version")),
             _CHECKED[each["last_check_ok"]],
-            *(each[key] for key in ("last_check_identity", "owner", "last_used_at", "managed_by", "description")),
+            *(
+                each[key]
+                for key in ("last_check_identity", "owner", "last_used_at", "managed_by", "description")
+            ),
         )
         for each in result["profiles"]
     )
-    columns = ("id", "variant", "state", "version", "last check", "identity", "owner", "last used", "managed by", "description")
-    empty = "No profile matches." if any(wanted.values()) else "No profiles. Add one with: credsctl profile import"
+    columns = (
+        "id",
+        "variant",
+        "state",
+        "version",
+        "last check",
+        "identity",
+        "owner",
+        "last used",
+        "managed by",
+        "description",
+    )
+    empty = (
+        "No profile matches."
+        if any(wanted.values())
+        else "No profiles. Add one with: credsctl profile import"
+    )
     more = f"\nThere are more: add --after {result['next_after']}" if result.get("next_after") else ""
     return Output(result, table(columns, rows, empty) + more)
 

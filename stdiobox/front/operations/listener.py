@@ -38,6 +38,7 @@ class Operations:
             return
         connection.vouch()
         if (scope.get("method"), scope["path"]) == ("GET", "/metrics"):
+            await self._metrics.refresh()
             await reply(200, self._metrics.render(), PROMETHEUS_TEXT)
         elif (scope["type"], scope["path"]) != ("websocket", "/events"):
             await reply(404, b'{"error":"not_found"}', JSON)

@@ -2,8 +2,10 @@
 
 from collections import Counter as Count
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+import trio
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -12,9 +14,11 @@ from stdiobox import logs
 from stdiobox.calls import CallPath
 from stdiobox.counters import Counters
 from stdiobox.instances.instance import InstanceState
-from stdiobox.store.records import AuditRow
+from stdiobox.refusals import Refusal
+from stdiobox.store.records import AuditRow, ProfileState
 
 LATENCY_BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+STORE_WAIT_SECONDS = 2
 UNKNOWN_TOOL = "(unknown)"
 
 Health = Callable[[], Mapping[str, Any]]
@@ -34,6 +38,7 @@ _TOTALS = {
 class Metrics(Collector):
     def __init__(self, calls: CallPath, own_tools: Collection[str], replay_limit: int) -> None:
         self._calls = calls
+        self._profiles: dict[str, int] = {}
         self._tools = {*calls.catalog.tools, *own_tools}
         self._replay_limit = replay_limit
         self.registry = registry = CollectorRegistry()
@@ -57,6 +62,11 @@ class Metrics(Collector):
         elif row.event == "refusal" and row.detail and isinstance(count := row.detail.get("count"), int):
             self._egress.inc(count)
 
+    async def refresh(self) -> None:
+        """While the store is away or slow, the last counts stand."""
+        with suppress(Refusal), trio.move_on_after(STORE_WAIT_SECONDS):
+            self._profiles = await self._calls.health.count_by_state()
+
     def render(self) -> bytes:
         return generate_latest(self.registry)
 
@@ -73,6 +83,10 @@ class Metrics(Collector):
         for state in InstanceState:
             instances.add_metric([state.value], states[state])
         yield instances
+        profiles = GaugeMetricFamily("stdiobox_profiles", "Profiles by state.", labels=["state"])
+        for name in ProfileState:
+            profiles.add_metric([name], self._profiles.get(name, 0))
+        yield profiles
         yield GaugeMetricFamily("stdiobox_instances_limit", "BOX_MAX_INSTANCES.", supervisor.limit)
         yield CounterMetricFamily("stdiobox_log_lines_dropped", "Nobody read them.", logs.dropped_lines())
         remembered = self._calls.replay_guard.remembered
@@ -94,6 +108,11 @@ class ByProvider(Collector):
     def observe(self, row: AuditRow) -> None:
         if metrics := self._each.get(row.provider or ""):
             metrics.observe(row)
+
+    async def refresh(self) -> None:
+        async with trio.open_nursery() as counting:
+            for metrics in self._each.values():
+                counting.start_soon(metrics.refresh)
 
     def render(self) -> bytes:
         return generate_latest(self)
