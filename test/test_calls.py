@@ -107,7 +107,7 @@ async def test_refused_calls_leave_the_audit_reserve_to_those_that_run(tmp_path,
         await calls.run(call(tool="slow"), meanwhile)
         await daemon.audit_writer.flush()
         assert rows(daemon) == [("whoami", "ok", None)] * 3 + [("slow", "ok", None)]
-        assert daemon.counters.refusals_total["not_available"] == 17
+        assert calls.counters.refusals_total["not_available"] == 17
 
 
 async def test_a_full_replay_memory_is_logged_once(tmp_path, capsys):

@@ -142,7 +142,7 @@ class Daemon:
         for name, value in (pair for health in each.values() for pair in health.items()):
             whole[name] = value if whole.get(name, value) == value else "mixed"
         if not self.settings.providers:
-            return whole
+            return whole | ({"providers": each} if len(each) > 1 else {})
         for name, code in self._troubles():
             each[name] = each.get(name, {}) | {"status": "unavailable", "error": code}
             whole["status"] = "degraded"

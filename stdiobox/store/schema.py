@@ -64,6 +64,8 @@ ADDITIONS = {
         profile_id {text} PRIMARY KEY, edition {text} NOT NULL,
         nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL,
         saved_at {text} NOT NULL)""",
+    # A grant must go when an older release deletes its profile. Its table may lack the key for that.
+    "box_profiles_by_id": "CREATE UNIQUE INDEX box_profiles_by_id ON profiles (id)",
     "oauth_grants": """CREATE TABLE oauth_grants (
         profile_id {text} PRIMARY KEY REFERENCES profiles (id) ON DELETE CASCADE, version BIGINT NOT NULL,
         id {text} NOT NULL, serial BIGINT NOT NULL, lease {text}, ended_at {text},

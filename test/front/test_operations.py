@@ -9,6 +9,7 @@ import trio
 import trio_websocket
 
 from stdiobox.counters import Counters
+from stdiobox.egress.addresses import refused
 from stdiobox.egress.refusal_log import RefusalLog
 from stdiobox.front.auth.gate import Bearer
 from stdiobox.front.operations import connections
@@ -60,7 +61,7 @@ def test_metrics_count_each_request_that_the_shield_refuses():
     metrics = Metrics(SimpleNamespace(**parts, supervisor=supervisor, counters=Counters()), (), 1)
     refusals = RefusalLog(metrics.observe)
     for _ in range(3):
-        refusals.add("fake/ann", "elsewhere.test", SimpleNamespace(code="egress_refused", reason="unlisted"))
+        refusals.add("fake/ann", "elsewhere.test", refused("unlisted"))
     refusals.flush()
     assert b"stdiobox_egress_refusals_total 3.0" in metrics.render()
 

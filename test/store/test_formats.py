@@ -46,6 +46,7 @@ def test_a_copy_knows_every_table_and_column(settings):
         "status",
         "replicas",
         "form_posts",
+        "form_receipts",
         "audit_sweeps",
         "connect_links",
         "connect_steps",
