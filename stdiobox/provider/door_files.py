@@ -32,7 +32,8 @@ class Offer:
     box_tools: tuple[str, ...]
     changing: tuple[str, ...]
     also_critical: tuple[str, ...] = ()
-    # With self-service: the tools by which any person connects their own account.
+    # With self-service: the tools by which any person connects their own account. The box refuses them to a
+    # service; the door's requires_human_identity would also refuse people who sign in with a key.
     personal: tuple[str, ...] = ()
 
     @property
@@ -83,7 +84,7 @@ roles:
 critical_tools:
 {listed(offer.critical, 2)}
 requires_human_identity:
-{listed([*offer.changing, *offer.personal], 2)}
+{listed(offer.changing, 2)}
 """
 
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from stdiobox.provider import review, yamlfile
@@ -66,6 +68,26 @@ def test_the_example_policy_sorts_published_tools_into_roles(tmp_path):
     assert policy["roles"]["n_reader"]["description"].startswith(data["title"])
     assert set(policy["critical_tools"]) == changing | {"n_wipe", "n_put"}
     assert set(policy["requires_human_identity"]) == changing
+
+
+def test_with_self_service_every_role_and_the_manifest_have_the_two_tools():
+    example = ("policy-example", "--namespace", "g", "--self-service")
+    policy = yamlfile.parse(stdio_box(*example, BOX_PROVIDER="gitea").stdout).data
+    manifest = yamlfile.parse(stdio_box(*example, "--manifest", BOX_PROVIDER="gitea").stdout).data
+    two, container = ["creds_connect", "creds_disconnect"], manifest["containers"]["mcp"]
+    assert (
+        json.loads(stdio_box("box-tools", "--self-service").stdout)[14:]
+        == two
+        == manifest["mcp"]["tools"][-2:]
+    )
+    for role in ("g_reader", "g_writer"):
+        assert policy["roles"][role]["allow"][-2:] == [f"g_{name}" for name in two]
+    assert container["env"][-3:] == [
+        {"name": "BOX_SELF_SERVICE", "default": "token"},
+        {"name": "BOX_FIELD_GITEA_URL", "required": True},
+        {"name": "BOX_OAUTH_CLIENT_ID", "required": True},
+    ]
+    assert container["secrets"][-1] == {"name": "BOX_OAUTH_CLIENT_SECRET", "required": True}
 
 
 @pytest.mark.parametrize(

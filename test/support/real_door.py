@@ -1,11 +1,17 @@
 """The real Keystone door, with its redis, in front of one box."""
 
+import base64
+import hashlib
 import json
 import os
+import re
+import secrets
 import subprocess
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import httpx
 
 from support.daemons import answers, daemon, listens
 from support.waiting import free_port
@@ -34,14 +40,30 @@ class RealDoor:
     def service_account(self, name, role):
         """Make the account, and return the key that its client sends as a bearer."""
         self._run("service-accounts", "add", "--name", name, "--role", role)
-        return self.key_of(f"svc:{name}")
+        return self._key_of(f"svc:{name}")
 
     def administrator(self):
-        """The key of the person who may add others. The policy needs a role `administrator`."""
+        """The bearer of the person who may add others. The policy needs a role `administrator`."""
         self._run("users", "grant-admin", "--email", "admin@example.com")
-        return self.key_of("admin@example.com")
+        return self.sign_in("admin@example.com")
 
-    def key_of(self, subject):
+    def sign_in(self, email):
+        """A person's bearer, got as their MCP client gets it. Their key works only on the sign-in page."""
+        verifier, back = secrets.token_urlsafe(48), f"http://127.0.0.1:{free_port()}/back"
+        challenge = base64.urlsafe_b64encode(hashlib.sha256(verifier.encode()).digest()).decode().rstrip("=")
+        with httpx.Client(base_url=self.url.removesuffix("/mcp"), trust_env=False, timeout=120) as web:
+            app = {"redirect_uris": [back], "token_endpoint_auth_method": "none", "client_name": "agent"}
+            client = {"client_id": web.post("/register", json=app).json()["client_id"], "redirect_uri": back}
+            asked = {"response_type": "code", "code_challenge": challenge, "code_challenge_method": "S256"}
+            page = web.get("/authorize", params=client | asked | {"state": "s"}, follow_redirects=True)
+            typed = dict(re.findall(r'type="hidden" name="(\w+)" value="([^"]*)"', page.text))
+            done = web.post("/login", data=typed | {"email": email, "api_token": self._key_of(email)})
+            assert done.has_redirect_location, done.text
+            code = httpx.URL(done.headers["location"]).params["code"]
+            exchange = {"grant_type": "authorization_code", "code": code, "code_verifier": verifier}
+            return web.post("/token", data=client | exchange).json()["access_token"]
+
+    def _key_of(self, subject):
         return json.loads(self._run("keys", "issue", "--subject", subject))["key"]
 
     def _run(self, *arguments):
