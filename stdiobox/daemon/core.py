@@ -80,6 +80,8 @@ class Daemon:
         shield = self.shield.under(settings)
         shield.require(provider)
         catalog = load_catalog(provider)
+        for name, why in catalog.left_out.items():
+            log.warning("tool_left_out", provider=provider.name, tool=name, reason=why)
         starter = Starter(provider, self.spawner, self.slots, shield, settings, counters)
         async with (
             open_supervisor(starter, catalog, self.audit_writer.record, self.store) as supervisor,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from stdiobox.calls import Call, NotListed, Outcome
 from stdiobox.counters import Counters
 from stdiobox.front.auth import Principal
+from stdiobox.front.auth.keystone import DoorRequest
 from stdiobox.front.back_channel import BackChannel
 from stdiobox.instances.instance import ChildError
 from stdiobox.instances.questions import Round
@@ -23,6 +24,8 @@ from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, Message, RpcError
 # The last revision that allows arrays, and the one meant when there is no version header.
 BATCH_VERSION = "2025-03-26"
 MAX_BATCH_ANSWER_BYTES = 16 * 1024 * 1024
+# The door 0.6.1 gives this name, and fails on structured content that is not an object.
+DOOR_CLIENT_NAME = "mcp"
 # The handshake era's code for it. The stateless one says INVALID_PARAMS.
 RESOURCE_NOT_FOUND = -32002
 
@@ -110,7 +113,9 @@ def render(request: Request, outcome: Outcome) -> bytes:
     if isinstance(outcome, Refusal) and (request.method != eras.CALL_TOOL or isinstance(outcome, BadRound)):
         return jsonrpc.error_response(request.id, _as_error(request, outcome))
     result = results.refusal(outcome) if isinstance(outcome, Refusal) else outcome
-    return jsonrpc.response(request.id, eras.result_for(request.era, request.method, result))
+    return jsonrpc.response(
+        request.id, eras.result_for(request.era, request.method, result, objects_only=request.objects_only)
+    )
 
 
 def _as_error(request: Request, refusal: Refusal) -> RpcError:
@@ -165,6 +170,8 @@ async def _answer_one(message: Message, client: Client, offering: Offering, *, a
         if request.era is Era.STATELESS and client.headers is not None:
             mcp_headers.check(request, client.headers, offering.mirrors)
         eras.check_version(request)
+        if request.era is Era.STATELESS and isinstance(client.principal, DoorRequest):
+            request.objects_only = request.client_name == DOOR_CLIENT_NAME
         if client.back_channel and request.method == "initialize":
             client.back_channel.initialized(request.params)
         if not offering.relays(request.method):

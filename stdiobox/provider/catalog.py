@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from stdiobox.provider import extras_snapshot, held, naming, snapshot
+from stdiobox.provider import definitions, extras_snapshot, held, naming, snapshot
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import ProviderError
 from stdiobox.provider.problems import Node
@@ -77,17 +77,20 @@ def needs_task(definition: Definition) -> bool:
     return Node(definition)["execution"]["taskSupport"].text == "required"
 
 
-def build_catalog(
-    provider: Provider, definitions: Iterable[Definition], extras: Extras | None = None
-) -> Catalog:
+def build_catalog(provider: Provider, tools: Iterable[Definition], extras: Extras | None = None) -> Catalog:
     """Raises ProviderError for names that cannot be published."""
-    listed = tuple(definitions)
+    listed = tuple(tools)
     published, problems = naming.publish(provider.naming, [each["name"] for each in listed])
     if problems:
         raise ProviderError([f"{path}: {message}" for path, message in problems])
     own = snapshot.by_name(listed)
-    tools = {name: Tool(name, child, own[child] | {"name": name}) for name, child in published.items()}
-    return Catalog(tools, listed, extras)
+    left_out = {name: why for name, child in published.items() if (why := definitions.fault(own[child]))}
+    served = {
+        name: Tool(name, child, definitions.mended(own[child]) | {"name": name})
+        for name, child in published.items()
+        if name not in left_out
+    }
+    return Catalog(served, listed, extras, left_out)
 
 
 def load_catalog(provider: Provider) -> Catalog:

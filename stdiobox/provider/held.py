@@ -25,6 +25,18 @@ LARGEST_INTEGER = 2**53 - 1  # beyond this, JSON clients round
 # A doubled brace is the program's own syntax, as in a Go template, and stays as it is.
 PLACEHOLDER = re.compile(r"(?<!\{)\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?:\.(?P<form>file|host))?\}")
 
+# The syntax that means the same to Python and to a JSON Schema validator, which reads ECMAScript's.
+_ESCAPE = r"\\(?:[dDwWsSbfnrtv^$\\.*+?()\[\]{}|/]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})"
+_PORTABLE = re.compile(
+    rf"""(?: {_ESCAPE} | \\B
+        | \[ \^?+ (?: {_ESCAPE} | \\- | [^\]\\] )++ \]
+        | \( (?: \?[:=!] | \?<[=!] )?+ (?!\?)
+        | (?: [*+?] | \{{ \d+ (?:,\d*)? \}} ) \??+ (?!\+)
+        | [^\\\[\]{{}}(*+?]
+    )*+""",
+    re.VERBOSE,
+)
+
 Argument = str | tuple[str, ...]
 
 
@@ -156,6 +168,8 @@ def input_schema(operation: Operation, *, paths: bool) -> dict[str, Any]:
 
 def _property(param: Parameter, paths: bool) -> dict[str, Any]:
     schema, note = _file_schema(param, paths) if param.type.value.endswith("_file") else (_schema(param), "")
+    if param.pattern is not None and "pattern" not in schema:
+        note = f"It must match the Python regular expression {param.pattern}"
     description = f"{param.description} {note}".strip()
     return {**schema, "description": description} if description else schema
 
@@ -168,7 +182,7 @@ def _schema(param: Parameter) -> dict[str, Any]:
     if param.type is ParameterType.BOOLEAN:
         return {"type": "boolean"}
     text = {"type": "string", "maxLength": param.max_length}
-    if param.pattern is None:
+    if param.pattern is None or not _PORTABLE.fullmatch(param.pattern):
         return text
     # The grammar matches the whole text, while a JSON Schema pattern matches anywhere in it.
     anchored = param.pattern.startswith("^") and param.pattern.endswith("$")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from stdiobox.provider import door_edits, held, naming, snapshot
+from stdiobox.provider import door_edits, door_limits, held, naming, snapshot
 from stdiobox.provider.catalog import Catalog, load_catalog
 from stdiobox.provider.command import parse_command
 from stdiobox.provider.descriptor import ProgramServer, Provider, StdioServer, ToolCheck
@@ -11,9 +11,7 @@ from stdiobox.provider.loading import ProviderError
 from stdiobox.provider.locks import check_lock
 from stdiobox.provider.problems import Node, suggestion
 from stdiobox.refusals import Refusal
-from stdiobox.wire import lossless_json
 
-DOOR_SCHEMA_BYTES = 64 * 1024
 SET_BY_THE_BOX = ("PATH", "HOME", "TMPDIR", "USER", "LOGNAME")
 
 
@@ -39,9 +37,7 @@ def findings(provider: Provider) -> Iterator[str]:
     except ProviderError as error:
         yield from error.problems
     yield from _variants(provider, catalog)
-    for tool in catalog.tools.values():
-        if len(lossless_json.dumps(tool.definition.get("inputSchema"))) > DOOR_SCHEMA_BYTES:
-            yield f"tools: the door leaves out {tool.name}, whose schema is over {DOOR_SCHEMA_BYTES} bytes"
+    yield from door_limits.findings(catalog)
 
 
 def notes(provider: Provider) -> Iterator[str]:
@@ -71,9 +67,10 @@ def _naming(provider: Provider, catalog: Catalog) -> Iterator[str]:
 
 def _variants(provider: Provider, catalog: Catalog) -> Iterator[str]:
     listed = snapshot.by_name(catalog.listed)
+    names = [*listed, *(each["name"] for entries in catalog.extras.lists.values() for each in entries)]
     for number, variant in enumerate(provider.variants):
         for index, pattern in enumerate(variant.tools):
-            if not any(fnmatchcase(name, pattern) for name in listed):
+            if not any(fnmatchcase(name, pattern) for name in names):
                 yield f"variants[{number}].tools[{index}]: {pattern!r} matches none of the server's own names"
         for index, check in enumerate(variant.checks):
             if isinstance(check, ToolCheck) and check.name != held.CHECK_TOOL:

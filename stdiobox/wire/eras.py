@@ -57,6 +57,12 @@ class Request:
     params: Members
     meta: Members
     era: Era
+    # Of a stateless caller that fails, as handshake ones do, on structured content that is not an object.
+    objects_only: bool = False
+
+    @property
+    def client_name(self) -> str | None:
+        return jsonrpc.string((jsonrpc.members(self.meta.get(CLIENT_INFO_KEY)) or {}).get("name"))
 
     @property
     def wants_progress(self) -> bool:
@@ -136,9 +142,13 @@ def progress_notification(request: Request, params: Members) -> bytes:
     return jsonrpc.notification("notifications/progress", {**params, "progressToken": token})
 
 
-def result_for(era: Era, method: str, result: bytes) -> bytes:
+def result_for(era: Era, method: str, result: bytes, *, objects_only: bool = False) -> bytes:
     """A result from a child of either era, as a caller of this era must get it."""
     found = jsonrpc.members(result) or {}
+    # Handshake clients reject structured content that is not an object. Its schema is dropped as well.
+    is_odd = "structuredContent" in found and jsonrpc.first_byte(found["structuredContent"]) != b"{"
+    if is_odd and (era is Era.HANDSHAKE or objects_only):
+        del found["structuredContent"]
     if era is Era.STATELESS:
         meta = jsonrpc.members(found.get("_meta"))
         found["_meta"] = Raw(encode({**meta, SERVER_INFO_KEY: _BOX_INFO})) if meta else _BOX_META
@@ -146,11 +156,7 @@ def result_for(era: Era, method: str, result: bytes) -> bytes:
             return encode(found)
         found["resultType"] = _COMPLETE
         return encode(found | _NOT_CACHED if method == READ_RESOURCE else found)
-    # Handshake clients reject structured content that is not an object. Its schema is dropped as well.
-    if "structuredContent" in found and jsonrpc.first_byte(found["structuredContent"]) != b"{":
-        del found["structuredContent"]
-        return encode(found)
-    return result
+    return encode(found) if is_odd else result
 
 
 class Listings:
@@ -168,7 +174,7 @@ class Listings:
             for listing, entries in extras.lists.items()
             if listing.capability in self.capabilities
         }
-        handshake = {"ping": {}, "tools/list": {"tools": [_for_handshake(tool) for tool in tools]}, **lists}
+        handshake = {"ping": {}, "tools/list": {"tools": [_objects_only(tool) for tool in tools]}, **lists}
         stateless: dict[str, Mapping[str, object]] = {
             "server/discover": {"supportedVersions": [STATELESS_VERSION], **self._greeting},
             "tools/list": {"tools": [_without(tool, "execution") for tool in tools]},
@@ -176,21 +182,30 @@ class Listings:
         }
         self._results = {(Era.HANDSHAKE, method): encode(result) for method, result in handshake.items()}
         for method, result in stateless.items():
-            cached = encode({**result, **_CACHING})
-            self._results[Era.STATELESS, method] = result_for(Era.STATELESS, method, cached)
+            self._results[Era.STATELESS, method] = _cacheable(method, result)
+        self._tools_with_objects_only = self._results[Era.STATELESS, "tools/list"]
+        if any(_objects_only(tool) != tool for tool in tools):
+            plain = [_without(_objects_only(tool), "execution") for tool in tools]
+            self._tools_with_objects_only = _cacheable("tools/list", {"tools": plain})
 
     def result(self, request: Request) -> bytes:
         if request.era is Era.HANDSHAKE and request.method == "initialize":
             asked = jsonrpc.string(request.params.get("protocolVersion"))
             version = asked if asked in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[-1]
             return encode({"protocolVersion": version, **self._greeting, "serverInfo": BOX_INFO})
+        if request.objects_only and request.method == "tools/list":
+            return self._tools_with_objects_only
         if (result := self._results.get((request.era, request.method))) is None:
             offered = ", ".join(name for name in _CAPABILITIES if name in self.capabilities)
             raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: this server offers {offered} only.")
         return result
 
 
-def _for_handshake(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+def _cacheable(method: str, result: Mapping[str, object]) -> bytes:
+    return result_for(Era.STATELESS, method, encode({**result, **_CACHING}))
+
+
+def _objects_only(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     schema = tool.get("outputSchema")
     return (
         tool

@@ -34,7 +34,7 @@ def test_names_are_stripped_normalised_renamed_and_hidden_in_that_order(tmp_path
         "post_search": "API-post.search",
         "x_api_y": "x-API-y",
     }
-    assert found.tools["whoami"].definition == {"name": "whoami"}
+    assert found.tools["whoami"].definition == {"name": "whoami", "inputSchema": {"type": "object"}}
     assert [tool["name"] for tool in found.listed] == tools
 
 
@@ -58,9 +58,7 @@ def test_a_definition_keeps_unknown_keys_and_exact_numbers(tmp_path):
     path = write(tmp_path, tools=[{"name": "a", "odd": "NUMBERS"}]) / "tools.snapshot.json"
     path.write_text(path.read_text().replace('"NUMBERS"', "[1.10,1e400,123456789012345678901234567890]"))
     definition = load_catalog(load_provider(path.parent)).tools["a"].definition
-    assert (
-        lossless_json.dumps(definition) == b'{"name":"a","odd":[1.10,1e400,123456789012345678901234567890]}'
-    )
+    assert lossless_json.dumps(definition["odd"]) == b"[1.10,1e400,123456789012345678901234567890]"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The MCP conformance suite's scenarios for a server that offers only tools, by name."""
+"""The MCP conformance suite's server scenarios, by name. docs/protocol.md says why the others cannot pass."""
 
 import json
 import re
@@ -13,6 +13,7 @@ import pytest
 from support import providers
 from support.box import BEARER, Box, sign
 from support.real_clients import PROGRAMS, mcp_python
+from support.relaying import target_of
 from tools import testbed
 
 HANDSHAKE, STATELESS = "2025-11-25", "2026-07-28"
@@ -27,6 +28,16 @@ IN_BOTH_ERAS = [
     "tools-call-with-progress",
     "dns-rebinding-protection",
     "json-schema-2020-12",
+    "prompts-list",
+    "prompts-get-simple",
+    "prompts-get-with-args",
+    "prompts-get-embedded-resource",
+    "prompts-get-with-image",
+    "resources-list",
+    "resources-read-text",
+    "resources-read-binary",
+    "resources-templates-read",
+    "completion-complete",
 ]
 SCENARIOS = {
     HANDSHAKE: ["server-initialize", "ping", *IN_BOTH_ERAS],
@@ -36,14 +47,21 @@ SCENARIOS = {
         "http-header-validation",
         "http-custom-header-server-validation",
         "caching",
+        "sep-2164-resource-not-found",
     ],
 }
-# The box offers no prompts and no resources.
-EXPECTED_FAILURES = {
-    "caching": {
-        f"sep-2549-{kind}-list-caching-hints" for kind in ("prompts", "resources", "resources-templates")
-    }
-}
+INPUT_REQUIRED = [
+    "basic-elicitation",
+    "request-state",
+    "multi-round",
+    "missing-input-response",
+    "non-tool-request",
+    "result-type",
+    "unsupported-methods",
+    "tampered-state",
+    "ignore-extra-params",
+    "validate-input",
+]
 
 
 class SigningProxy(socketserver.StreamRequestHandler):
@@ -55,9 +73,7 @@ class SigningProxy(socketserver.StreamRequestHandler):
             while head := b"".join(iter(self.header_line, b"")):
                 length = re.search(rb"(?im)^content-length: *(\d+)", head)
                 body = self.rfile.read(int(length[1])) if length else b""
-                added = (
-                    f"Authorization: Bearer {BEARER}\r\nX-Keystone-Identity: {sign(tool_in(body))}\r\n\r\n"
-                )
+                added = f"Authorization: Bearer {BEARER}\r\nX-Keystone-Identity: {signed(body)}\r\n\r\n"
                 box.sendall(head + added.encode() + body)
             box.shutdown(socket.SHUT_RDWR)
 
@@ -71,10 +87,11 @@ class SigningProxy(socketserver.StreamRequestHandler):
             self.request.shutdown(socket.SHUT_RDWR)
 
 
-def tool_in(body):
-    with suppress(ValueError, LookupError, TypeError):
-        return json.loads(body)["params"]["name"]
-    return ""
+def signed(body):
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        request = json.loads(body)
+        return sign(target_of(request["params"]), mcp_method=request["method"])
+    return sign("")
 
 
 @contextmanager
@@ -86,22 +103,30 @@ def signing_proxy(box):
         server.shutdown()
 
 
-@pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    home = tmp_path_factory.mktemp("conformance")
-    directory = providers.write_provider(home)
-    child = {
-        "BOX_DEBUG": "1",
-        "BOX_CHILD_ARGV_OVERRIDE": f"{mcp_python()} {PROGRAMS / 'conformance_server.py'}",
-    }
+@contextmanager
+def serving(home, program, first_call, **switches):
+    directory = providers.write_provider(home, box_yaml={"schema_version": 1, **switches})
+    child = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": f"{mcp_python()} {PROGRAMS / program}"}
     box = Box(home, provider_dir=directory, env=child)
-    snapshot = [box.bin / "stdio-box", "snapshot-tools", "--out", directory / "tools.snapshot.json"]
-    subprocess.run(snapshot, env=box.env, check=True, timeout=120)
-    with box, signing_proxy(box) as signed:
+    subprocess.run([box.bin / "stdio-box", "snapshot-tools", "--all"], env=box.env, check=True, timeout=120)
+    with box, signing_proxy(box) as url:
         box.account("fake/shared", "default", FAKE_TOKEN="unused-token")
         # Some scenarios wait only half a second, which is less than the child takes to start.
-        box.call("test_simple_text")
-        yield signed
+        box.call(first_call)
+        yield url
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("conformance"), "conformance_server.py", "test_simple_text") as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def asking_url(tmp_path_factory):
+    home, tool = tmp_path_factory.mktemp("asking"), "test_input_required_result_elicitation"
+    with serving(home, "stateless_conformance_server.py", tool, elicitation=True) as url:
+        yield url
 
 
 def checks_of(url, scenario, version, results):
@@ -118,9 +143,17 @@ def checks_of(url, scenario, version, results):
     ("version", "scenario"), [(version, name) for version, names in SCENARIOS.items() for name in names]
 )
 def test_the_box_passes_the_scenario(url, tmp_path, version, scenario):
-    checks = checks_of(url, scenario, version, tmp_path)
+    check_passed(checks_of(url, scenario, version, tmp_path))
+
+
+@pytest.mark.parametrize("scenario", INPUT_REQUIRED)
+def test_the_box_passes_the_scenario_with_questions(asking_url, tmp_path, scenario):
+    check_passed(checks_of(asking_url, f"input-required-result-{scenario}", STATELESS, tmp_path))
+
+
+def check_passed(checks):
     failed = {
         each["id"]: each.get("errorMessage") for each in checks if each["status"] in ("FAILURE", "WARNING")
     }
-    assert failed.keys() == EXPECTED_FAILURES.get(scenario, set()), failed
+    assert not failed
     assert any(each["status"] == "SUCCESS" for each in checks)

@@ -23,9 +23,20 @@ def python_client(url, token, *calls, mode="auto"):
 
 
 def typescript_client(url, token, *calls):
+    return _run_typescript("typescript_client.cjs", {"url": url, "token": token, "calls": calls})
+
+
+def relay_client(name, job):
+    """Prompts, resources and forms. The job names the server by `argv`, or by `url` and `token`."""
+    if name == "typescript":
+        return _run_typescript("typescript_relay_client.cjs", job)
+    mode = {"python-stateless": "auto", "python-handshake": "legacy"}[name]
+    return _run([mcp_python(), PROGRAMS / "python_relay_client.py"], job | {"mode": mode})
+
+
+def _run_typescript(program, job):
     modules = testbed.npm_env("ts-client", "@modelcontextprotocol/sdk@1.32.3") / "node_modules"
-    job = {"url": url, "token": token, "calls": calls}
-    return _run([testbed.node24() / "node", PROGRAMS / "typescript_client.cjs"], job, NODE_PATH=str(modules))
+    return _run([testbed.node24() / "node", PROGRAMS / program], job, NODE_PATH=str(modules))
 
 
 def chromium(url, *attempts, **options):

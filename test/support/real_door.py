@@ -18,6 +18,9 @@ from support.waiting import free_port
 from tools import testbed
 
 COMMAND_TIMEOUT_SECONDS = 120
+ALLOW_ALL = json.dumps(
+    {"version": "2.0.0", "default_deny": True, "roles": {"administrator": {"allow": ["*"]}}}
+)
 
 
 @dataclass(frozen=True)

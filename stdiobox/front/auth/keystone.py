@@ -127,7 +127,7 @@ class Keystone:
             return denial
         token = headers.get(HEADER)
         if self._keys is None or not token:
-            return _Assertion(self._verifier, token)
+            return DoorRequest(self._verifier, token)
         try:
             return _Checked(self._verifier, token, await _claims_signed_with(self._keys, token))
         except Refusal as refusal:
@@ -136,7 +136,7 @@ class Keystone:
 
 
 @dataclass(slots=True, repr=False)
-class _Assertion:
+class DoorRequest:
     verifier: Verifier
     token: str | None
 

@@ -1,4 +1,4 @@
-"""The tools that the conformance suite asks for, as a stdio server on the official Python SDK."""
+"""What the conformance suite asks for, as a stdio server on the official Python SDK."""
 
 import base64
 import io
@@ -77,6 +77,59 @@ SCHEMAS = {
 }
 
 
+PROMPTS = {
+    "test_simple_prompt": [],
+    "test_prompt_with_arguments": ["arg1", "arg2"],
+    "test_prompt_with_embedded_resource": ["resourceUri"],
+    "test_prompt_with_image": [],
+}
+BINARY = "test://static-binary"
+
+
+async def list_prompts(context, params):
+    prompts = [
+        {"name": name, "description": name, "arguments": [{"name": each} for each in arguments]}
+        for name, arguments in PROMPTS.items()
+    ]
+    return types.ListPromptsResult.model_validate({"prompts": prompts})
+
+
+async def get_prompt(context, params):
+    arguments = params.arguments or {}
+    blocks = [text(f"A prompt with {arguments}")]
+    blocks += [IMAGE] if params.name.endswith("image") else []
+    blocks += (
+        [resource(arguments["resourceUri"], "text/plain", "Embedded.")] if "resourceUri" in arguments else []
+    )
+    return types.GetPromptResult.model_validate(
+        {"messages": [{"role": "user", "content": each} for each in blocks]}
+    )
+
+
+async def list_resources(context, params):
+    resources = [{"uri": uri, "name": uri[7:], "description": uri} for uri in ("test://static-text", BINARY)]
+    return types.ListResourcesResult.model_validate({"resources": resources})
+
+
+async def list_templates(context, params):
+    templates = [{"uriTemplate": "test://template/{id}/data", "name": "data"}]
+    return types.ListResourceTemplatesResult.model_validate({"resourceTemplates": templates})
+
+
+async def read_resource(context, params):
+    uri = str(params.uri)
+    body = (
+        {"mimeType": "image/png", "blob": PIXEL_PNG}
+        if uri == BINARY
+        else {"mimeType": "text/plain", "text": uri}
+    )
+    return types.ReadResourceResult.model_validate({"contents": [{"uri": uri, **body}]})
+
+
+async def complete(context, params):
+    return types.CompleteResult.model_validate({"completion": {"values": [f"{params.argument.value}k"]}})
+
+
 async def list_tools(context, params):
     tools = [
         {
@@ -108,7 +161,18 @@ async def call_tool(context, params):
 
 
 async def main():
-    server = Server("conformance", version="1.0.0", on_list_tools=list_tools, on_call_tool=call_tool)
+    server = Server(
+        "conformance",
+        version="1.0.0",
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        on_list_prompts=list_prompts,
+        on_get_prompt=get_prompt,
+        on_list_resources=list_resources,
+        on_list_resource_templates=list_templates,
+        on_read_resource=read_resource,
+        on_completion=complete,
+    )
     async with stdio_server() as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
 

@@ -1,0 +1,51 @@
+"""A server's misshapen tools are mended where the meaning is plain, and named where it is not."""
+
+import pytest
+
+from stdiobox.provider import held, review
+from stdiobox.provider.catalog import load_catalog
+from stdiobox.provider.loading import load_provider
+from support import child, providers
+from support.odd_tools import DROPPED_BY_THE_DOOR, MENDED, UNSERVABLE
+
+
+def provider_with(home, odd):
+    tools = [*child.TOOLS, *({"name": name, **rest} for name, rest in odd.items())]
+    return load_provider(providers.write_provider(home, tools=tools))
+
+
+def test_a_plain_schema_is_served_as_an_object_and_a_sound_one_as_it_is(tmp_path):
+    provider = provider_with(tmp_path, MENDED)
+    tools = load_catalog(provider).tools
+    assert {tool.definition["inputSchema"]["type"] for tool in tools.values()} == {"object"}
+    assert tools["null_schema"].definition == {"name": "null_schema", "inputSchema": {"type": "object"}}
+    assert tools["untyped"].definition["inputSchema"]["required"] == ["a"]
+    assert tools["echo"].definition == child.TOOLS[0]
+    assert not [line for line in review.findings(provider) if line.startswith("tools")]
+
+
+def test_validation_names_each_tool_that_will_be_missing(tmp_path):
+    provider = provider_with(tmp_path, UNSERVABLE | DROPPED_BY_THE_DOOR)
+    lines = [line for line in review.findings(provider) if line.startswith("tools")]
+    assert [line.split()[5].rstrip(":,") for line in lines] == [*UNSERVABLE, *DROPPED_BY_THE_DOOR]
+    assert not UNSERVABLE.keys() & load_catalog(provider).tools.keys()
+
+
+def published(pattern):
+    parameter = held.Parameter("a", held.ParameterType.TEXT, pattern=pattern)
+    return held.input_schema(held.Operation("op", "", held.Step(()), (parameter,)), paths=False)[
+        "properties"
+    ]["a"]
+
+
+@pytest.mark.parametrize("pattern", [r"[a-z\-]{1,8}?", r"(?:a|b)+\.\d*", r"(?!x)[^\]/]+", r"(a)\u00e9"])
+def test_a_held_clis_pattern_is_published_when_every_validator_reads_it(pattern):
+    assert published(pattern)["pattern"] == f"^(?:{pattern})$"
+
+
+@pytest.mark.parametrize(
+    "pattern", ["(?s).*", "(?i:a)", "(?P<n>a)", r"\Aa\Z", "a++", "a{,3}", r"a\-b", "[]a]", "a}"]
+)
+def test_one_in_pythons_own_syntax_is_only_described(pattern):
+    schema = published(pattern)
+    assert "pattern" not in schema and schema["description"].endswith(pattern)

@@ -1,0 +1,60 @@
+"""What passes the box must pass the real door, whatever shape a server gives it."""
+
+import json
+
+import pytest
+
+from stdiobox.provider.catalog import load_catalog
+from stdiobox.provider.door_limits import findings
+from stdiobox.provider.loading import load_provider
+from support import child
+from support.box import AUDIENCE, BEARER, IDENTITY_SECRET, Box
+from support.odd_tools import DROPPED_BY_THE_DOOR, MENDED, UNSERVABLE
+from support.real_clients import python_client, typescript_client
+from support.real_door import ALLOW_ALL, Upstream, real_door
+
+ODD = MENDED | UNSERVABLE | DROPPED_BY_THE_DOOR
+RESULTS = [
+    {"structuredContent": {"found": "datum"}},
+    {"toolResult": "datum"},
+    {"content": None, "structuredContent": {"found": "datum"}, "_meta": None},
+    {"content": [{"type": "text", "text": "datum"}], "isError": None, "structuredContent": None},
+    {"content": [], "structuredContent": ["datum"]},
+    {"structuredContent": "datum"},
+]
+
+
+@pytest.fixture(scope="module")
+def box(tmp_path_factory):
+    tools = [*child.TOOLS, *({"name": name, **rest} for name, rest in ODD.items())]
+    with Box(tmp_path_factory.mktemp("box"), tools=tools) as running:
+        running.account("fake/shared", "default", FAKE_TOKEN="unused-token")
+        yield running
+
+
+@pytest.fixture(scope="module")
+def door(box, tmp_path_factory):
+    upstream = Upstream(AUDIENCE, "odd", f"{box.url}/mcp", BEARER, IDENTITY_SECRET)
+    with real_door(tmp_path_factory.mktemp("door"), upstream, ALLOW_ALL) as running:
+        yield running.url, running.service_account("agent", "administrator")
+
+
+@pytest.mark.parametrize("client", [python_client, typescript_client])
+def test_the_door_lists_every_tool_but_those_that_validation_names_and_passes_each_result(box, door, client):
+    report = client(*door, *(("odd_act", {"result": result}) for result in RESULTS))
+    named = " ".join(findings(load_catalog(load_provider(box.home / "fake"))))
+    missing = {name for name in ODD if f"odd_{name}" not in report["tools"]}
+    assert missing == {name for name in ODD if f" {name}" in named} == ODD.keys() - MENDED.keys()
+    for result in report["results"]:
+        assert not result.get("isError") and "datum" in result["content"][0]["text"], result
+
+
+def test_the_typescript_client_takes_the_boxs_own_list(box):
+    assert MENDED.keys() <= set(typescript_client(f"{box.url}/mcp", BEARER)["tools"])
+
+
+def test_a_large_result_after_progress_is_refused_in_words(door):
+    calls = [{"size": 2**20}, {"size": 2**20 - 300, "progress": 1}, {"size": 2**20, "progress": 1}]
+    quiet, fitting, large = python_client(*door, *(("odd_act", each) for each in calls))["results"]
+    assert [len(each["content"][0]["text"]) for each in (quiet, fitting)] == [2**20, 2**20 - 300]
+    assert json.loads(large["content"][0]["text"])["code"] == "result_too_large"

@@ -1,0 +1,98 @@
+"""All of server-everything, for the official clients: at the real door, in `dev` and in a job."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from support.box import AUDIENCE, BEARER, BIN, IDENTITY_SECRET, Box
+from support.dev import RUN_TIMEOUT_SECONDS, Dev
+from support.holding import Holder
+from support.real_clients import relay_client
+from support.real_door import ALLOW_ALL, Upstream, real_door
+from tools import testbed
+
+PACKAGE = "@modelcontextprotocol/server-everything@2026.8.31"
+CLIENTS = ["python-stateless", "python-handshake", "typescript"]
+DOCUMENT = "resource/static/document/architecture.md"
+WORK = {
+    "prompts": [("args-prompt", {"city": "Lima"})],
+    "uris": [f"demo://{DOCUMENT}"],
+    "calls": [],
+    "answer": {"name": "Ann Answer"},
+}
+ASK = "trigger_elicitation_request"
+
+
+@pytest.fixture(scope="module")
+def env(tmp_path_factory):
+    return {"PATH": f"{testbed.node24()}:{os.environ['PATH']}", "BOX_IDLE_SECONDS": "900"}
+
+
+@pytest.fixture(scope="module")
+def dev(tmp_path_factory, env):
+    home = tmp_path_factory.mktemp("relay")
+    dev = Dev(home, home / "everything", env=env)
+    wrap = [dev.bin / "stdio-box", "wrap", "everything", f"npx -y {PACKAGE}", "--elicitation"]
+    subprocess.run(wrap, check=True, timeout=RUN_TIMEOUT_SECONDS, **dev.popen)
+    return dev
+
+
+@pytest.fixture(scope="module")
+def door(dev, env, tmp_path_factory):
+    env = env | {"BOX_COMMAND": f"npx -y {PACKAGE}"}
+    with Box(tmp_path_factory.mktemp("box"), provider_dir=dev.home / "everything", env=env) as box:
+        box.account("everything/shared", "default")
+        upstream = Upstream(AUDIENCE, "ev", f"{box.url}/mcp", BEARER, IDENTITY_SECRET)
+        with real_door(tmp_path_factory.mktemp("door"), upstream, ALLOW_ALL) as running:
+            yield {"url": running.url, "token": running.service_account("agent", "administrator")}
+
+
+@pytest.fixture(scope="module")
+def serving(dev):
+    with dev.serving() as running:
+        yield {"url": running.config["url"], "token": running.token}
+
+
+def check_answered(report):
+    assert len(report["questions"]) == 1
+    assert "Ann Answer" in json.dumps(report["results"][0]["content"])
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_through_the_door_a_client_gets_a_prompt_reads_resources_and_answers_a_form(door, client):
+    work = {
+        "prompts": [("ev_args-prompt", {"city": "Lima"})],
+        "uris": [f"demo://ev/{DOCUMENT}", "demo://ev/resource/dynamic/text/3"],
+        "calls": [(f"ev_{ASK}", {})],
+    }
+    report = relay_client(client, WORK | work | door)
+    assert [len(report[each]) for each in ("prompts", "resources", "templates")] == [4, 7, 2]
+    assert "Lima" in report["got"][0][0]["content"]["text"]
+    document, dynamic = (contents[0]["text"] for contents in report["read"])
+    assert "Architecture" in document and "Resource 3" in dynamic
+    check_answered(report)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_without_the_door_a_client_sees_what_it_sees_directly(serving, client):
+    program = testbed.npm_env("everything", PACKAGE) / "node_modules/.bin/mcp-server-everything"
+    direct = relay_client(client, WORK | {"argv": [str(testbed.node24() / "node"), str(program)]})
+    boxed = relay_client(client, WORK | serving)
+    for each in "instructions", "prompts", "resources", "templates", "got", "read":
+        assert boxed[each] == direct[each] and direct[each], each
+
+
+def test_in_dev_a_stateless_client_answers_a_form(serving):
+    check_answered(relay_client("python-stateless", WORK | serving | {"calls": [(ASK, {})]}))
+
+
+def test_in_a_job_clients_of_both_eras_answer_a_form(dev, env):
+    with Holder(dev.home / "everything", env=env) as holder:
+        holder.account("everything/shared", "default")
+        argv = [str(BIN / "mcp-socket-bridge"), holder.attach("job")["socket"]]
+        for client in CLIENTS:
+            report = relay_client(client, WORK | {"argv": argv, "calls": [(ASK, {})]})
+            assert "Architecture" in report["read"][0][0]["text"]
+            check_answered(report)
