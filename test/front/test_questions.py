@@ -48,7 +48,7 @@ def test_a_question_is_masked_and_each_answer_reaches_the_server(box):
     [
         ({}, {"meta": None}),
         ({}, {"stateless": False}),
-        ({}, {"meta": dict.fromkeys(FORMS, {"elicitation": {"url": {}}})}),
+        ({}, {"meta": {key: {"elicitation": {"url": {}}} for key in FORMS}}),
         ({"mode": "url"}, {}),
     ],
     ids=["no capability", "handshake over HTTP", "only URLs declared", "not a form"],
@@ -140,9 +140,7 @@ def test_on_a_jobs_socket_each_era_is_asked_in_its_own_way(tmp_path, era):
     directory, env = write_asking(tmp_path, era, elicitation=True)
     with Holder(directory, env=env) as holder:
         holder.account("fake/shared", "default", FAKE_TOKEN=TOKEN)
-        for job in "one", "two":
-            holder.attach(job)
-        one, two = (next((holder.runtime / "jobs" / job).glob("*.sock")) for job in ("one", "two"))
+        one, two = (holder.attach(job)["socket"] for job in ("one", "two"))
         with JobSocket(one) as first:
             first.request("initialize", {"capabilities": {"elicitation": {}}})
         # As a bridge does, it reconnects without a new handshake.

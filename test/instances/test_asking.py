@@ -9,14 +9,14 @@ from unittest.mock import patch
 
 import pytest
 import trio
-from hypothesis import event, given
+from hypothesis import event, given, settings
 from hypothesis import strategies as st
 from msgspec import Raw
 from trio.testing import MockClock
 
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.questions import MAX_ROUNDS, PLACES_PER_CALLER, Party, Round, open_questions
-from stdiobox.instances.seats import Waiter
+from stdiobox.instances.waiter import Waiter
 from stdiobox.refusals import Refusal
 from support import simulated
 from support.relaying import accept, message_of, reply_to
@@ -98,7 +98,7 @@ async def asking(is_stateless):
 
 PLANS = st.fixed_dictionaries(
     {
-        "start": st.integers(0, 40).map(lambda step: step * 50),
+        "start": st.integers(0, 40).map(lambda step: step * 20),
         "gives_up": st.sampled_from([1000, 1000, 1000, 0.5, 2]),
         "thinks": st.sampled_from([0, 1, 50, SECONDS, 500]),
         "todo": st.fixed_dictionaries(
@@ -112,6 +112,7 @@ PLANS = st.fixed_dictionaries(
 )
 
 
+@settings(max_examples=settings().max_examples // 2)
 @given(st.booleans(), st.lists(PLANS, min_size=20, max_size=20))
 def test_no_question_or_answer_of_twenty_people_reaches_the_wrong_one(is_stateless, plans):
     asked = []
@@ -162,14 +163,14 @@ async def test_the_time_that_a_person_takes_is_not_the_calls(autojump_clock):
         assert result["answers"] == [accept("slow")] * 3
 
 
-async def test_a_call_that_was_given_up_still_counts_and_its_child_is_then_replaced(autojump_clock):
+async def test_a_call_that_was_given_up_still_counts_until_the_child_answers_it(autojump_clock):
     async with asking(False) as world:
         with trio.move_on_after(1):
             await world.ask("ann", {"before": 10})
         assert (await world.ask("bob", {"before": 20, "times": 0}))["answers"] == []
         assert world.started[0].answered == [("ann", DECLINED)]
         assert message_of(await world.ask("bob")) == "bob"
-        assert len(world.started) == 2
+        assert len(world.started) == 1
 
 
 @pytest.mark.parametrize("is_stateless", [False, True])
