@@ -132,7 +132,7 @@ class SelfService:
     @property
     def needs_code(self) -> bool:
         """Who confirms. Without a code, whoever finishes a link must be known to be its starter."""
-        return not self._settings.browser_is_caller
+        return not (self._settings.browser_is_caller or self._settings.oidc_client_id)
 
     def accept(self, change: Change, owner: str, candidate: Candidate, browser: str) -> SubmitResult:
         """A browser has finished the owner's link."""

@@ -3,7 +3,7 @@
 import gc
 import os
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -57,7 +57,7 @@ async def open_box(
         routes = site.mcp_routes(settings, admission, offers, daemon.counters, selection.broken)
         paths = site.Site(
             routes,
-            _pages(daemon.hosts),
+            site.pages([Form(host.accounts, admission.issuer) for host in daemon.hosts]),
             lambda: {**daemon.health(), **admission.health()},
             daemon.replay_guard.ready,
         )
@@ -77,10 +77,6 @@ async def open_box(
 def _offer(daemon: Daemon, host: ServedProvider) -> Offer:
     creds = CredsTools(host.accounts, host.router, partial(_facts, daemon, host))
     return Offer(host.settings, host.catalog, partial(creds.beside, host.calls), host.calls.counters)
-
-
-def _pages(hosts: Sequence[ServedProvider]) -> Handler:
-    return site.pages([Form(host.accounts) for host in hosts])
 
 
 async def _install(daemon: Daemon, name: str) -> None:

@@ -118,7 +118,7 @@ def test_a_secret_or_unknown_field_is_refused_without_its_value(name, cause):
 )
 def test_a_mistyped_call_is_refused_with_its_cause(tool, arguments, cause):
     with pytest.raises(Refusal, match=cause):
-        call.request_for(load_catalog(shipped("time")), tool, arguments)
+        call.request_for({"": load_catalog(shipped("time"))}, tool, arguments)
 
 
 def test_a_failed_tool_exits_1_and_a_refusal_becomes_the_commands_error(capsys):

@@ -172,7 +172,12 @@ def _exported(context: AccountStore, tx: Transaction, profile: Profile) -> _Expo
     )
 
 
-def _open(data: bytes, keys: Keys, provider: Provider) -> _Contents:
+def provider_of(data: bytes, keys: Keys) -> str:
+    """Whose accounts an export holds."""
+    return _unseal(data, keys).provider
+
+
+def _unseal(data: bytes, keys: Keys) -> _Contents:
     try:
         envelope = msgspec.json.decode(textfile.decode(data), type=_Envelope)
         if envelope.format != FORMAT:
@@ -180,10 +185,14 @@ def _open(data: bytes, keys: Keys, provider: Provider) -> _Contents:
         if envelope.to != public_key(keys):
             hint = f"Export again with: credsctl store export --to {public_key(keys)}"
             raise invalid("The export is sealed to another box's key.", hint)
-        contents = msgspec.json.decode(SealedBox(_private_key(keys)).decrypt(envelope.sealed), type=_Contents)
+        return msgspec.json.decode(SealedBox(_private_key(keys)).decrypt(envelope.sealed), type=_Contents)
     except (ValueError, msgspec.MsgspecError, CryptoError, RecursionError):
         hint = "It must be what credsctl store export printed, whole and without --json."
         raise invalid("The file is not an export, or it is damaged.", hint) from None
+
+
+def _open(data: bytes, keys: Keys, provider: Provider) -> _Contents:
+    contents = _unseal(data, keys)
     if contents.provider != provider.name:
         message = f"The export is of {fields.shown([contents.provider])}; this box serves {provider.name}."
         raise invalid(message, "Import it into a box of that provider.")

@@ -79,7 +79,7 @@ class _Parser(argparse.ArgumentParser):
             "--dev",
             metavar="PROVIDER",
             default=argparse.SUPPRESS,
-            help="use the box of `stdio-box dev PROVIDER`",
+            help="use the box of `stdio-box dev PROVIDER`; several go with commas",
         )
 
     def error(self, message: str) -> NoReturn:

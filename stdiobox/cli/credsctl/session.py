@@ -93,6 +93,8 @@ class Session:
     def open_store(self) -> Store:
         """As root, become the owner of the data directory first, so that the box can use every new file."""
         settings = self.settings
+        if settings.providers and settings.ca_file:
+            _ = self._outbound
         _become_owner(settings)
         return open_store(settings)
 

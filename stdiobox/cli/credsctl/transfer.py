@@ -59,6 +59,9 @@ def import_(args: Namespace, session: Session) -> Output:
     from stdiobox.accounts.sync import transfer
 
     data = read_file(args.file or args.from_file or STDIN, transfer.MAX_EXPORT_BYTES)
+    if session.named is None and len(session.selection.names) > 1:
+        with session.open_store() as store:
+            session.named = transfer.provider_of(data, store.keys)
     result = session.with_accounts(
         lambda each: transfer.import_accounts(
             each.context, session.actor, data, dry_run=args.dry_run, overwrite=args.replace

@@ -1,7 +1,7 @@
 """The account that `stdio-box dev` makes, so that the first call needs no administrator."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stdiobox.accounts import fields, names
@@ -26,6 +26,32 @@ class WantedAccount:
     def profile_name(self) -> str:
         """One profile a variant, so that trying another variant loses no secret."""
         return f"dev-{self.variant.name.replace('_', '-')}"
+
+
+def wishes_from(
+    providers: Sequence[Provider], variants: Sequence[str], given: Mapping[str, str]
+) -> dict[str, WantedAccount | None]:
+    """By provider. Of several, a field is for the one that has it, and a variant is PROVIDER/VARIANT."""
+    if len(providers) == 1:
+        [only] = providers
+        return {
+            only.name: wish_from(
+                only, variants[-1].removeprefix(f"{only.name}/") if variants else None, given
+            )
+        }
+    chosen = dict(each.partition("/")[::2] for each in variants)
+    if chosen.keys() - {provider.name for provider in providers} or not all(chosen.values()):
+        example = f"{providers[0].name}/{providers[0].variants[0].name}"
+        raise invalid("With several providers, --variant names its provider.", f"Write, say, {example}.")
+    own = {each.name: {field.name for field in each.fields} & given.keys() for each in providers}
+    for name in given:
+        if (count := sum(name in names for names in own.values())) != 1:
+            told = f"{count or 'None'} of these providers have a field {fields.shown([name])}."
+            raise invalid(told, "For one provider alone, set BOX_FIELD_<FIELD>__<PROVIDER>." if count else "")
+    return {
+        each.name: wish_from(each, chosen.get(each.name), {name: given[name] for name in own[each.name]})
+        for each in providers
+    }
 
 
 def wish_from(provider: Provider, variant_name: str | None, given: Mapping[str, str]) -> WantedAccount | None:
@@ -90,9 +116,10 @@ async def repair(accounts: Accounts, profile_id: str) -> str | None:
     return (await accounts.profiles.rotate(Actor(ACTOR), profile_id, {})).get("form_url")
 
 
-def ways_to_begin(provider: Provider, command: str) -> str:
+def ways_to_begin(provider: Provider, command: str, *, among_several: bool) -> str:
     """A command line for each variant, and what its fields mean."""
-    lines = [f"  {command} {_flags(variant)}" for variant in provider.variants]
+    prefix = f"{provider.name}/" if among_several else ""
+    lines = [f"  {command} {_flags(variant, prefix)}" for variant in provider.variants]
     hints = [f"  {each.name}: {each.hint}" for each in provider.fields if not each.secret]
     return "\n".join([*lines, *([""] if hints else []), *hints])
 
@@ -107,6 +134,6 @@ def _simplest(provider: Provider, given: set[str]) -> Variant:
     return min(provider.variants, key=effort)
 
 
-def _flags(variant: Variant) -> str:
+def _flags(variant: Variant, prefix: str) -> str:
     public = [word for each in variant.public_fields for word in ("--field", f"{each.name}=...")]
-    return shlex.join(["--variant", variant.name, *public])
+    return shlex.join(["--variant", prefix + variant.name, *public])

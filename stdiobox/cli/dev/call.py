@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -19,13 +20,16 @@ from stdiobox.wire import jsonrpc
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def request_for(catalog: Catalog, tool: str, arguments: str | None) -> bytes:
-    """Refuses what is plainly mistyped, before anything is installed."""
-    if tool not in catalog.tools and tool not in creds_tools.ALL_NAMES:
-        nearest = suggestion(tool, [*catalog.tools, *creds_tools.NAMES])
-        raise invalid(
-            f"There is no tool {tool}{nearest or '.'}", f"The tools are {', '.join(catalog.tools)}."
+def request_for(catalogs: Mapping[str, Catalog], tool: str, arguments: str | None) -> bytes:
+    """Refuses what is plainly mistyped, before anything is installed. `catalogs` go by their prefix."""
+    tools = [prefix + name for prefix, catalog in catalogs.items() for name in catalog.tools]
+    if tool not in tools and not any(
+        tool == prefix + name for prefix in catalogs for name in creds_tools.ALL_NAMES
+    ):
+        nearest = suggestion(
+            tool, [*tools, *(prefix + name for prefix in catalogs for name in creds_tools.NAMES)]
         )
+        raise invalid(f"There is no tool {tool}{nearest or '.'}", f"The tools are {', '.join(tools)}.")
     text = (arguments or "{}").encode(errors="surrogateescape")
     quoting = """Put it in single quotes, as in --arguments '{"name": "value"}'."""
     try:

@@ -1,4 +1,4 @@
-"""Try a provider on this machine, with no door and no settings.
+"""Try providers on this machine, with no door and no settings.
 
 Installs the server, serves it on loopback behind a printed token, and prints a config for an MCP
 client. Keys and accounts are kept under ~/.local/state/stdio-box (or XDG_STATE_HOME).
@@ -8,6 +8,8 @@ examples:
   stdio-box dev time --call get_current_time --arguments '{"timezone": "Europe/Paris"}'
   stdio-box dev notion                  prints a link to a form for the token
   stdio-box dev ./my-provider --as ann@example.com --role editor --call creds_whoami
+  stdio-box dev time notion             both at one address, as time_* and notion_*
+  stdio-box dev time --stdio            for a client that can only start a command
   credsctl --dev time bindings          the same box, from the operator's side
 """
 
@@ -25,7 +27,7 @@ import trio
 from stdiobox import logs
 from stdiobox import settings as settings_table
 from stdiobox.accounts.routing import Caller
-from stdiobox.cli.dev import account, call
+from stdiobox.cli.dev import account, call, stdio
 from stdiobox.cli.dev.plain_log import PlainLog
 from stdiobox.cli.dev.state import DevState, open_state
 from stdiobox.daemon.core import ServedProvider
@@ -34,7 +36,10 @@ from stdiobox.daemon.spawning import open_spawner
 from stdiobox.front.auth.admission import Admission
 from stdiobox.front.auth.fixed import FixedCaller
 from stdiobox.front.auth.gate import Gate
+from stdiobox.front.offers import prefix_of
+from stdiobox.processes.children import Spawner
 from stdiobox.provider.catalog import load_catalog
+from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.served import ProviderSelection
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.settings import ConfigError, Settings
@@ -56,15 +61,23 @@ class DevRun:
     state: DevState
     settings: Settings
     caller: Caller
-    wish: account.WantedAccount | None
+    wishes: dict[str, account.WantedAccount | None]
     request: bytes | None
 
-    def command(self, program: str = "stdio-box dev") -> str:
-        return f"{program} {shlex.quote(self.args.provider)}"
+    @property
+    def has_several(self) -> bool:
+        return len(self.state.providers) > 1
+
+    @property
+    def command(self) -> str:
+        return f"stdio-box dev {shlex.join(self.args.providers)}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("provider", metavar="PROVIDER", help="a shipped provider's name, or a directory")
+    parser.add_argument(
+        "providers", nargs="+", metavar="PROVIDER", help="a shipped provider's name, or a directory"
+    )
+    parser.add_argument("--stdio", action="store_true", help="speak MCP on stdin and stdout")
     parser.add_argument("--port", type=_port, help="default: the port of the last run, or a free one")
     parser.add_argument("--verbose", action="store_true", help="show the box's whole log, as JSON lines")
     who = parser.add_argument_group("the caller")
@@ -73,7 +86,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     who.add_argument("--role", action="append", default=[], help="a role of the caller; may be repeated")
     account = parser.add_argument_group("the default account")
-    account.add_argument("--variant", help="the variant to make an account of")
+    account.add_argument(
+        "--variant",
+        action="append",
+        default=[],
+        help="the variant to make an account of; of several providers, NAME/VARIANT",
+    )
     account.add_argument(
         "--field", action="append", default=[], type=_field, metavar="NAME=VALUE", help="a non-secret field"
     )
@@ -86,16 +104,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.call is None and (args.arguments is not None or args.json):
         raise invalid("--arguments and --json belong to a call.", "Add --call TOOL.")
+    if args.call is not None and args.stdio:
+        raise invalid("--call and --stdio do not go together.", "Leave one out.")
     caller = Caller.parse(args.subject, args.role)
-    state = open_state(args.provider)
-    catalog = load_catalog(state.provider)
-    wish = account.wish_from(state.provider, args.variant, dict(args.field))
-    request = None if args.call is None else call.request_for(catalog, args.call, args.arguments)
+    state = open_state(*args.providers)
+    catalogs = {_prefix(state, provider): load_catalog(provider) for provider in state.providers}
+    wishes = account.wishes_from(state.providers, args.variant, dict(args.field))
+    request = None if args.call is None else call.request_for(catalogs, args.call, args.arguments)
     with _listener(args, state) as listener:
         settings = _settings(state, listener.getsockname()[1])
         logs.setup(settings.log_level)
         with nullcontext() if args.verbose else redirect_stderr(PlainLog(sys.stderr)):
-            return trio.run(_until_signal, DevRun(args, state, settings, caller, wish, request), listener)
+            return trio.run(_until_signal, DevRun(args, state, settings, caller, wishes, request), listener)
 
 
 async def _until_signal(session: DevRun, listener: socket.socket) -> int:
@@ -106,32 +126,47 @@ async def _until_signal(session: DevRun, listener: socket.socket) -> int:
 
 
 async def _run_box(session: DevRun, listener: socket.socket) -> int:
-    settings, provider = session.settings, session.state.provider
-    admission = Admission(lambda own, _path: FixedCaller(Gate(own), session.caller))
+    settings, providers = session.settings, list(session.state.providers)
+    admission = Admission(lambda _own, _path: FixedCaller(Gate(settings), session.caller))
     async with (
-        open_spawner(settings, [provider]) as spawner,
-        open_box(settings, ProviderSelection([provider]), spawner, admission) as box,
+        open_spawner(settings, providers) as spawner,
+        open_box(settings, ProviderSelection(providers), spawner, admission) as box,
     ):
         spawner.hurry()
-        [host] = box.daemon.hosts
-        plan = await account.plan(host.accounts, session.wish)
-        await spawner.prepare(provider.name)
-        link = await account.set_up(host.accounts, *plan) if plan else None
-        server = Server(listener, box.handler)
-        if session.request is None:
-            print(await _welcome(session, host, link), flush=True)
+        server, hosts = Server(listener, box.handler), box.daemon.hosts
+        if session.request is not None:
+            host = next(h for h in hosts if session.args.call.startswith(_prefix(session.state, h.provider)))
+            link = await _set_up(session, host, spawner)
+            async with background(server.run):
+                return await _call(session, session.request, host, needs_form=link is not None)
+        introductions = [await _introduce(session, host, spawner) for host in hosts]
+        print(
+            _welcome(session, introductions),
+            file=sys.stderr if session.args.stdio else sys.stdout,
+            flush=True,
+        )
+        if not session.args.stdio:
             await server.run()
             return 0
         async with background(server.run):
-            return await _call(session, session.request, host, needs_form=link is not None)
+            return await stdio.serve(settings)
+
+
+async def _set_up(session: DevRun, host: ServedProvider, spawner: Spawner) -> str | None:
+    """Install the server and make its account. Returns the link, if a form has to be filled in."""
+    plan = await account.plan(host.accounts, session.wishes[host.provider.name])
+    await spawner.prepare(host.provider.name)
+    return await account.set_up(host.accounts, *plan) if plan else None
 
 
 async def _call(session: DevRun, request: bytes, host: ServedProvider, *, needs_form: bool) -> int:
     tool, found = session.args.call, await host.router.resolve(session.caller)
     # The box's own refusals send a caller to an administrator, who here is the caller.
-    if tool in host.catalog.tools and (needs_form or not session.args.json):
+    if tool.removeprefix(_prefix(session.state, host.provider)) in host.catalog.tools and (
+        needs_form or not session.args.json
+    ):
         if found.choice is None:
-            raise Refusal("no_credentials_profile", _no_account(session))
+            raise Refusal("no_credentials_profile", _no_account(session, host.provider))
         if needs_form or found.route is None:
             raise Refusal(
                 "profile_needs_reentry",
@@ -144,36 +179,75 @@ async def _call(session: DevRun, request: bytes, host: ServedProvider, *, needs_
     return call.show(result, as_json=session.args.json)
 
 
-async def _welcome(session: DevRun, host: ServedProvider, link: str | None) -> str:
-    settings, provider, found = session.settings, host.provider, await host.router.resolve(session.caller)
+@dataclass(frozen=True)
+class _Introduction:
+    """What is said of one provider. `to_do` are paragraphs."""
+
+    tools: str
+    account: str
+    to_do: list[str]
+
+
+async def _introduce(session: DevRun, host: ServedProvider, spawner: Spawner) -> _Introduction:
+    provider = host.provider
+    prefix, tools = _prefix(session.state, provider), list(host.catalog.tools)
+    more = f" and {len(tools) - TOOLS_NAMED} more" if len(tools) > TOOLS_NAMED else ""
+    named = f"{', '.join(prefix + name for name in tools[:TOOLS_NAMED])}{more}, plus {prefix}creds_*"
+    try:
+        link = await _set_up(session, host, spawner)
+    except Refusal as fault:
+        if not session.has_several or fault.code == "invalid_argument":
+            raise
+        return _Introduction(
+            named, "none yet", [f"{provider.title} cannot serve. {fault.message} {fault.hint}"]
+        )
+    found, to_do = await host.router.resolve(session.caller), []
     if link is None and found.choice and found.route is None:
         link = await account.repair(host.accounts, found.choice.profile)
-    url, tools = f"http://{settings.host}:{settings.port}/mcp", list(host.catalog.tools)
-    more = f" and {len(tools) - TOOLS_NAMED} more" if len(tools) > TOOLS_NAMED else ""
-    headers = {"Authorization": f"Bearer {settings.bearer_token.reveal()}"}
-    config = {"mcpServers": {provider.name: {"type": "http", "url": url, "headers": headers}}}
-    parts = [
-        f"{provider.title} is at {url}",
-        f"  tools     {', '.join(tools[:TOOLS_NAMED])}{more}, plus creds_*\n"
-        f"  caller    {_who(session.caller)}\n"
-        f"  account   {found.choice.profile if found.choice else 'none yet'}\n"
-        f"  manage    {session.command('credsctl --dev')} profile list\n"
-        f"  state     {session.state.directory}\n"
-        f"  server    {_isolation()}",
-        "Config for your MCP client:",
-        json.dumps(config, indent=2),
-    ]
     if link:
-        minutes = settings.form_ttl_seconds // 60
-        parts += [f"The account needs a secret. Enter it on this form within {minutes} minutes:", f"  {link}"]
+        minutes, whose = host.settings.form_ttl_seconds // 60, f" {provider.title}" * session.has_several
+        to_do = [
+            f"The{whose} account needs a secret. Enter it on this form within {minutes} minutes:",
+            f"  {link}",
+        ]
     elif found.choice is None:
-        parts.append(_no_account(session))
+        to_do = [_no_account(session, provider)]
+    return _Introduction(named, found.choice.profile if found.choice else "none yet", to_do)
+
+
+def _welcome(session: DevRun, each: list[_Introduction]) -> str:
+    settings, providers = session.settings, session.state.providers
+    url = f"http://{settings.host}:{settings.port}/mcp"
+    titles = f"{', '.join(provider.title for provider in providers)} {'are' if session.has_several else 'is'}"
+    manage = f"credsctl --dev {shlex.quote(','.join(session.args.providers))}"
+    facts = [
+        *(("tools", one.tools) for one in each),
+        ("caller", _who(session.caller)),
+        ("account", ", ".join(one.account for one in each)),
+        ("manage", f"{manage} profile list"),
+        ("state", session.state.directory),
+        ("server", _isolation()),
+    ]
+    table = "\n".join(f"  {name:9} {value}" for name, value in facts)
+    to_do = [paragraph for one in each for paragraph in one.to_do]
+    if session.args.stdio:
+        # A client keeps this in its log, so the token stays out of it.
+        return "\n\n".join([f"{titles} on stdin and stdout", table, *to_do])
+    headers = {"Authorization": f"Bearer {settings.bearer_token.reveal()}"}
+    name = "stdio-box" if session.has_several else providers[0].name
+    config = json.dumps({"mcpServers": {name: {"type": "http", "url": url, "headers": headers}}}, indent=2)
+    parts = [f"{titles} at {url}", table, "Config for your MCP client:", config, *to_do]
     return "\n\n".join([*parts, "Ctrl-C stops the box."])
 
 
-def _no_account(session: DevRun) -> str:
-    ways = account.ways_to_begin(session.state.provider, session.command())
-    return f"{session.caller.sub} has no account yet. Start with one of these:\n\n{ways}"
+def _no_account(session: DevRun, provider: Provider) -> str:
+    ways = account.ways_to_begin(provider, session.command, among_several=session.has_several)
+    whose = f" {provider.title}" * session.has_several
+    return f"{session.caller.sub} has no{whose} account yet. Start with one of these:\n\n{ways}"
+
+
+def _prefix(state: DevState, provider: Provider) -> str:
+    return prefix_of(provider.name) if len(state.providers) > 1 else ""
 
 
 def _who(caller: Caller) -> str:
@@ -186,8 +260,12 @@ def _isolation() -> str:
 
 def _settings(state: DevState, port: int) -> Settings:
     """BOX_* variables still set limits and the address policy, but never where the box is or who gets in."""
+    settings = settings_table.load(os.environ | state.environment())
+    names = [provider.name for provider in state.providers]
+    if settings.providers and (problems := list(settings_table.suffix_problems(settings, names))):
+        raise ConfigError(problems)
     return replace(
-        settings_table.load(os.environ | state.environment()),
+        settings,
         host=LOOPBACK,
         port=port,
         public_base_url=f"http://localhost:{port}",
@@ -206,7 +284,7 @@ def _listener(args: argparse.Namespace, state: DevState) -> socket.socket:
         except OSError as error:
             reason = os.strerror(error.errno or 0)
             raise ConfigError([f"--port {args.port}: {reason}. Leave it out to get a free port."]) from None
-    if args.call is not None:
+    if args.call is not None or args.stdio:
         return listen(LOOPBACK, 0)
     if last := state.last_port():
         with suppress(OSError):

@@ -13,25 +13,29 @@ from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
-from stdiobox.settings import MIN_KEY_BYTES
+from stdiobox.settings import MIN_KEY_BYTES, ConfigError
 
 PATH_DIGEST_CHARACTERS = 8
+MAX_NAME_CHARACTERS = 100
 _CACHE = ".cache"
 
 
 @dataclass(frozen=True)
 class DevState:
-    """One provider's directory under the user's state directory."""
+    """The directory of one provider, or of one set of them, under the user's state directory."""
 
-    provider: Provider
+    providers: tuple[Provider, ...]
     directory: Path
 
     def environment(self) -> dict[str, str]:
         """The settings that name this box. An empty one overrides what a shell set for a real box."""
+        first, *more = self.providers
         return {
-            "BOX_PROVIDER": self.provider.name,
-            "BOX_PROVIDER_DIR": str(self.provider.directory),
-            "BOX_PROVIDERS": "",
+            "BOX_PROVIDER": "" if more else first.name,
+            "BOX_PROVIDER_DIR": "" if more else str(first.directory),
+            "BOX_PROVIDERS": ",".join(str(each.directory) for each in self.providers) if more else "",
+            "BOX_AUTH": "",
+            "BOX_OIDC_CLIENT_ID": "",
             "BOX_COMMAND": "",
             "BOX_DATA_DIR": str(self.directory / "data"),
             "BOX_CACHE_DIR": str(self.directory.parent / _CACHE),
@@ -70,15 +74,22 @@ class DevState:
         return Secret(key.decode())
 
 
-def open_state(provider_name_or_dir: str) -> DevState:
-    provider = load_provider(find_provider(provider_name_or_dir).resolve())
-    directory = cache_directory().with_name(_directory_name(provider))
+def open_state(*asked: str) -> DevState:
+    """Each is a shipped provider's name or a directory, or several of those with commas between."""
+    entries = [entry for each in asked for entry in ([each] if os.path.exists(each) else each.split(","))]
+    providers = tuple(load_provider(find_provider(entry).resolve()) for entry in entries)
+    if len({provider.name for provider in providers}) < len(providers):
+        raise ConfigError(["a provider is given twice"])
+    name = "+".join(sorted(map(_directory_name, providers)))
+    if len(name) > MAX_NAME_CHARACTERS:
+        name = f"{name[: MAX_NAME_CHARACTERS // 2]}+{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+    directory = cache_directory().with_name(name)
     try:
         for each in (directory, directory / "data"):
             each.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
         raise _unusable(directory, error) from None
-    return DevState(provider, directory)
+    return DevState(providers, directory)
 
 
 def cache_directory() -> Path:

@@ -10,10 +10,12 @@ from stdiobox.accounts import fields
 from stdiobox.accounts.form_links import LiveLink, Submission, SubmitResult
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.sign_ins import OtherBrowser, UnknownState
-from stdiobox.front.form import answers, page
+from stdiobox.front.auth.oidc import Issuer
+from stdiobox.front.form import answers, page, starter
 from stdiobox.front.form.answers import NO_ATTEMPT_LOST, Page
 from stdiobox.front.form.page import Entry, Problem
 from stdiobox.front.form.rules import FormRules, Unacceptable, checked
+from stdiobox.front.form.starter import StarterCheck
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.wire.http import JSON, Exchange, HttpError, PeerGone
@@ -39,7 +41,8 @@ class Visit:
 
 
 class Form:
-    def __init__(self, accounts: Accounts) -> None:
+    def __init__(self, accounts: Accounts, issuer: Issuer | None = None) -> None:
+        """With `issuer`, a person's link signs its browser in there."""
         self._accounts = accounts
         self._links = accounts.links
         self._sign_ins = accounts.sign_ins
@@ -48,11 +51,14 @@ class Form:
         self._store = accounts.context.store
         self._base_url = accounts.context.settings.public_base_url
         self._rules = FormRules(self._base_url, self._store.keys.form_csrf)
+        self._starter = StarterCheck(accounts, issuer, self._rules) if issuer else None
 
     async def owns(self, exchange: Exchange) -> bool:
         """Whether the request is for a link or a sign-in of this provider's, in a box of several."""
         if exchange.path in (self._oauth.callback_path, self._oauth.client_metadata_path):
             return True
+        if self._starter and starter.is_callback(exchange.path, query := dict(parse_qsl(exchange.query))):
+            return self._starter.owns(query, self._rules.nonce_for(exchange.headers))
         token = exchange.path.removeprefix(PREFIX)
         csrf = self._rules.csrf(token, self._rules.nonce_for(exchange.headers))
         return bool(await self._links.find(token) or await self._links.ending(csrf))
@@ -88,6 +94,8 @@ class Form:
             allow = ("Allow", "GET, POST")
             return answers.trouble(405, "Not allowed", "Open the link in a browser.", header=allow)
         nonce = self._rules.nonce_for(exchange.headers)
+        if self._starter and starter.is_callback(exchange.path, query := dict(parse_qsl(exchange.query))):
+            return await self._starter.come_back(query, nonce)
         if exchange.path == self._oauth.callback_path and exchange.method == "GET":
             return await self._callback(dict(parse_qsl(exchange.query)), nonce)
         token = exchange.path.removeprefix(PREFIX)
@@ -95,6 +103,10 @@ class Form:
         csrf = self._rules.csrf(token, nonce)
         if live is None:
             return await self._again(exchange, token, csrf)
+        if live.owner and self._starter and not self._starter.is_proven(token, nonce, exchange.headers):
+            if exchange.method != "GET":
+                return starter.not_signed_in()
+            return await self._starter.leave(token, nonce, exchange.query)
         reply = await self._on_link(exchange, Visit(token, live, csrf))
         return replace(reply, headers=(*reply.headers, ("Set-Cookie", self._rules.cookie(nonce))))
 
