@@ -52,7 +52,12 @@ def test_stdio_carries_mcp_and_nothing_else_and_ends_with_its_input(dev):
 def test_a_variant_or_a_field_goes_to_its_own_provider(tmp_path):
     one = load_provider(providers.write_provider(tmp_path, name="one"))
     other = load_provider(
-        providers.write_provider(tmp_path, name="other", fields=providers.descriptor()["fields"][:1], variants=providers.descriptor()["variants"][:1])
+        providers.write_provider(
+            tmp_path,
+            name="other",
+            fields=providers.descriptor()["fields"][:1],
+            variants=providers.descriptor()["variants"][:1],
+        )
     )
     wishes = wishes_from([one, other], ["one/reader"], {"FAKE_USER": "ann"})
     assert (wishes["one"].variant.name, wishes["one"].public, wishes["other"]) == (

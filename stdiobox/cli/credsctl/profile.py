@@ -2,9 +2,13 @@
 
 from argparse import Namespace
 from collections.abc import Container
+from functools import partial
+from operator import itemgetter
+from typing import Any
 
 from stdiobox.accounts import envfile, fields, names
 from stdiobox.accounts.checks import Outcome
+from stdiobox.accounts.operations import Accounts
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, add_group, table, warn
 from stdiobox.cli.credsctl.session import Session, read_file
 from stdiobox.provider.descriptor import Provider
@@ -53,7 +57,7 @@ def add_commands(subparsers: Subparsers) -> None:
 def list_profiles(args: Namespace, session: Session) -> Output:
     """List the profiles."""
     wanted = {name: getattr(args, name) for name in ("state", "owner", "limit", "after")}
-    result = session.with_accounts(lambda accounts: accounts.listing.for_operator(**wanted))
+    result = session.with_each(partial(_one_page, wanted), session.providers)
     rows = (
         (
             *(each[key] for key in ("id", "variant", "state", "version")),
@@ -84,6 +88,15 @@ def list_profiles(args: Namespace, session: Session) -> Output:
     )
     more = f"\nThere are more: add --after {result['next_after']}" if result.get("next_after") else ""
     return Output(result, table(columns, rows, empty) + more)
+
+
+async def _one_page(wanted: dict[str, Any], each: list[Accounts]) -> dict[str, Any]:
+    pages = [await accounts.listing.for_operator(**wanted) for accounts in each]
+    found = sorted((row for page in pages for row in page["profiles"]), key=itemgetter("id"))
+    shown = found[: wanted["limit"]]
+    has_more = len(found) > len(shown) or any(page.get("next_after") for page in pages)
+    following = {"next_after": shown[-1]["id"] if has_more else None} if wanted["limit"] else {}
+    return {"profiles": shown, **following}
 
 
 def import_profile(args: Namespace, session: Session) -> Output:
