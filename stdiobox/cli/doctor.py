@@ -20,7 +20,7 @@ from stdiobox.cli.findings import Finding, Verdict
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
 from stdiobox.kinds import kind_of
-from stdiobox.processes import owners, passwd
+from stdiobox.processes import needs, owners
 from stdiobox.processes.install import installer
 from stdiobox.processes.root import confinement
 from stdiobox.provider.catalog import load_catalog
@@ -150,9 +150,9 @@ def _isolation() -> Finding:
 
 
 def _passwd(uid: int) -> Iterator[Finding]:
-    if not passwd.has_entry(uid):
+    if not needs.has_passwd_entry(uid):
         message = f"Children run as uid {uid}, which has no passwd entry. Some servers need one."
-        yield Finding("isolation", Verdict.WARN, message, f"If yours does, {passwd.cure(uid)}.")
+        yield Finding("isolation", Verdict.WARN, message, f"If yours does, {needs.passwd_cure(uid)}.")
 
 
 def _shield(settings: Settings, provider: Provider, *, isolated: bool) -> Iterator[Finding]:

@@ -47,7 +47,7 @@ REFUSED = {
     "attempt(socket, AF_INET, SOCK_DGRAM)": "EACCES",
     "attempt(call, 41, AF_INET | 1 << 32, SOCK_DGRAM | 1 << 32, 0)": "EACCES",
     "attempt(socket, AF_UNIX)": "EACCES",
-    "attempt(socket, AF_NETLINK, SOCK_RAW)": "ENOSYS",
+    "attempt(socket, AF_NETLINK, SOCK_RAW)": "EACCES",
     "attempt(socket, AF_INET, SOCK_STREAM, 262)": "EACCES",  # MPTCP
     "attempt(socket, AF_INET6)": "EAFNOSUPPORT",
     "attempt(socketpair, AF_UNIX, SOCK_DGRAM)": "EACCES",

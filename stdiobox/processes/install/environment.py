@@ -2,6 +2,7 @@
 
 import re
 import ssl
+from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,10 +10,11 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from stdiobox.masking import Mask, hide_token_shapes
+from stdiobox.processes.install import npm
 from stdiobox.settings import Settings
 
 _NETWORK = re.compile(
-    r"(?i:(https?|all|no)_proxy|npm_config_(registry|@.+:registry|//.+|.*proxy|cafile|fetch.+))"
+    r"(?i:(https?|all|no)_proxy|npm_config_(registry|@.+:registry|//.+|.*proxy|fetch.+))"
     r"|UV_(DEFAULT_INDEX|INDEX(_.+)?|EXTRA_INDEX_URL|HTTP_TIMEOUT|HTTP_RETRIES|NATIVE_TLS|SYSTEM_CERTS)"
     r"|SSL_CERT_DIR|SSL_CLIENT_CERT|PATH"
 )
@@ -28,6 +30,8 @@ class InstallEnv:
 
     variables: Mapping[str, str] = field(repr=False)
     authorities: bytes
+    # Given to npm as its only CAs, in place of those that an npmrc names. They are among them.
+    overrides_npm: bool = False
 
     def within(self, scratch: Path) -> dict[str, str]:
         env = {
@@ -40,12 +44,19 @@ class InstallEnv:
         if self.authorities:
             (bundle := scratch / "ca.pem").write_bytes(self.authorities)
             env |= {"SSL_CERT_FILE": str(bundle), "NODE_EXTRA_CA_CERTS": str(bundle)}
+            if self.overrides_npm:
+                env["npm_config_cafile"] = str(bundle)
         return env | dict(self.variables)
 
     def mask(self, line: str) -> str:
         logins = [login for value in self.variables.values() for login in _USER_INFO.findall(value)]
         hidden = [form(login.rpartition(":")[2]) for login in logins for form in (str, unquote)]
         hidden += [v for name, v in self.variables.items() if re.search("(?i)password|_auth|token", name)]
+        for name, value in self.variables.items():
+            with suppress(ValueError):
+                if name.endswith(":_auth"):
+                    user, _, password = b64decode(value).decode().partition(":")
+                    hidden.append(password or user)
         return hide_token_shapes(Mask(hidden).text(_USER_INFO.sub("***", line)))
 
 
@@ -62,6 +73,8 @@ def install_env(settings: Settings, environ: Mapping[str, str], own_uid: bool) -
         variables.setdefault("UV_INDEX_URL", environ["PIP_INDEX_URL"])
     if settings.npm_registry:
         variables["npm_config_registry"] = settings.npm_registry.reveal()
+    for name in [name for name in variables if re.fullmatch("npm_config_(@.+:)?registry", name)]:
+        variables |= npm.registry_variables(name, variables[name])
     if settings.https_proxy:
         variables = _without(variables, "(?i)(https?|all)_proxy|npm_config_(https.)?proxy")
         names = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "npm_config_https_proxy")
@@ -70,10 +83,9 @@ def install_env(settings: Settings, environ: Mapping[str, str], own_uid: bool) -
         variables |= dict.fromkeys(
             ("NO_PROXY", "no_proxy", "npm_config_noproxy"), ",".join(settings.no_proxy)
         )
-    if settings.ca_file:
-        # npm would trust that file alone.
-        variables.pop("npm_config_cafile", None)
-    return InstallEnv(variables, _authorities(settings, environ))
+    of_npm = npm.authorities(environ)
+    bundle = b"\n".join([_authorities(settings, environ), *of_npm]).strip()
+    return InstallEnv(variables, bundle, overrides_npm=bool(of_npm or settings.ca_file))
 
 
 def _without(variables: Mapping[str, str], pattern: str) -> dict[str, str]:

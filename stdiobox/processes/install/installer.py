@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import re
 import select
 import stat
 import subprocess
@@ -13,14 +14,18 @@ from pathlib import Path
 
 from stdiobox import logs, stamps
 from stdiobox.processes.handover import Install
+from stdiobox.processes.install import npm
 from stdiobox.processes.install.environment import InstallEnv
 from stdiobox.processes.install.recipe import Recipe, install_failed
 from stdiobox.processes.root import kernel, trees
+from stdiobox.provider.command import Installer
 
 COMPLETE = ".complete"
 HEARTBEAT_SECONDS = 5
 LOCK_POLL_SECONDS = 0.1
 TAIL_LINES = 12
+# npm follows its cause with a page of usage.
+KEPT_LINES = 200
 MAX_LINE_BYTES = 64 * 1024
 MAX_LOGGED_CHARACTERS = 500
 
@@ -28,7 +33,13 @@ _NETWORK_HINT = (
     "A first start needs a route to the package index. For a mirror set BOX_PIP_INDEX_URL or "
     "BOX_NPM_REGISTRY; behind a proxy or a private CA, BOX_HTTPS_PROXY and BOX_CA_FILE."
 )
-_HASH_HINT = "A download is not the file that the lock names. Check the lock file and the mirror."
+_HINTS = {
+    "(?i:hash mismatch)|EINTEGRITY": "A download is not the file that the lock names. "
+    "Check the lock file and the mirror.",
+    "code EUSAGE": "The lock does not hold all that the package needs. Make the lock again.",
+    "code E40[13]": "The registry wants a login. Write it as https://USER:PASSWORD@HOST/PATH in "
+    "BOX_NPM_REGISTRY, with special characters percent-encoded.",
+}
 
 log = logs.get("install")
 
@@ -132,7 +143,8 @@ def _build(recipe: Recipe, tree: Path, env: InstallEnv, lock: int, progress: _Pr
             trees.remove(directory)
             directory.mkdir(0o700)
         for name, content in recipe.files.items():
-            (tree / name).write_bytes(content)
+            is_npm_lock = name == Installer.NPX.lock
+            (tree / name).write_bytes(npm.without_unlocked_optionals(content) if is_npm_lock else content)
         variables = env.within(scratch)
         for argv in recipe.steps(tree):
             with _running(argv, tree, variables, lock) as process:
@@ -170,17 +182,17 @@ def _running(
 
 def _follow(process: subprocess.Popen[bytes], env: InstallEnv, progress: _Progress) -> None:
     assert process.stdout is not None
-    tail: deque[str] = deque(maxlen=TAIL_LINES)
+    tail: deque[str] = deque(maxlen=KEPT_LINES)
     for raw in _lines(process.stdout.fileno(), progress):
         if line := env.mask(raw.decode(errors="replace")).strip()[:MAX_LOGGED_CHARACTERS]:
             progress.say(line)
             tail.append(line)
     if status := process.wait():
-        said = " ".join(tail)
-        mismatch = "hash mismatch" in said.lower() or "EINTEGRITY" in said
+        said = " ".join(npm.cause(list(tail))[-TAIL_LINES:])
+        hints = (hint for sign, hint in _HINTS.items() if re.search(sign, " ".join(tail)))
         raise install_failed(
             f"the installer ended with status {status}. It said: {said}",
-            _HASH_HINT if mismatch else _NETWORK_HINT,
+            next(hints, _NETWORK_HINT),
         )
 
 

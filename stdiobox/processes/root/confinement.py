@@ -71,8 +71,6 @@ RULES = (
     Rule(SOCKET, ASK_THE_BOX, (_IPV4, _STREAM, Argument(2, socket.IPPROTO_TCP))),
     # Libraries that probe for IPv6 take this answer calmly.
     Rule(SOCKET, fail(errno.EAFNOSUPPORT), (Argument(0, socket.AF_INET6),)),
-    # Listing the network interfaces. With this answer alone Node finds none, and does not throw.
-    Rule(SOCKET, fail(errno.ENOSYS), (Argument(0, socket.AF_NETLINK),)),
     Rule(SOCKET, fail(errno.EACCES)),
     # Succeeds and does nothing. AF_UNSPEC, which would disconnect the socket, does nothing either.
     Rule(CONNECT, fail(0)),

@@ -1,6 +1,8 @@
 """What a slot's owner leaves for the next one, and what it may take from the others."""
 
+import json
 import os
+import re
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +17,8 @@ from stdiobox.processes.root import kernel, kernel_objects, run_dir, uids
 from stdiobox.processes.root.forking import fork_to
 from stdiobox.processes.root.reaping import is_vacant, reap
 from stdiobox.provider.loading import load_provider
+from support import attempts
+from support.box import Box
 from support.isolation import ANN, BOB, enrol, run
 from support.providers import write_provider
 from support.waiting import alive, free_port, wait_for
@@ -115,17 +119,20 @@ def test_a_server_that_needs_a_passwd_entry_is_told_the_cure(launched):
     assert f"useradd --no-create-home --uid {uid} box-slot-{uid - 20000}" in said
 
 
-async def test_node_finds_no_network_interface_under_confinement_and_goes_on(home):
-    node = testbed.node24() / "node"
-    provider = load_provider(write_provider(home))
-    env = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": f"{node} -p", "BOX_RUN_DIR": str(home / "run")}
-    said = {}
-    async with open_spawner(settings.load(env), [provider]) as spawner:
-        for port in (None, free_port()):
-            launch = ChildLaunch(
-                provider.name, ("Object.keys(os.networkInterfaces()).length",), proxy_port=port
-            )
-            async with spawner.child(Slot(0), launch) as child:
-                with trio.fail_after(60):
-                    said[bool(port)] = int(await child.stdout.receive_some())
-    assert said[True] == 0 < said[False]
+def test_a_server_that_lists_the_network_interfaces_is_told_a_cure_that_works(home):
+    def ask(name, static_env):
+        directory = attempts.write_provider(home / name)
+        descriptor = json.loads((directory / "provider.yaml").read_text())
+        descriptor["server"]["static_env"] = static_env
+        (directory / "provider.yaml").write_text(json.dumps(descriptor))
+        program = f"{testbed.node24() / 'node'} {home / 'server.mjs'}"
+        env = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program}
+        with Box(home / name, provider_dir=directory, env=env) as box:
+            box.account("trying/ann", "default", VENDOR_URL="https://vendor.test/api", VENDOR_TOKEN="a-token")
+            return box.refusal("look")["message"]
+
+    (home / "server.mjs").write_text(
+        "import {networkInterfaces} from 'os'; networkInterfaces(); process.exit(42)"
+    )
+    cure = re.search("NODE_OPTIONS under server.static_env to `(.+)`", ask("plain", {}))[1]
+    assert "status 42" in ask("cured", {"NODE_OPTIONS": cure})
