@@ -17,7 +17,7 @@ from stdiobox.instances.stderr import ChildLog
 from stdiobox.kinds import kind_of
 from stdiobox.kinds.base import Kind
 from stdiobox.masking import Mask
-from stdiobox.processes import passwd
+from stdiobox.processes import needs
 from stdiobox.processes.children import Child, ChildLaunch, Slot, Slots, Spawner
 from stdiobox.processes.memory import MemoryWatch
 from stdiobox.provider.account import Account
@@ -96,7 +96,7 @@ class Starter:
                 if self.settings.instance_memory_mb:
                     tasks.start_soon(self._limit_memory, client, child)
                 try:
-                    if failure := await self._handshake(client, log, everything):
+                    if failure := await self._handshake(client, log, everything, child.uid):
                         failure.hint = guard.refusals.note(since=-math.inf) or failure.hint
                         on_failure(failure)
                         raise failure
@@ -131,7 +131,7 @@ class Starter:
         credentials, at, _ = self.settings.https_proxy.reveal().rpartition("@")
         return [credentials.rpartition(":")[2]] if at else []
 
-    async def _handshake(self, client: McpClient, log: ChildLog, mask: Mask) -> StartFailed | None:
+    async def _handshake(self, client: McpClient, log: ChildLog, mask: Mask, uid: int) -> StartFailed | None:
         seconds = self.settings.start_timeout_seconds
         cause = f"It did not answer initialize within {seconds} seconds (BOX_START_TIMEOUT_SECONDS)."
         try:
@@ -140,6 +140,8 @@ class Starter:
                 return None
         except RpcError as error:
             cause = f"It refused initialize: {masked_error(error, mask).message}"
+            if need := needs.unmet(uid, error.message):
+                cause += f" {need}."
         except Refusal as refusal:
             cause = refusal.message
         return StartFailed(cause, log.tail())
@@ -174,8 +176,8 @@ async def _run_client(client: McpClient, child: Child, log: ChildLog) -> None:
         await client.read()
         output_ended.set()
         await wind_down()
-    diagnosis = passwd.diagnosis(child.uid, log.tail())
-    client.close(lost(f"{_ending(status)}. It {diagnosis}" if diagnosis else _ending(status)))
+    need = needs.unmet(child.uid, " ".join(log.tail()))
+    client.close(lost(f"{_ending(status)}. {need}" if need else _ending(status)))
 
 
 def _ending(status: int | None) -> str:

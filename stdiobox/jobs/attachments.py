@@ -49,10 +49,12 @@ class Attachments:
     _live: dict[str, _Attachment] = field(default_factory=dict)
 
     async def attach(self, order: AttachRequest) -> dict[str, Any]:
-        root = JobRoot(Path(order.job_root))
-        # Nothing waits between the check of the id and taking it, so of two at once exactly one wins.
+        # An operator's paths may be on a network file system.
+        root = await trio.to_thread.run_sync(JobRoot, Path(order.job_root))
         try:
-            self._check(order, root.path)
+            await trio.to_thread.run_sync(check_apart, root.path, self.guarded)
+            # Nothing waits between the check of the id and taking it, so of two at once exactly one wins.
+            self._check(order)
             attachment = _Attachment(Job(order, root), self._listen(order.job_id))
         except BaseException:
             await root.aclose()
@@ -84,13 +86,12 @@ class Attachments:
             for _, each in sorted(self._live.items())
         ]
 
-    def _check(self, order: AttachRequest, root: Path) -> None:
+    def _check(self, order: AttachRequest) -> None:
         if order.job_id in self._live:
             message = f"The job {order.job_id} is attached already."
             raise Refusal("job_exists", message, "Detach it first, or choose another id.")
         if len(self._live) >= MAX_JOBS:
             raise Refusal("too_many_jobs", f"{MAX_JOBS} jobs are attached.", "Detach those that have ended.")
-        check_apart(root, self.guarded)
         for name in self.services:
             path = self.runtime.job_socket(order.job_id, name)
             sockets.check_socket_path(path, "Use a shorter job id, or a shorter --runtime directory.")

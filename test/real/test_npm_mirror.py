@@ -26,7 +26,10 @@ def mirror(tmp_path):
             release = {**NPM_MANIFEST, "dist": {"tarball": url + PATH + TARBALL_PATH}}
             listing = json.dumps({"name": "fake-server", "versions": {"1.0.0": release}}).encode()
             body = {f"{PATH}/fake-server": listing, PATH + TARBALL_PATH: TARBALL}.get(self.path)
-            if self.headers["Authorization"] != f"Basic {base64.b64encode(f'ann:{PASSWORD}'.encode()).decode()}":
+            if (
+                self.headers["Authorization"]
+                != f"Basic {base64.b64encode(f'ann:{PASSWORD}'.encode()).decode()}"
+            ):
                 return self.reply(401, b"{}", "application/json")
             return self.reply(200 if body else 404, body or b"{}", "application/json")
 

@@ -74,7 +74,9 @@ def without_unlocked_optionals(lock: bytes) -> bytes:
 
 def _is_locked(name: str, path: str, packages: Mapping[str, object]) -> bool:
     steps = path.split("/")
-    return any("/".join([*steps[:count], "node_modules", name]) in packages for count in range(len(steps) + 1))
+    return any(
+        "/".join([*steps[:count], "node_modules", name]) in packages for count in range(len(steps) + 1)
+    )
 
 
 def cause(lines: list[str]) -> list[str]:

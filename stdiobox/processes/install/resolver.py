@@ -15,6 +15,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from stdiobox.processes.install.environment import install_env
+from stdiobox.processes.install.npm import cause
 from stdiobox.provider import textfile
 from stdiobox.provider.command import Command, Installer
 from stdiobox.provider.problems import Node
@@ -51,7 +52,8 @@ def resolve_lock(package: Package, directory: Path, settings: Settings) -> tuple
             except subprocess.TimeoutExpired:
                 raise _failed(package, f"it took over {timeout_seconds} seconds.") from None
             if done.returncode:
-                said = " ".join(env.mask(done.stderr.decode(errors="replace")).split())
+                lines = env.mask(done.stderr.decode(errors="replace")).splitlines()
+                said = " ".join(" ".join(cause(lines)).split())
                 raise _failed(package, said[-QUOTED_CHARACTERS:])
 
         if package.kind is Installer.UVX:

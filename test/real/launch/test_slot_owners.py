@@ -8,20 +8,14 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import trio
 
-from stdiobox import settings
-from stdiobox.daemon.spawning import open_spawner
-from stdiobox.processes.children import ChildLaunch, Slot
 from stdiobox.processes.root import kernel, kernel_objects, run_dir, uids
 from stdiobox.processes.root.forking import fork_to
 from stdiobox.processes.root.reaping import is_vacant, reap
-from stdiobox.provider.loading import load_provider
 from support import attempts
 from support.box import Box
 from support.isolation import ANN, BOB, enrol, run
-from support.providers import write_provider
-from support.waiting import alive, free_port, wait_for
+from support.waiting import alive, wait_for
 from tools import testbed
 
 NOBODY = 65534
