@@ -105,7 +105,9 @@ variants:
           identity: displayName
   - name: oauth
     title: Jira and Confluence, Atlassian Cloud by OAuth
-    fields: [ATLASSIAN_OAUTH_CLOUD_ID, ATLASSIAN_OAUTH_ACCESS_TOKEN]
+    # The server calls api.atlassian.com, but turns a product on only when it has the site's address too.
+    fields: [JIRA_URL, CONFLUENCE_URL, ATLASSIAN_OAUTH_CLOUD_ID, ATLASSIAN_OAUTH_ACCESS_TOKEN]
+    allowed_hosts: ["*.atlassian.net", api.atlassian.com, auth.atlassian.com]
     checks:
       - http:
           method: GET

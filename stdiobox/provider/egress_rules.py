@@ -114,6 +114,8 @@ def _sign_rule(rule: Node, scope: Scope, variants: list[Node]) -> Iterator[Probl
 
 def _template(at: Node, scope: Scope) -> Iterator[Problem]:
     """Unlike an address, it may hold a secret field."""
+    if "\N{NO-BREAK SPACE}" in at.text:
+        yield at.problem("has a no-break space, as text pasted from a page may; type a plain one")
     secret = {name for name, field in scope.declared.items() if field["secret"].value is True}
     rest = REFERENCE.sub(lambda found: "" if found[1] in secret and not found[2] else found[0], at.text)
     yield from scope.template(Node(rest, at.path))

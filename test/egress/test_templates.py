@@ -133,6 +133,7 @@ def test_a_field_may_be_a_host_or_one_word_of_it_and_no_more(to, value, opens):
         ({"sign": [SIGN | {"hosts": ["a.example/path"]}]}, "must be a host"),
         ({"sign": [SIGN | {"hosts": ["a.example"], "access_key": "TOKEN"}]}, "a field of its own"),
         ({"sign": [SIGN | {"hosts": ["a.example"], "secret_key": "SITE"}]}, "must be a secret field"),
+        ({"env": {"A": "Bearer\xa0{TOKEN}"}}, "no-break space"),
         ({"files": {"/etc/x": ""}}, "below the child's home"),
         ({"files": {"a/../../x": ""}}, "below the child's home"),
         ({"files": {"{TOKEN}": ""}}, "secret field TOKEN cannot"),

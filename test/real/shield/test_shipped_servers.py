@@ -241,6 +241,7 @@ async def test_mcp_atlassian_downloads_cloud_attachments_from_the_media_host(hom
 
 async def test_mcp_atlassians_forms_are_reached_with_an_oauth_token(home):
     values = {"ATLASSIAN_OAUTH_CLOUD_ID": "c-1", "ATLASSIAN_OAUTH_ACCESS_TOKEN": TOKEN}
+    values |= {"JIRA_URL": "https://acme.atlassian.net", "CONFLUENCE_URL": "https://acme.atlassian.net/wiki"}
     with Vendor(
         lambda exchange: exchange.reply([{"id": "f-1", "name": WORDS}]), ["api.atlassian.com"]
     ) as vendor:
