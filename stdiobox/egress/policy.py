@@ -21,7 +21,7 @@ from stdiobox.egress.credentials import Credential, HeaderSwap
 from stdiobox.egress.parameters import ParameterSwap
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Egress, Place, SignRule, SwapRule, fill, references
-from stdiobox.provider.filling import address, as_url, has_all
+from stdiobox.provider.filling import NoHost, address, as_url, has_all
 
 __all__ = ["Destination", "Permit", "Policy", "address"]
 
@@ -71,19 +71,21 @@ class Policy:
         self.placeholders = {field: (given or {}).get(field, new) for field, new in minted.items()}
         self.values = real | self.placeholders
         self._public = account.public
+        # Why this account's values make no address of a template.
+        self._unusable: dict[str, None] = {}
         self._own = {value.encode() for value in self.values.values()}
         self.keyring = account.keyring
         self._pins = [
             _Pin(rule, Destination(url.origin, hosts, swaps=True), paths.prefix_of(url.target.encode()))
             for rule in rules
-            for url, hosts in _located(rule.to, account)
+            for url, hosts in self._located(rule.to, account)
         ]
         self._signers = [
             (replace(rule, region=fill(rule.region, real)), Destination(url.origin, hosts, swaps=True))
             for rule in egress.sign
             if rule.access_key in real and rule.secret_key in real and has_all(rule.region, real)
             for entry in rule.hosts
-            for url, hosts in _located(as_url(entry), account)
+            for url, hosts in self._located(as_url(entry), account)
         ]
         self._patterns = [entry for entry in egress.hosts if "/" not in entry and not references(entry)]
         self._listed = [pin.destination for pin in self._pins] + [each for _, each in self._signers]
@@ -91,7 +93,7 @@ class Policy:
             Destination(url.origin, hosts)
             for entry in egress.hosts
             if entry not in self._patterns
-            for url, hosts in _located(entry, account)
+            for url, hosts in self._located(entry, account)
         ]
 
     def destination(self, host: str, port: int, scheme: str = "") -> Destination:
@@ -142,8 +144,21 @@ class Policy:
             return HeaderSwap(name.encode(), due, self._own, self.keyring)
         return ParameterSwap(place, name, due, self._own, self.keyring)
 
+    def _located(self, template: str, account: Account) -> Iterator[tuple[Url, tuple[str, ...]]]:
+        """The template's URL and the host patterns that bind it; nothing if this account gives it none."""
+        try:
+            url = parse_url(address(template, account.revealed()))
+        except NoHost as fault:
+            self._unusable[str(fault)] = None
+            return
+        except (KeyError, ValueError, UrlRefused):
+            return
+        yield url, account.variant.allowed_hosts if references(template) else ()
+
     def _not_listed(self, origin: Origin) -> Blocked:
         reason = f"{origin.endpoint} is not listed under egress in the provider's box.yaml"
+        if self._unusable:
+            return refused(f"{reason}; the account's {', and '.join(self._unusable)}")
         if self._signers and (named := _AWS_HOST.fullmatch(origin.host)):
             like: SignRule = self._signers[0][0]
             return refused(reason, aws.rule_line(like, named[1], named[2] or "us-east-1", origin.url))
@@ -168,15 +183,6 @@ def _mint(field: str, egress: Egress, secret: str) -> str:
     if any(rule.access_key == field for rule in egress.sign):
         prefixes += aws.KEY_PREFIXES
     return credentials.mint(secret, prefixes)
-
-
-def _located(template: str, account: Account) -> Iterator[tuple[Url, tuple[str, ...]]]:
-    """The template's URL and the host patterns that bind it; nothing if this account gives it none."""
-    try:
-        url = parse_url(address(template, account.revealed()))
-    except (KeyError, ValueError, UrlRefused):
-        return
-    yield url, account.variant.allowed_hosts if references(template) else ()
 
 
 def _check_header_names(headers: Headers, guarded: set[bytes]) -> None:

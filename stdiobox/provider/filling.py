@@ -14,10 +14,14 @@ _LABEL = re.compile(r"[A-Za-z0-9-]{1,63}")
 _HOST_AND_PORT = re.compile(r"(?:[A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\])(?::[0-9]{1,5})?")
 
 
+class NoHost(ValueError):
+    """A value would be more of an address than its template says."""
+
+
 def address(template: str, values: Mapping[str, str]) -> str:
     """A destination, in which a url field stands as it was entered. A path after it replaces its query.
 
-    Raises KeyError, or ValueError for a value that would be more of the address than its template says.
+    Raises KeyError or NoHost.
     """
     if (parts := URL_PARTS.fullmatch(template)) and references(parts[2]):
         # As a part of a name it is one label: strangers own what lies below many a vendor's domain.
@@ -25,7 +29,7 @@ def address(template: str, values: Mapping[str, str]) -> str:
         for found in REFERENCE.finditer(parts[2]):
             if not shape.fullmatch(fill(found[0], values)):
                 wanted = "one word of a host name" if shape is _LABEL else "a host name, without https://"
-                raise ValueError(f"{found[1]} must be {wanted}")
+                raise NoHost(f"{found[1]} must be {wanted}")
     elif not template.endswith("}"):
         values = {name: re.split("[?#]", value)[0].rstrip("/") for name, value in values.items()}
     return fill(template, values)

@@ -1,7 +1,11 @@
 """Signing again. test/real/shield checks the signature itself against botocore."""
 
+from contextlib import suppress
+
 import pytest
 import trio
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stdiobox.egress.addresses import Blocked, parse_url
 from stdiobox.egress.client import Request
@@ -65,6 +69,29 @@ def test_a_request_that_is_not_signed_gets_nothing():
 def test_what_cannot_be_signed_is_refused_in_words(change, words):
     with pytest.raises(Blocked, match=words):
         sent(**change)
+
+
+def soup(*pieces):
+    return st.lists(st.sampled_from(pieces), max_size=10).map("".join)
+
+
+@given(
+    soup("/", "..", "%", "%ff", "é", "?", "&", "=", "+", "X-Amz-Signature", "a"),
+    soup("{ID}", "/20260101", "/eu-west-1", "/sts", "/", ",", " ") | st.just("{ID}/20260101/eu-west-1/sts"),
+    st.lists(
+        st.tuples(
+            soup("x-amz-", "date", "Content-Type", "a"), soup("{KEY_TOKEN}", "{SESSION_TOKEN}", " ", "é")
+        )
+    ),
+)
+def test_any_request_is_refused_or_signed_and_none_carries_the_secret_key(path, scope, more):
+    with suppress(Blocked):
+        headers = sent(STS + path, scope, more)
+        assert "real/secret" not in str(headers)
+        assert [name for name, value in headers.items() if "real-session" in value] in (
+            [],
+            ["X-Amz-Security-Token"],
+        )
 
 
 def test_a_refused_aws_host_comes_with_a_sign_rule_not_a_tunnel():

@@ -1,8 +1,9 @@
-"""Whatever bytes a child sends, the proxy refuses or forwards, and the secret keeps to its one header."""
+"""Whatever bytes a child sends, the proxy refuses or forwards, and the secret keeps to its places."""
 
 import re
 import socket
 from contextlib import suppress
+from urllib.parse import parse_qsl
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,13 +20,14 @@ noise = st.text(st.characters(max_codepoint=255), max_size=12)
 PARTS = {
     "POST": ["GET", "HEAD", "CONNECT", "OPTIONS"],
     " http://$AT": [" $AT", " ", " https://$AT", " http://[::1", " http://x@$AT", " *"],
-    "/api/x": ["/api?y", "", "/api/..", "/%", "/api/#"],
+    "/api/x": ["/api?y", "/api?key=$PH", "/api?key=$PH&KEY=", "/api?y=$PH", "", "/api/..", "/%", "/api/#"],
     " HTTP/1.1\r\n": [" HTTP/1.0\r\n", " HTTP/2.0\r\n", " HTTP/1.1\n"],
     "Host: $AT\r\n": ["", "Host: $AT\r\nHost: $AT\r\n", "Host: [\r\n"],
     "Proxy-Authorization: $LOGIN\r\n": [""],
     "Authorization: ": ["X-Copy: ", "Authorization : ", "Connection: authorization\r\nAuthorization: "],
     "Bearer $PH": ["Basic ====", "Basic YTpiY", "$PH$PH", "Bearer\r\n $PH"],
     "\r\nAccept: */*": ["\r\nUpgrade: websocket", "\r\nExpect: 100-continue", "\r\nConnection: close"],
+    "\r\nContent-Type: application/x-www-form-urlencoded": ["", "\r\nContent-Type: application/json"],
     "\r\nContent-Length: 2": ["", "\r\nContent-Length: 1", "\r\nTransfer-Encoding: chunked"],
     "\r\n\r\nhi": ["\r\n\r\n", "\r\n\r\n2\r\nhi\r\n0\r\n\r\n"],
 }
@@ -60,7 +62,7 @@ def converse(port, data):
 
 
 def test_no_bytes_crash_the_proxy_or_move_the_secret(tmp_path, capfd):
-    egress = Egress(swap=(SwapRule("TOKEN", "{URL}/api"),))
+    egress = Egress(swap=(SwapRule("TOKEN", "{URL}/api", query="key", json="key", form="key"),))
     with (
         Vendor(lambda exchange: exchange.reply(exchange.seen.text().encode()), names=()) as vendor,
         shielded(
@@ -82,3 +84,6 @@ def test_no_bytes_crash_the_proxy_or_move_the_secret(tmp_path, capfd):
     for seen in vendor.seen:
         assert seen.target.startswith("/api")
         assert seen.text().count(TOKEN) == (seen.headers["Authorization"] or "").count(TOKEN)
+        assert all(
+            key.lower() == "key" for key, value in parse_qsl(seen.target.partition("?")[2]) if TOKEN in value
+        )

@@ -119,7 +119,7 @@ def test_a_field_may_be_a_host_or_one_word_of_it_and_no_more(to, value, opens):
     if opens:
         assert policy.destination("api.test", 443).swaps
     else:
-        with pytest.raises(Blocked):
+        with pytest.raises(Blocked, match="the account's HOST must be"):
             policy.destination("api.test", 443)
 
 

@@ -6,12 +6,15 @@ from contextlib import suppress
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stdiobox.egress import environment
+from stdiobox.egress.policy import Policy
 from stdiobox.provider import drafting, review, yamlfile
 from stdiobox.provider.command import parse_command
 from stdiobox.provider.loading import ProviderError, load_provider
 from stdiobox.provider.locks import check_lock
 from stdiobox.refusals import Refusal
 from support.descriptors import COMMAND, HASH, descriptor, remote_descriptor, write
+from support.shielded import account_of
 
 
 def soup(*pieces):
@@ -72,7 +75,13 @@ values = st.recursive(
     max_leaves=5,
 )
 CLI = yamlfile.parse(drafting.template_files("cli", "acme", "Acme")["provider.yaml"]).data
-EGRESS = {"hosts": ["a"], "swap": [{"field": "TOKEN", "to": "{SITE}", "header": "A"}], "env": {"A": "b"}}
+EGRESS = {
+    "hosts": ["a", "https://{TEAM}.a"],
+    "swap": [{"field": "TOKEN", "to": "{SITE}", "header": "A", "query": "a", "json": "a", "form": "a"}],
+    "sign": [{"access_key": "SITE", "secret_key": "TOKEN", "service": "a", "region": "a", "hosts": ["a"]}],
+    "env": {"A": "b"},
+    "files": {"a/{TEAM}": '{"a": "{TOKEN}"}'},
+}
 
 
 @st.composite
@@ -107,10 +116,16 @@ def test_any_descriptor_loads_or_is_refused_line_by_line(tmp_path, data):
         assert error.problems and all(len(line.splitlines()) == 1 for line in error.problems)
 
 
-@given(damaged(EGRESS))
+@given(damaged(EGRESS) | st.just(EGRESS))
 def test_any_box_yaml_loads_or_is_refused(tmp_path, egress):
     with suppress(ProviderError):
-        load_provider(write(tmp_path, egress=egress))
+        provider = load_provider(write(tmp_path, egress=egress))
+        if provider.egress:
+            values = Policy(
+                provider.egress, account_of({"SITE": "https://a.test", "TOKEN": "real", "TEAM": "t"})
+            ).values
+            made = environment.declared(provider.egress, values) | environment.files(provider.egress, values)
+            assert "TOKEN" not in provider.egress.hidden or "real" not in str(made)
 
 
 @given(requirements.map(str.encode) | st.binary())

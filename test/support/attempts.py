@@ -40,7 +40,13 @@ def write_provider(parent):
     directory = providers.write_provider(
         parent,
         tools=trying_child.TOOLS,
-        box_yaml={"schema_version": 1, "egress": {"swap": [{"field": "VENDOR_TOKEN", "to": "{VENDOR_URL}"}]}},
+        box_yaml={
+            "schema_version": 1,
+            "egress": {
+                "swap": [{"field": "VENDOR_TOKEN", "to": "{VENDOR_URL}"}],
+                "files": {".vendor/token": "{VENDOR_TOKEN}"},
+            },
+        },
         name="trying",
         fields=fields,
         variants=[{"name": "token", "fields": ["VENDOR_URL", "VENDOR_TOKEN"], "checks": [check]}],

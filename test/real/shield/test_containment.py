@@ -34,6 +34,12 @@ def test_a_child_that_tries_gets_no_secret_out_and_the_audit_shows_what_it_tried
     with Vendor(attempts.answer) as vendor, Bystander() as bystander, launched(home, "required") as box:
         ann, bob = (child_of(box, name, vendor) for name in TOKENS)
         attempts.try_everything(ann, bob, vendor, bystander, TOKENS["ann"])
+        own = bob.do("look")
+        file = Path(own["env"]["HOME"], ".vendor/token")
+        assert (
+            file.read_text() == bob.placeholder()
+            and file.stat().st_uid == file.parent.stat().st_uid == own["uid"] != 0
+        )
         assert box.get("/healthz").json()["shield"] == "enforced"
         assert box.value("creds_providers")["providers"][0]["shield"] == "enforced"
     rows = box.audit("--event", "refusal", "--profile", "trying/ann")
