@@ -221,6 +221,7 @@ class RpcPipe:
                 pending.finish()
             else:
                 self._abandoned.discard(key)
+                self.is_mute &= bool(self._abandoned)
         elif len(message.id) > MAX_ECHOED_ID_BYTES:
             self._log.warning(f"request_skipped: its id is longer than {MAX_ECHOED_ID_BYTES} bytes")
         elif message.id and message.method == "ping":

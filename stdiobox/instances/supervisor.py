@@ -85,6 +85,12 @@ class Supervisor:
                         return await instance.call(call)
                 finally:
                     instance.turns.give_back(waiter.caller)
+                    self._replace_if_mute(instance)
+
+    def _replace_if_mute(self, instance: Instance) -> None:
+        """Most servers never answer a cancelled call, and could then never ask a question again."""
+        if instance.running and instance.running.client.is_mute and instance in self._serving.values():
+            self._retire(instance)
 
     @asynccontextmanager
     async def turn(self, account: Account, waiter: Waiter) -> AsyncIterator[Account]:

@@ -173,6 +173,15 @@ async def test_a_call_that_was_given_up_still_counts_until_the_child_answers_it(
         assert len(world.started) == 1
 
 
+async def test_a_child_that_never_answers_a_cancelled_call_is_replaced_so_that_it_can_ask(autojump_clock):
+    async with asking(False) as world:
+        with trio.move_on_after(1):
+            await world.ask("ann", {"before": 10_000})
+        assert (await world.ask("bob"))["answers"] == [DECLINED]
+        assert message_of(await world.ask("bob")) == "bob"
+        assert len(world.started) == 2
+
+
 @pytest.mark.parametrize("is_stateless", [False, True])
 async def test_ten_rounds_are_the_most(autojump_clock, is_stateless):
     async with asking(is_stateless) as world:
