@@ -68,7 +68,8 @@ class Relay:
             elif permit.credentials:
                 request = await self._resender.keep(request, held)
             async with self._send_with_secrets(request, permit) as reply:
-                if reply.must_settle:
+                # With no room it is streamed, so that stalled replies hold up no other.
+                if reply.must_settle and self._settling.value:
                     async with self._settling:
                         await reply.settle()
                         yield reply

@@ -8,6 +8,7 @@ import ssl
 import threading
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from urllib.parse import quote
 
@@ -243,6 +244,27 @@ def test_a_reply_that_cannot_be_read_is_a_502(shield, vendor, monkeypatch, codin
     vendor.answer = lambda exchange: exchange.reply(body, headers={"Content-Encoding": coding})
     reply = shield.request(vendor.url)
     assert reply["status"] == 502 and TOKEN not in reply["text"]
+
+
+def test_stalled_compressed_replies_hold_up_no_other(shield, vendor):
+    body, go = gzip.compress(TOKEN.encode()), threading.Event()
+
+    def answer(exchange):
+        exchange.begin({"Content-Encoding": "gzip"})
+        if exchange.path.endswith("stall"):
+            go.wait(600)
+        exchange.chunk(body)
+        exchange.chunk(b"")
+
+    vendor.answer = answer
+    with ThreadPoolExecutor() as pool:
+        try:
+            for _ in range(relay.MAX_SETTLED_REPLIES):
+                pool.submit(shield.request, vendor.url, "/api/stall")
+            wait_for(lambda: len(vendor.seen) == relay.MAX_SETTLED_REPLIES)
+            assert shield.request(vendor.url)["body"] == shield.values["TOKEN"]
+        finally:
+            go.set()
 
 
 def test_a_vendor_that_does_not_speak_http_is_not_quoted(shield, vendor):

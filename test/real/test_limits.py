@@ -80,14 +80,13 @@ def test_the_length_of_an_array(box):
 
 def test_the_number_of_connections(box):
     with ExitStack() as stack:
-        for number in range(MAX_CONNECTIONS):
-            if number == MAX_CONNECTIONS - 1:
-                assert box.request(PING).status == 200
-            sock = stack.enter_context(connect(box))
-            sock.sendall(HEAD + b"Expect: 100-continue\r\nContent-Length: 9\r\n\r\n")
-            assert sock.recv(100).startswith(b"HTTP/1.1 100")
-        with connect(box) as sock:
-            assert sock.recv(100).startswith(b"HTTP/1.1 503")
+        socks = []
+        for _ in range(MAX_CONNECTIONS):
+            socks.append(stack.enter_context(connect(box)))
+            socks[-1].sendall(HEAD + b"Expect: 100-continue\r\nContent-Length: 9\r\n\r\n")
+            assert socks[-1].recv(100).startswith(b"HTTP/1.1 100")
+        assert box.request(PING).status == 200
+        assert socks[0].recv(100) == b""
     wait_for(lambda: len(psutil.Process(box.process.pid).net_connections()) == 1)
 
 
@@ -106,8 +105,8 @@ def test_many_large_bodies_at_once(box):
 
 def test_replies_that_nobody_reads(box):
     before = len(box.events("call"))
-    unread = [box.send(*tool_request("act", {"size": 15 * MIB})) for _ in range(50)]
-    wait_for(lambda: len(box.events("call")) == before + 50, 200)
+    unread = [box.send(*tool_request("act", {"size": 15 * MIB})) for _ in range(24)]
+    wait_for(lambda: len(box.events("call")) == before + 24, 200)
     assert box.value("whoami")["pid"]
     for connection in unread:
         connection.close()

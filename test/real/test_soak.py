@@ -1,20 +1,27 @@
 """Mixed callers, while children are killed, frozen and evicted, secrets rotate and connections drop.
 
-SOAK_SECONDS sets the length; `make soak` runs ten minutes.
+Then a quiet account beside a greedy caller, job and child, with separate uids and the shield.
+SOAK_SECONDS sets the length of each; `make soak` runs ten minutes.
 """
 
 import os
 import random
+import resource
+import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
 
 import psutil
 
-from support import ops
+from support import greedy, ops, providers, web_vendor
 from support.box import Box, refusal, tool_request
+from support.holding import Holder, JobSocket
 from support.waiting import wait_for
+from tools import testbed
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", "20"))
 USERS = [f"user{number}" for number in range(6)]
@@ -121,3 +128,105 @@ def test_under_load_and_faults_every_call_ends_rightly_is_audited_and_leaves_not
     assert descriptors == descriptors_before
     assert memory < memory_before + MEMORY_SLACK_MIB
     assert (box.process.returncode, box.log()) == (0, "")
+
+
+GREEDY_CHILD = [
+    {"raw": ["\n"], "repeat": [5_000_000], "answer": True},
+    {"stderr": "x\n" * 1000, "times": 500},
+    {"size": 17 * greedy.MIB},
+    {"result": {"content": [], "escapes": "\\" * 1_000_000 + "token-of-greedy"}},
+    {"exit": 1},
+]
+
+
+class Neighbours:
+    """Each goes on until the time is up."""
+
+    def __init__(self, box, holder, vendor):
+        self.box, self.holder, self.fetch = box, holder, {"fetch": f"{vendor.url}/me"}
+        self.until = time.monotonic() + SECONDS
+
+    def rounds(self):
+        for number in count(1):
+            yield number
+            if time.monotonic() > self.until:
+                return
+
+    def keep_asking(self, value):
+        for _ in self.rounds():
+            found = value("act", self.fetch)
+            assert (found["uid"] >= 20000, "token-of" in found["token_reversed"][::-1]) == (True, False)
+            assert found["fetched"] == "quiet"
+            time.sleep(0.05)
+
+    def quiet_caller(self):
+        self.keep_asking(lambda *call: self.box.value(*call, sub="quiet"))
+
+    def quiet_job(self):
+        with JobSocket(self.holder.attach("quiet", subject="quiet")["socket"]) as job:
+            self.keep_asking(job.value)
+
+    def greedy_caller(self):
+        for _ in self.rounds():
+            with ExitStack() as unread:
+                for todo in [{"sleep": 1}] * 900 + [{"pad": "x" * 15_000_000}, {"size": 15_000_000}] * 4:
+                    with suppress(ConnectionError):
+                        request = tool_request("act", todo, sub="greedy", stateless=True)
+                        unread.callback(self.box.send(*request).close)
+                time.sleep(2)
+
+    def greedy_child(self):
+        for number in self.rounds():
+            self.box.call("act", GREEDY_CHILD[(number - 1) % len(GREEDY_CHILD)], sub="noisy")
+            time.sleep(0.2)
+
+    def greedy_job(self):
+        large = 16_000_000
+        lines = greedy.call_line(size=large), greedy.call_line(sleep=1, pad="x" * large), b"x" * large
+        for number in self.rounds():
+            path = self.holder.attach("greedy", subject="greedy")["socket"]
+            with greedy.pushing(path, lines[(number - 1) % len(lines)], times=32, connections=4):
+                time.sleep(3)
+                self.holder.detach("greedy")
+
+
+def test_a_quiet_account_sees_no_refusal_beside_a_greedy_caller_job_and_child():
+    def whose(exchange):
+        exchange.reply(exchange.headers["Authorization"].removeprefix("Bearer token-of-").encode())
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    with ExitStack() as stack:
+        vendor, bin = stack.enter_context(web_vendor.Vendor(whose)), testbed.system_box()
+        (home := Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="soak-")))).chmod(0o755)
+        swap = {"swap": [{"field": "FAKE_TOKEN", "to": vendor.url}]}
+        provider = providers.write_provider(home, box_yaml={"schema_version": 1, "egress": swap})
+        env = {
+            "BOX_DEBUG": 1,
+            "BOX_CHILD_ARGV_OVERRIDE": providers.write_program(home, python="/usr/bin/python3"),
+            "BOX_SHIELD": "required",
+            "BOX_ALLOW_PRIVATE_URLS": "true",
+            "BOX_CA_FILE": web_vendor.write_ca(home),
+        }
+        box = stack.enter_context(Box(home / "box", provider_dir=provider, env=env, argv=["launch"], bin=bin))
+        holder = stack.enter_context(Holder(provider, env=env, inline=False, bin=bin))
+        for daemon, names in ((box, ("quiet", "greedy", "noisy")), (holder, ("quiet", "greedy"))):
+            for name in names:
+                daemon.account(f"fake/{name}", f"user:{name}", FAKE_TOKEN=f"token-of-{name}")
+        crowd = Neighbours(box, holder, vendor)
+        with ThreadPoolExecutor(5) as pool:
+            parts = (
+                crowd.quiet_caller,
+                crowd.quiet_job,
+                crowd.greedy_caller,
+                crowd.greedy_child,
+                crowd.greedy_job,
+            )
+            for each in [pool.submit(part) for part in parts]:
+                each.result()
+        peaks = [greedy.peak_mib(daemon) for daemon in (box, holder)]
+        codes = Counter((each["profile"], each["code"]) for d in (box, holder) for each in d.events("call"))
+        print(f"\n{dict(codes)}\npeaks {peaks} MiB")
+        assert {code for profile, code in codes if profile == "fake/quiet"} == {None}
+        assert {profile for profile, _ in codes} >= {"fake/greedy", "fake/noisy"}
+        assert max(peaks) < 350
+        assert (box.get("/readyz").status, '"ERROR"' in box.log() + holder.log()) == (200, False)

@@ -97,11 +97,20 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
+def fetch(url):
+    from urllib.request import Request, urlopen
+
+    with urlopen(Request(url, headers={"Authorization": f"Bearer {os.environ['FAKE_TOKEN']}"})) as reply:
+        return reply.read().decode()
+
+
 def act(id, todo, params):
     chatter(todo, params.get("_meta", {}))
     meddle(id, todo)
     if "error" in todo:
         send(id=id, error=todo["error"])
+    elif "fetch" in todo:
+        send(id=id, result=text({**whoami(), "uid": os.getuid(), "fetched": fetch(todo["fetch"])}))
     elif "size" in todo:
         send(id=id, result={"content": [{"type": "text", "text": "x" * todo["size"]}]})
     elif int(params.get("requestState", 0)) < todo.get("rounds", 0):
