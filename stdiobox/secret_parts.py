@@ -23,13 +23,14 @@ _PAIR = re.compile(r"""(?<![\w.-])([A-Za-z][\w.-]{0,63})["']?[ \t]*[=:][ \t]*("[
 _BARE_VALUE = re.compile(rf"(?:(?i:{_SCHEMES}) +)?[^\s;&,]+")
 _PEM_LINE = re.compile(r"^[ \t]*([A-Za-z0-9+/]{16,}=*)[ \t]*\r?$", re.MULTILINE)
 _LONG_RUN = re.compile(r"[A-Za-z0-9]{20,}")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# A word that names a way to log in, as in `"auth": "oauth2"`; and text that cannot be encoded.
+_NO_CREDENTIAL = re.compile(r"(?i:\A(?:bearer|oauth2|digest|api[_-]?key|default|required)\Z)|[\ud800-\udfff]")
 
 
 def parts_of(secret: str) -> list[str]:
     """From JSON, a URL, a header, `name=value` pairs and PEM. Ordinary words are left out."""
     found = dict.fromkeys(islice(_inside(secret, 0), MAX_PARTS))
-    return [part for part in found if part and part != secret and not _SURROGATE.search(part)]
+    return [part for part in found if part and part != secret and not _NO_CREDENTIAL.search(part)]
 
 
 def _inside(text: str, depth: int) -> Iterator[str]:
@@ -48,6 +49,8 @@ def _inside(text: str, depth: int) -> Iterator[str]:
     if _URL.match(text):
         # A webhook's secret is a segment of its path.
         yield from filter(_looks_random, re.split("[?#]", text)[0].split("/")[3:])
+    elif text.count(":") == 1:
+        yield from filter(_looks_random, text.split(":"))
     done = 0
     for pair in _PAIR.finditer(text):
         if pair.start() >= done and _NAMES_A_CREDENTIAL.search(pair[1]):

@@ -46,6 +46,8 @@ ACCOUNT = {
         ("https://hooks.example/services/x9Kq2mVb7Lp4Zr8Tn3Wc5Y", "x9Kq2mVb7Lp4Zr8Tn3Wc5Y", "services"),
         ("Server=db.example;User Id=reporter;Password=hunter-two;", "hunter-two", "db.example reporter"),
         ("host=db.example password=hunter dbname=orders", "hunter", "db.example orders"),
+        ('{"auth": "oauth2", "token": "hunter-two"}', "hunter-two", "oauth2"),
+        ("reporter:x9Kq2mVb7Lp4Zr8Tn3Wc5Y", "x9Kq2mVb7Lp4Zr8Tn3Wc5Y", "reporter"),
         ("Authorization: Bearer abcdef", "abcdef", "Authorization: Bearer"),
         ("Basic " + base64.b64encode(b"reporter:hunter-two").decode(), "hunter-two", "reporter"),
         ("users:\n- name: reporter\n  user:\n    token: hunter-two", "hunter-two", "reporter"),

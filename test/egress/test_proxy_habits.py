@@ -127,7 +127,9 @@ def test_dev_prints_the_line_that_would_allow_each_refusal(shield, vendor, capfd
     shield.request("http://cdn.test:8080")
     shield.request(vendor.url, "/v2/private?q=private")
     lines = [plain(json.loads(line)) for line in capfd.readouterr().err.splitlines()]
-    assert [line.partition("box.yaml: ")[2] for line in lines if line.startswith("shield:")] == [
+    assert [
+        line.partition("box.yaml: ")[2].partition("  #")[0] for line in lines if line.startswith("shield:")
+    ] == [
         '- "cdn.test"',
         '- "https://cdn.test:8080"',
         f'- {{field: TOKEN, to: "{vendor.url}/v2", header: "Authorization"}}',

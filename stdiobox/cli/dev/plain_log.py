@@ -43,7 +43,9 @@ def plain(record: dict[str, Any]) -> str | None:
         case {"event": "form_submitted", "profile": profile, "fate": fate}:
             return f"form: the secrets of {profile} were {'saved' if fate == 'saved' else 'not saved'}"
         case {"event": "egress_advice", "allow": allow}:
-            return f"shield: to allow that, {_addition(allow)}"
+            unread = allow.startswith("egress.hosts")
+            caveat = "  # if the server sends its secret there, write a swap rule instead" if unread else ""
+            return f"shield: to allow that, {_addition(allow)}{caveat}"
         case {
             "event": "placeholder_not_swapped",
             "field": field,

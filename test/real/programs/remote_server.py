@@ -8,7 +8,7 @@ import sys
 
 import anyio
 import uvicorn
-from mcp.server.mcpserver import AccountStore, MCPServer
+from mcp.server.mcpserver import Context, MCPServer
 from starlette.responses import JSONResponse
 
 TOKEN = "real-token-of-the-vendor"
@@ -18,7 +18,7 @@ server = MCPServer("vendor")
 
 
 @server.tool()
-async def count(to: int, context: AccountStore) -> str:
+async def count(to: int, context: Context) -> str:
     for done in range(1, to + 1):
         await context.report_progress(done, to)
         await anyio.sleep(0.05)
@@ -26,7 +26,7 @@ async def count(to: int, context: AccountStore) -> str:
 
 
 @server.tool()
-def echo_credential(context: AccountStore) -> str:
+def echo_credential(context: Context) -> str:
     return context.request_context.request.headers["authorization"]
 
 
