@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import count
@@ -31,6 +31,8 @@ from stdiobox.tasks import background
 IDLE_PASS_SECONDS = 30
 REVISION_WATCH_SECONDS = 2
 ONE_OFFS_AT_ONCE = 4
+ONE_OFFS_AN_ACCOUNT = 2
+DRAINING_AN_ACCOUNT = 4
 ONE_OFF_WAIT_SECONDS = 30
 # The tool lists are compared after the first call, so as not to delay it, or after this long.
 DRIFT_DELAY_SECONDS = 1
@@ -68,6 +70,7 @@ class Supervisor:
         self._turns: WeakValueDictionary[tuple[str, str], Turns] = WeakValueDictionary()
         self._stopping = False
         self._one_offs = trio.Semaphore(ONE_OFFS_AT_ONCE)
+        self._one_offs_of: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
         self._generations = count(1)
 
     async def call(self, account: Account, call: ToolCall, waiter: Waiter | None = None) -> bytes:
@@ -120,17 +123,16 @@ class Supervisor:
     async def one_off(self, account: Account) -> AsyncIterator[ReadyChild]:
         """A child of its own for a check or a snapshot. It serves no caller."""
         await account.keyring.renew()
-        with trio.move_on_after(ONE_OFF_WAIT_SECONDS) as waiting:
-            await self._one_offs.acquire()
-        if waiting.cancelled_caught:
-            raise _exhausted(
-                f"{ONE_OFFS_AT_ONCE} checks or snapshots are running already.", "Try again shortly."
-            )
-        try:
+        own = self._one_offs_of.setdefault(account.profile, trio.Semaphore(ONE_OFFS_AN_ACCOUNT))
+        with ExitStack() as held:
+            with trio.move_on_after(ONE_OFF_WAIT_SECONDS) as waiting:
+                for room in (own, self._one_offs):
+                    await room.acquire()
+                    held.callback(room.release)
+            if waiting.cancelled_caught:
+                raise _exhausted("Too many checks or snapshots are running already.", "Try again shortly.")
             async with self._starter.start(account, next(self._generations)) as running:
                 yield running
-        finally:
-            self._one_offs.release()
 
     def view(self, profile: str) -> InstanceView | None:
         if (instance := self._serving.get(profile)) is not None:
@@ -271,6 +273,10 @@ class Supervisor:
         self._withdraw(instance)
         instance.draining = True
         self._leave_seat(instance)
+        profile = instance.account.profile
+        old = [each for each in self._alive if each.draining and each.account.profile == profile]
+        for each in sorted(old, key=lambda each: each.generation)[:-DRAINING_AN_ACCOUNT]:
+            each.stop("replaced")
 
     def _withdraw(self, instance: Instance, *, failed: bool = False) -> None:
         instance.stay()

@@ -23,7 +23,7 @@ KEEP_ALIVE_SECONDS = 75
 REPLY_SECONDS = 60
 LINGER_SECONDS = 2
 READ_BYTES = 64 * 1024
-# All request bodies in memory together. Small ones, and one alone, are always taken.
+# All request bodies in memory together. Small ones are always taken.
 MAX_HELD_BODY_BYTES = 128 * MIB
 
 Headers = Iterable[tuple[str, str]]

@@ -164,3 +164,25 @@ async def test_a_colleague_gets_the_next_turn_whatever_one_person_has_queued(aut
         assert await world.call(ANN, 0, Waiter("colleague")) == 1
         assert trio.current_time() == pytest.approx(1)
         callers.cancel_scope.cancel()
+
+
+async def test_one_accounts_checks_leave_one_off_children_for_others(nursery, autojump_clock):
+    async def check(who):
+        async with world.supervisor.one_off(who):
+            await trio.sleep(10)
+
+    async with simulate() as world, trio.open_nursery() as checks:
+        for _ in range(4):
+            checks.start_soon(check, ANN)
+        await trio.sleep(1)
+        checks.start_soon(check, BOB)
+        await trio.sleep(1)
+        assert owners(world.alive) == ["ann", "ann", "bob"]
+
+
+async def test_an_account_that_is_rotated_again_and_again_keeps_few_old_children(nursery, autojump_clock):
+    async with simulate() as world:
+        for revision in range(1, 11):
+            world.call_soon(nursery, account("ann", revision), 100)
+            await trio.sleep(1)
+        assert [child.pid for child in world.alive] == [6, 7, 8, 9, 10]
