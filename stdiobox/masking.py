@@ -63,8 +63,11 @@ class Mask:
             return text
         for value in self._values:
             text = text.replace(value, HIDDEN)
+        # For a long key the pattern is slow to make, and its lines are usually gone by now.
+        if "\\" not in text or not self._may_hold(text.encode("utf-8", "surrogatepass")):
+            return text
         masked, done = io.StringIO(newline=""), 0
-        for found in slices.finditer(self._any_spelling, text, self._reach) if "\\" in text else ():
+        for found in slices.finditer(self._any_spelling, text, self._reach):
             masked.write(text[done : found.start()] + HIDDEN)
             done = found.end()
         return masked.getvalue() + text[done:]
