@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from tools import testbed
@@ -26,6 +27,15 @@ def typescript_client(url, token, *calls):
     return _run_typescript("typescript_client.cjs", {"url": url, "token": token, "calls": calls})
 
 
+def signing_in(name, url, user, ca_file, *calls):
+    """As the two above, but the client has no token. It finds the issuer, and `user` signs in there."""
+    browser = [sys.executable, str(PROGRAMS / "sign_in.py"), user]
+    job = {"url": url, "browser": browser, "calls": calls, "mode": "auto"}
+    if name == "typescript":
+        return _run_typescript("typescript_client.cjs", job, NODE_EXTRA_CA_CERTS=str(ca_file))
+    return _run([mcp_python(), PROGRAMS / "python_client.py"], job, SSL_CERT_FILE=str(ca_file))
+
+
 def relay_client(name, job):
     """Prompts, resources and forms. The job names the server by `argv`, or by `url` and `token`."""
     if name == "typescript":
@@ -34,9 +44,9 @@ def relay_client(name, job):
     return _run([mcp_python(), PROGRAMS / "python_relay_client.py"], job | {"mode": mode})
 
 
-def _run_typescript(program, job):
+def _run_typescript(program, job, **variables):
     modules = testbed.npm_env("ts-client", "@modelcontextprotocol/sdk@1.32.3") / "node_modules"
-    return _run([testbed.node24() / "node", PROGRAMS / program], job, NODE_PATH=str(modules))
+    return _run([testbed.node24() / "node", PROGRAMS / program], job, NODE_PATH=str(modules), **variables)
 
 
 def chromium(url, *attempts, **options):

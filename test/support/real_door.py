@@ -31,7 +31,8 @@ class Upstream:
     namespace: str
     url: str
     bearer: str
-    identity_secret: str
+    # None has the door sign by ES256.
+    identity_secret: str | None
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,13 @@ class RealDoor:
 
 
 @contextmanager
-def real_door(home, upstream, policy):
+def real_door(home, upstream, policy, port=None, **settings):
+    """`upstream` may be a list. `settings` are more of the door's, without their prefix."""
     testbed.apt("redis-server")
     program = testbed.pip_env("door", "keystone-mcp-gateway==0.6.1") / "bin/keystone-mcp"
-    port, redis_port = free_port(), free_port()
-    env = _environment(home, upstream, policy, port, redis_port)
+    port, redis_port = port or free_port(), free_port()
+    env = _environment(home, upstream if isinstance(upstream, list) else [upstream], policy, port, redis_port)
+    env |= {f"KEYSTONE_MCP_{name}": value for name, value in settings.items()}
     redis = ["redis-server", "--bind", "127.0.0.1", "--port", str(redis_port), "--save", ""]
     with ExitStack() as running:
         running.enter_context(daemon(redis, home / "redis.log", lambda: listens(redis_port)))
@@ -96,19 +99,20 @@ def real_door(home, upstream, policy):
         yield RealDoor(f"http://127.0.0.1:{port}/mcp", program, env)
 
 
-def _environment(home, upstream, policy, port, redis_port):
-    own = f"UPSTREAM_{upstream.namespace.upper()}"
-    entry = {
-        "name": upstream.name,
-        "url": upstream.url,
-        "namespace": upstream.namespace,
-        "enabled": True,
-        "auth": {
-            "bearer_env": f"KEYSTONE_MCP_{own}_BEARER",
-            "identity_secret_env": f"KEYSTONE_MCP_{own}_IDENTITY_SECRET",
-        },
-    }
-    (home / "upstreams.yaml").write_text(json.dumps({"schema_version": 1, "entries": [entry]}))
+def _environment(home, upstreams, policy, port, redis_port):
+    entries, secrets_of_upstreams = [], {}
+    for upstream in upstreams:
+        own = f"UPSTREAM_{upstream.namespace.upper()}"
+        auth = {"bearer_env": f"KEYSTONE_MCP_{own}_BEARER"}
+        secrets_of_upstreams[f"{own}_BEARER"] = upstream.bearer
+        if upstream.identity_secret:
+            auth["identity_secret_env"] = f"KEYSTONE_MCP_{own}_IDENTITY_SECRET"
+            secrets_of_upstreams[f"{own}_IDENTITY_SECRET"] = upstream.identity_secret
+        else:
+            auth["identity_alg"] = "ES256"
+        named = {"name": upstream.name, "url": upstream.url, "namespace": upstream.namespace}
+        entries.append({**named, "enabled": True, "auth": auth})
+    (home / "upstreams.yaml").write_text(json.dumps({"schema_version": 1, "entries": entries}))
     (home / "policy.yaml").write_text(policy)
     settings = {
         "DEPLOYMENT_PROFILE": "local",
@@ -125,8 +129,7 @@ def _environment(home, upstream, policy, port, redis_port):
         "UPSTREAMS_PATH": home / "upstreams.yaml",
         "UPSTREAM_ALLOW_INSECURE_HTTP": "true",
         "UPSTREAM_EGRESS_ALLOW_PRIVATE": "true",
-        f"{own}_BEARER": upstream.bearer,
-        f"{own}_IDENTITY_SECRET": upstream.identity_secret,
+        **secrets_of_upstreams,
         "ENABLED_LOGIN_METHODS": "api_key",
         "PRIMARY_LOGIN_METHOD": "api_key",
         "SUPERADMIN_EMAIL": "admin@example.com",

@@ -23,7 +23,6 @@ print(render_vhost("https", values))
 @contextmanager
 def real_nginx(home, domain, port, box_port):
     """Yields the site file. It differs from keystonectl's only in where it listens."""
-    testbed.apt("nginx")
     python = testbed.pip_env("keystonectl", "keystonectl==0.1.1") / "bin/python"
     trustme.CA().issue_cert(domain).private_key_and_cert_chain_pem.write_to_path(pem := home / "site.pem")
     rendered = subprocess.check_output([python, "-c", RENDER, domain, str(box_port), pem], text=True)
@@ -31,6 +30,13 @@ def real_nginx(home, domain, port, box_port):
     site = site.replace("listen 80;", f"listen 127.0.0.1:{free_port()};")
     site = site.replace("listen 443 ", f"listen 127.0.0.1:{port} ")
     assert site.count("listen ") == site.count("listen 127.0.0.1:")
+    with nginx_with(home, site, port):
+        yield site
+
+
+@contextmanager
+def nginx_with(home, site, port):
+    testbed.apt("nginx")
     scratch = "".join(
         f"{use}_temp_path {home}/{use};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
@@ -40,4 +46,4 @@ def real_nginx(home, domain, port, box_port):
     )
     argv = ["/usr/sbin/nginx", "-e", "stderr", "-c", home / "nginx.conf"]
     with daemon(argv, home / "nginx.log", lambda: listens(port)):
-        yield site
+        yield

@@ -9,9 +9,16 @@ replicas: 2
 
 provider: time
 command: "uvx mcp-server-time==2026.10.19" # As in the provider's provider.yaml.
+providers: [] # Several shipped names or directories, in place of `provider` and `command`.
 audience: "" # The box's name in the door's registry; the provider's name when empty.
 publicBaseUrl: https://public-domain-pending.invalid
 allowedHosts: [] # Beside the names of the Service, which are always allowed.
+
+# With an issuer, callers come from that identity provider and not from the door. Then `secret.keys` needs
+# neither BOX_BEARER_TOKEN nor BOX_IDENTITY_SECRET, and `networkPolicy.egress` must reach the issuer.
+oidc:
+  issuer: ""
+  policy: "" # The policy's text: --set-file oidc.policy=policy.yaml. A change needs no restart.
 
 # More BOX_* settings, without secrets.
 env:

@@ -5,7 +5,7 @@ import sys
 
 import anyio
 from mcp import Client
-from mcp.client.oauth import BearerAuth
+from mcp.client.oauth import BearerAuth, BrowserAuth
 
 
 async def main(job):
@@ -14,7 +14,11 @@ async def main(job):
     async def on_progress(done, total, message):
         report["progress"].append(done)
 
-    async with Client(job["url"], mode=job["mode"], auth=BearerAuth(job["token"])) as client:
+    async def open_url(url):
+        await anyio.open_process([*job["browser"], url], stderr=None)
+
+    auth = BearerAuth(job["token"]) if "token" in job else BrowserAuth("stdio-box-test", open_url=open_url)
+    async with Client(job["url"], mode=job["mode"], auth=auth) as client:
         report["version"] = client.protocol_version
         report["tools"] = [tool.name for tool in (await client.list_tools()).tools]
         for name, arguments in job["calls"]:

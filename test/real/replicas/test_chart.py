@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 
 from stdiobox import settings as box_settings
 from stdiobox.provider.loading import find_provider, load_provider
+from stdiobox.provider.served import load_settings, served_providers
 from support import providers
 from support.box import Box
 from support.waiting import alive
@@ -22,6 +23,11 @@ EVERY_OPTION = [
     '--set-json=networkPolicy.opsFrom=[{"podSelector":{}}]',
     '--set-json=extraVolumes=[{"name":"ca","configMap":{"name":"ca"}}]',
     '--set-json=extraVolumeMounts=[{"name":"ca","mountPath":"/etc/ca"}]',
+]
+POLICY = testbed.CHECKOUT / "tools/company/policy/policy.yaml"
+COMPANY = [
+    "--set=providers={time,notion},oidc.issuer=https://login.example.com,publicBaseUrl=https://box.example.com",
+    f"--set-file=oidc.policy={POLICY}",
 ]
 
 
@@ -52,7 +58,7 @@ def validate(text, tmp_path):
     return run(program, "--strict", tmp_path / "rendered.yaml")
 
 
-@pytest.mark.parametrize("options", [[], EVERY_OPTION], ids=["defaults", "every option"])
+@pytest.mark.parametrize("options", [[], EVERY_OPTION, COMPANY], ids=["defaults", "every option", "company"])
 def test_the_chart_passes_lint_and_the_kubernetes_schemas(options, tmp_path):
     status, text = helm("lint", "--strict", CHART, *options)
     assert status == 0, text
@@ -85,6 +91,18 @@ def test_a_box_accepts_the_rendered_settings_and_no_secret_is_among_them(tmp_pat
     assert settings.command == load_provider(find_provider(settings.provider)).server.command
     version = tomllib.loads((testbed.CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
     assert container["image"].endswith(f":{version}")
+
+
+def test_a_box_accepts_the_rendered_settings_of_a_company():
+    rendered = resources(*COMPANY)
+    [container] = rendered["Deployment", "box"]["spec"]["template"]["spec"]["containers"]
+    env = {each["name"]: each["value"] for each in container["env"]}
+    files = {name for name in env if name.removesuffix("_FILE") in box_settings.SECRET_NAMES}
+    assert files == {"BOX_STORE_KEY_FILE", "BOX_STORE_URL_FILE"}
+    settings = load_settings(env | dict.fromkeys(files, "") | {"BOX_STORE_KEY": "k" * 32})
+    assert (settings.auth, served_providers(settings).names) == ("oidc", ["time", "notion"])
+    assert str(settings.policy_file.parent) in [each["mountPath"] for each in container["volumeMounts"]]
+    assert rendered["ConfigMap", "box-policy"]["data"][settings.policy_file.name] == POLICY.read_text()
 
 
 def test_the_charts_capabilities_and_secret_files_give_each_child_its_own_uid(cluster):

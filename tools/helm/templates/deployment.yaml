@@ -5,14 +5,23 @@
 {{- $qualified := printf "%s.%s" .Release.Name .Release.Namespace }}
 {{- $hosts := list .Release.Name $qualified (printf "%s.svc" $qualified) (printf "%s.svc.%s" $qualified .Values.clusterDomain) }}
 {{- $env := dict
-  "BOX_PROVIDER" .Values.provider
-  "BOX_COMMAND" .Values.command
-  "BOX_IDENTITY_AUDIENCE" (default .Values.provider .Values.audience)
   "BOX_PUBLIC_BASE_URL" .Values.publicBaseUrl
   "BOX_ALLOWED_HOSTS" (concat $hosts .Values.allowedHosts | join ",")
   "BOX_DRAIN_SECONDS" .Values.drainSeconds
 }}
-{{- range .Values.secret.keys }}
+{{- if .Values.providers }}
+{{- $_ := set $env "BOX_PROVIDERS" (join "," .Values.providers) }}
+{{- else }}
+{{- $_ := set $env "BOX_PROVIDER" .Values.provider }}
+{{- $_ := set $env "BOX_COMMAND" .Values.command }}
+{{- $_ := set $env "BOX_IDENTITY_AUDIENCE" (default .Values.provider .Values.audience) }}
+{{- end }}
+{{- $keys := .Values.secret.keys }}
+{{- with .Values.oidc.issuer }}
+{{- $env = merge $env (dict "BOX_AUTH" "oidc" "BOX_OIDC_ISSUER" . "BOX_POLICY_FILE" "/etc/box-policy/policy.yaml") }}
+{{- $keys = without $keys "BOX_BEARER_TOKEN" "BOX_IDENTITY_SECRET" }}
+{{- end }}
+{{- range $keys }}
 {{- $_ := set $env (printf "%s_FILE" .) (printf "/etc/box-secrets/%s" .) }}
 {{- end }}
 {{- $env = mergeOverwrite $env .Values.env }}
@@ -60,11 +69,11 @@ spec:
               # Uids need CHOWN, SETGID and SETUID. KILL lets SIGTERM reach processes of other uids. The other
               # two are for a container that restarts on volumes that its last run gave away.
               add: [CHOWN, DAC_OVERRIDE, FOWNER, KILL, SETGID, SETUID]
-          # The box listens once its server is installed.
+          # The box listens once its servers are installed, one after the other.
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2
-            failureThreshold: {{ div (add (default 240 $env.BOX_INSTALL_TIMEOUT_SECONDS) 60) 2 }}
+            failureThreshold: {{ div (add (mul (default 240 $env.BOX_INSTALL_TIMEOUT_SECONDS) (max 1 (len .Values.providers))) 60) 2 }}
           # A database that is away is no reason to restart: /healthz stays 200, and /readyz does not.
           livenessProbe:
             httpGet: {path: /healthz, port: http}
@@ -80,6 +89,9 @@ spec:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
             - {name: homes, mountPath: /tmp/box}
+            {{- if .Values.oidc.issuer }}
+            - {name: policy, mountPath: /etc/box-policy, readOnly: true}
+            {{- end }}
             {{- range .Values.extraVolumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -94,6 +106,10 @@ spec:
           emptyDir: {medium: Memory, sizeLimit: 256Mi}
         - name: homes
           emptyDir: {sizeLimit: {{ .Values.homesSize }}}
+        {{- if .Values.oidc.issuer }}
+        - name: policy
+          configMap: {name: {{ .Release.Name }}-policy}
+        {{- end }}
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}
         {{- end }}
