@@ -98,6 +98,7 @@ class Daemon:
                 counters,
                 self.audit_writer.observers,
             )
+            accounts.oauth.warn_if_never_offered()
             router = Router(self.store, provider, accounts.keyrings.open)
             calls = CallPath(
                 provider,

@@ -14,6 +14,7 @@ from urllib.parse import urljoin
 import msgspec
 import trio
 
+from stdiobox import logs
 from stdiobox.accounts.oauth import grant as grants
 from stdiobox.accounts.oauth import messages
 from stdiobox.accounts.oauth.discovery import (
@@ -48,6 +49,8 @@ OFFLINE_ACCESS = "offline_access"
 _ALREADY_DEAD = ("invalid_token", "invalid_grant", "token_revoked", "token_expired")
 
 Value = TypeVar("Value")
+
+log = logs.get("oauth")
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,20 @@ class OAuth:
         except Refusal:
             return False
         return self._settings.public_base_url not in ("", PENDING_BASE_URL)
+
+    def warn_if_never_offered(self) -> None:
+        """An operator who has set a client id expects to see the sign-in."""
+        if not self.company_app.id:
+            return
+        reasons = []
+        for entry in self._provider.oauth:
+            try:
+                self._entry(entry.variant, self._settings.fixed_fields)
+                return
+            except Refusal as refusal:
+                reasons.append(refusal.message)
+        reason = " ".join(reasons) or "The provider's box.yaml has no oauth entry."
+        log.warning("oauth_not_offered", provider=self._provider.name, reason=reason)
 
     async def begin(self, variant: Variant, public: Mapping[str, str], state: str) -> Authorization:
         """Raises Refusal."""
@@ -285,7 +302,9 @@ class OAuth:
             raise _not_offered("BOX_OAUTH_CLIENT_ID is not set")
         for name in _address_fields(entry):
             fixed = self._settings.fixed_fields.get(name)
-            if fixed is None or fixed.rstrip("/") != public.get(name, "").rstrip("/"):
+            if fixed is None:
+                raise _not_offered(f"{FIELD_PREFIX}{name} is not set")
+            if fixed.rstrip("/") != public.get(name, "").rstrip("/"):
                 raise _not_offered(f"its {name} is not the value of {FIELD_PREFIX}{name}")
         return entry
 
@@ -342,6 +361,6 @@ def _address_fields(entry: OAuthEntry) -> list[str]:
 def _not_offered(cause: str) -> Refusal:
     return Refusal(
         "oauth_not_offered",
-        f"OAuth cannot be used for this account: {cause}.",
+        f"OAuth cannot be used here: {cause}.",
         "The box's operator can set that; docs/oauth.md shows how. Or enter a token instead.",
     )

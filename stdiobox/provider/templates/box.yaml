@@ -11,3 +11,6 @@ egress:
   # Reached without any secret: a host pattern (port 443), an origin, or "{URL_FIELD}".
   # hosts: [cdn.example.com]
   # env: {EXAMPLE_ALLOWED_HOSTS: "{EXAMPLE_URL.host}"}
+# Lets people sign in at the vendor instead of pasting a token; see docs/oauth.md.
+# oauth:
+#   - {variant: token, field: EXAMPLE_TOKEN, issuer: "{EXAMPLE_URL}", scopes: [read, write]}

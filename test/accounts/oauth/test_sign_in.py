@@ -61,6 +61,14 @@ def test_it_is_not_offered_without(tmp_path, server, desk, unset):
         assert not lacking.oauth.offered(desk.variant, desk.public)
 
 
+def test_a_client_id_that_can_never_be_used_is_warned_of(tmp_path, server, desk, capfd):
+    desk.oauth.warn_if_never_offered()
+    assert "oauth_not_offered" not in capfd.readouterr().err
+    with OAuthDesk(tmp_path, server, env={"BOX_FIELD_FAKE_URL": ""}) as lacking:
+        lacking.oauth.warn_if_never_offered()
+    assert "BOX_FIELD_FAKE_URL is not set" in capfd.readouterr().err
+
+
 async def test_the_client_secret_goes_to_the_fixed_address_only(desk, server):
     grant = await desk.sign_in()
     with FakeOAuth() as other:

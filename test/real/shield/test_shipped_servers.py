@@ -167,6 +167,21 @@ async def test_mcp_atlassian_follows_a_redirect_on_its_own_site_without_dns(home
     assert any("/issue/AB-1" in seen.target for seen in vendor.seen)
 
 
+@pytest.mark.parametrize(
+    ("product", "tool", "arguments"),
+    [
+        ("jira", "jira_get_issue", {"issue_key": "AB-1"}),
+        ("confluence", "confluence_get_labels", {"page_id": "1"}),
+    ],
+)
+async def test_mcp_atlassian_takes_an_oauth_placeholder_to_the_sites_api(home, product, tool, arguments):
+    values = {"ATLASSIAN_OAUTH_CLOUD_ID": "site-1", "ATLASSIAN_OAUTH_ACCESS_TOKEN": TOKEN}
+    values |= {"JIRA_URL": "https://acme.atlassian.net", "CONFLUENCE_URL": "https://acme.atlassian.net/wiki"}
+    vendor = await call_through_company_proxy(home, "atlassian", "api.atlassian.com", values, tool, arguments)
+    assert all(seen.target.startswith(f"/ex/{product}/site-1/") for seen in vendor.seen)
+    check_header_alone(vendor, f"Bearer {TOKEN}")
+
+
 async def test_the_notion_server_sends_its_token_in_the_header_alone(home, node24):
     values = {"NOTION_TOKEN": TOKEN}
     vendor = await call_through_company_proxy(home, "notion", "api.notion.com", values, "API-post-search", {})
