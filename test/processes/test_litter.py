@@ -1,11 +1,19 @@
 import os
-import time
 
 import pytest
 
 from stdiobox.processes.root import litter
+from stdiobox.processes.root.litter import Litter
 
-OTHER_UID = {os.geteuid() + 1}
+OURS = range(os.geteuid(), os.geteuid() + 1)
+
+
+class Nobody(list):
+    """No uid, and a note of every file that was examined."""
+
+    def __contains__(self, uid):
+        self.append(uid)
+        return False
 
 
 @pytest.fixture
@@ -13,39 +21,48 @@ def shared(tmp_path, monkeypatch):
     (top := tmp_path / "shared").mkdir()
     top.chmod(0o1777)
     monkeypatch.setattr(litter, "SHARED_DIRECTORIES", [str(top)])
+    monkeypatch.setattr(litter, "STAMP_SLACK_SECONDS", -1)
     monkeypatch.setattr(litter, "_mount_points", lambda local: [])
-    for name, mode in (("closed", 0o755), ("closed/leaf", 0o755), ("closed/open", 0o733), ("private", 0o700)):
+    for name, mode in (
+        ("closed", 0o755),
+        ("closed/open", 0o733),
+        ("private", 0o700),
+        ("private/open", 0o777),
+    ):
         (top / name).mkdir()
         (top / name).chmod(mode)
+        (top / name / "file").touch()
     return top
 
 
-@pytest.fixture
-def looked(monkeypatch):
-    """By the name of each directory that was listed: whether its entries were examined too."""
-    seen, look = {}, litter._look
-
-    def spy(path, uids, since):
-        seen[os.path.basename(path)] = uids is not None
-        return look(path, uids, since)
-
-    monkeypatch.setattr(litter, "_look", spy)
-    return seen
+def test_what_a_slot_could_have_made_is_found_and_no_link_is_followed(shared):
+    (shared / "link").symlink_to("closed")
+    found = Litter(OURS).find()
+    assert set(found) == {str(shared / name) for name in ("closed", "closed/open/file", "private", "link")}
 
 
-def test_only_open_directories_are_examined_and_only_those_that_changed(shared, looked):
-    assert litter.find(OTHER_UID) == {}
-    counts_links = (shared / "closed/leaf").stat().st_nlink == 2
-    assert looked == {"shared": True, "closed": False, "open": True} | (
-        {} if counts_links else {"leaf": False}
-    )
-    looked.clear()
-    litter.find(OTHER_UID, since=time.time() + 60)
-    assert looked and not any(looked.values())
+def test_a_directory_that_is_opened_later_is_searched(shared):
+    search = Litter(OURS)
+    assert str(shared / "closed/file") not in search.find()
+    (shared / "closed").chmod(0o777)
+    assert str(shared / "closed/file") in search.find()
 
 
-def test_the_topmost_paths_are_found_and_no_link_is_followed(shared, looked):
-    (shared / "link").symlink_to("/")
-    assert set(litter.find({os.geteuid()})) == {str(shared / name) for name in ("closed", "private", "link")}
-    litter.find(OTHER_UID)
-    assert "link" not in looked
+def test_a_crowd_of_files_is_examined_once(shared, monkeypatch):
+    monkeypatch.setattr(litter, "CROWD", 50)
+    for number in range(100):
+        (shared / str(number)).touch()
+    search, counts = Litter(examined := Nobody()), []
+    for change in (bool, bool, (shared / "new").touch):
+        change()
+        examined.clear()
+        search.find()
+        counts.append(len(examined))
+    assert counts == [103, 0, 1]
+
+
+def test_elsewhere_an_older_file_of_the_same_uid_is_left_alone(shared, monkeypatch):
+    monkeypatch.setattr(litter, "SHARED_DIRECTORIES", [])
+    monkeypatch.setattr(litter, "_mount_points", lambda local: [str(shared / "closed")] * local)
+    made = (shared / "closed/open/file").stat().st_ctime
+    assert [len(Litter(OURS).find(since)) for since in (made, made + 1)] == [1, 0]

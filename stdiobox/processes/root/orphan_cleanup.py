@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from stdiobox.processes.root import process_table
 from stdiobox.processes.root.forking import MAX_PROCESSES, fork_to
+from stdiobox.processes.root.litter import Litter
 from stdiobox.processes.root.reaping import reap
 from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import UidRange
@@ -46,8 +47,9 @@ def engage(command: Sequence[str], uids: UidRange, run_dir: RunDir) -> int:
 def main() -> None:
     uids, homes = json.loads(sys.argv[-1])
     run_dir = RunDir(*homes)
+    litter = Litter(UidRange(*uids).uids)
     for slot in run_dir.slots():
-        reap(UidRange(*uids), run_dir, slot, _was_ours)
+        reap(UidRange(*uids), run_dir, slot, _was_ours, litter.find)
     run_dir.release()
 
 

@@ -3,10 +3,10 @@
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from stdiobox.processes.root import kernel_objects, litter, process_table, trees
+from stdiobox.processes.root import kernel_objects, process_table, trees
 from stdiobox.processes.root.forking import fork_to
 from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import UidRange
@@ -21,17 +21,18 @@ def is_vacant(claimed: UidRange, run_dir: RunDir, slot: int) -> bool:
 
 
 def reap(
-    claimed: UidRange, run_dir: RunDir, slot: int, is_ours: Callable[[int], bool], since: float | None = None
+    claimed: UidRange,
+    run_dir: RunDir,
+    slot: int,
+    is_ours: Callable[[int], bool],
+    find_litter: Callable[[], Mapping[str, int]],
 ) -> bool:
-    """Blocks, as root. A process of the slot's uid that is not ours is never signalled.
-
-    `since` is an epoch at which the uid had no file, if one is known.
-    """
+    """Blocks, as root. A process of the slot's uid that is not ours is never signalled."""
     uid, home = claimed.uid(slot), run_dir.home(slot)
     if not _end_processes(uid, is_ours):
         return False
     # Deleting as the slot, root cannot be tricked into deleting anything else.
-    files = [path for path in litter.find({uid}, since) if path != home]
+    files = [path for path, owner in find_litter().items() if owner == uid and path != home]
     if not _as(uid, lambda: _delete(files, home) and kernel_objects.remove(uid)):
         return False
     with suppress(FileNotFoundError):
@@ -86,7 +87,8 @@ def _as(uid: int, work: Callable[[], bool]) -> bool:
 
 
 def _delete(files: list[str], home: str) -> bool:
-    for path in files:
+    # The topmost first, which takes along what a child has hidden from itself below it.
+    for path in sorted(files):
         trees.remove(path)
     with suppress(FileNotFoundError):
         trees.empty(home)

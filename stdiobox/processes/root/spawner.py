@@ -5,6 +5,7 @@ when the wrapper does, after reaping every slot in use.
 """
 
 import json
+import math
 import os
 import select
 import signal
@@ -14,17 +15,20 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
-from stdiobox.processes.root import kernel, litter, process_table, protocol
+from stdiobox.processes.root import kernel, process_table, protocol
 from stdiobox.processes.root.forking import Program, RunAs, StartError, fork_to, start_child
+from stdiobox.processes.root.litter import STAMP_SLACK_SECONDS, Litter
 from stdiobox.processes.root.protocol import Request
 from stdiobox.processes.root.reaping import is_vacant, reap
 from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import RANGE_SIZE, UidRange
 
-# File systems stamp with a coarser clock than ours.
-STAMP_SLACK_SECONDS = 1
+# A reap this slow may have met many new files, which the next should know.
+SLOW_REAP_SECONDS = 0.5
+# Learning them holds up the other slots, so it gets one part in this many of our time at most.
+LEARNING_PARTS = 20
 
 
 class SlotState:
@@ -36,13 +40,14 @@ class SlotState:
         self.waiting: Request | None = request
         self.child: subprocess.Popen[bytes] | None = None
         self.reaper: int | None = None
+        self.reaping_from = 0.0
         self._admitted = time.time(), time.monotonic()
 
     @property
-    def since(self) -> float | None:
+    def since(self) -> float:
         """An epoch before which its child wrote nothing, also if the clock was set back meanwhile."""
         if self.child is None:
-            return None
+            return math.inf
         wall, monotonic = self._admitted
         return min(wall, time.time() - (time.monotonic() - monotonic)) - STAMP_SLACK_SECONDS
 
@@ -64,8 +69,13 @@ class RootSpawner:
         self._run_dir = run_dir
         self._tenancies: dict[int, SlotState] = {}
         self._quarantined: set[int] = set()
+        self._litter = Litter(uids.uids)
+        self._behind = False
+        self._may_learn_from = 0.0
 
     def serve(self, control: socket.socket, signals: socket.socket) -> None:
+        # While the wrapper is still starting.
+        self._learn()
         attended = True
         while attended or self._tenancies:
             listening = {t.channel.fileno(): t for t in self._tenancies.values() if t.reaper is None}
@@ -100,6 +110,8 @@ class RootSpawner:
             return True
         self._tenancies[request.slot] = tenancy = SlotState(request, channel)
         uid = self._uids.uid(request.slot)
+        if self._behind:
+            self._learn()
         if uid not in self._littered and is_vacant(self._uids, self._run_dir, request.slot):
             self._reaped(tenancy, clean=True)
         else:
@@ -110,7 +122,13 @@ class RootSpawner:
     @cached_property
     def _littered(self) -> set[int]:
         """The uids that had files before this box. One search serves them all, while no child runs yet."""
-        return set(litter.find(self._uids.uids).values())
+        return set(self._litter.find().values())
+
+    def _learn(self) -> None:
+        if (began := time.monotonic()) >= self._may_learn_from:
+            self._behind = False
+            self._litter.find()
+            self._may_learn_from = began + LEARNING_PARTS * (time.monotonic() - began)
 
     def _objection(self, request: Request) -> str | None:
         if request.provider not in self._programs:
@@ -133,9 +151,10 @@ class RootSpawner:
     def _reap(self, tenancy: SlotState) -> None:
         """In a process of its own, since one stubborn slot must not hold up the others."""
         if tenancy.reaper is None:
+            tenancy.reaping_from, find_litter = time.monotonic(), partial(self._litter.find, tenancy.since)
             try:
                 tenancy.reaper = fork_to(
-                    lambda: reap(self._uids, self._run_dir, tenancy.slot, self._is_ours, tenancy.since)
+                    partial(reap, self._uids, self._run_dir, tenancy.slot, self._is_ours, find_litter)
                 )
             except OSError:
                 self._reaped(tenancy, clean=False)
@@ -151,6 +170,7 @@ class RootSpawner:
                 for tenancy in list(self._tenancies.values()):
                     if pid == tenancy.reaper:
                         self._reaped(tenancy, clean=status == 0)
+                        self._behind |= time.monotonic() - tenancy.reaping_from > SLOW_REAP_SECONDS
                     elif tenancy.child and tenancy.child.returncode is None and pid == tenancy.child.pid:
                         tenancy.child.returncode = status
                         _tell(tenancy.channel, exit=status)

@@ -77,7 +77,7 @@ def test_system_v_objects_are_removed_where_a_child_gets_no_namespace(home):
     try:
         assert os.waitpid(fork_to(leave, claimed.first), 0)[1] == 0
         assert len(list(kernel_objects._system_v(claimed.first))) == 3 and not is_vacant(claimed, homes, 0)
-        assert reap(claimed, homes, 0, lambda _: False)
+        assert reap(claimed, homes, 0, lambda _: False, dict)
         assert not list(kernel_objects._system_v(claimed.first))
     finally:
         homes.release()
