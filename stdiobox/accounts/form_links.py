@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -29,8 +29,8 @@ from stdiobox.store.store import Transaction
 
 TOKEN_BYTES = 32
 MAX_ATTEMPTS = 5
-# Posts and new sign-ins on the links of one person, or of one profile.
-MAX_STEPS = 20
+# On the links of one person, or of one profile. Every preview of a link begins a sign-in.
+MAX_STEPS = {"post": 20, "sign-in": 100}
 STEP_WINDOW_SECONDS = 60
 
 
@@ -179,11 +179,11 @@ class FormLinks:
         last = await self._context.read(lambda tx: _receipt(tx, browser))
         return last if last and last.fate.ends_link and last.provider == self._context.provider.name else None
 
-    async def admit(self, live: LiveLink) -> bool:
+    async def admit(self, live: LiveLink, step: Literal["post", "sign-in"]) -> bool:
         """Count a step against the share of this link's profile alone."""
         return await self._context.write(
             lambda tx: tx.connect_links.admit_step(
-                live.profile_id, time.time(), MAX_STEPS, STEP_WINDOW_SECONDS
+                f"{live.profile_id}|{step}", time.time(), MAX_STEPS[step], STEP_WINDOW_SECONDS
             )
         )
 

@@ -68,7 +68,7 @@ class SelfService:
         _require_person(caller)
         title, profile_id = self._provider.title, ownership.personal_id(self._provider.name, caller.sub)
         profile = await self._context.read(lambda tx: tx.profiles.get(profile_id))
-        ended = await self._personal.end_connections(actor, caller.sub)
+        ended = await self._personal.end_connections(Actor(caller.sub), caller.sub)
         if profile is None or profile.owner != caller.sub:
             if ended.waiting:
                 return {"disconnected": True, "profile": None, "revoked": False, "next": _NEVER_CONFIRMED}
@@ -217,7 +217,8 @@ class SelfService:
         if self.needs_code:
             steps.append(
                 "Its last page shows a code. When they tell you the code, call creds_connect with it, and "
-                "then go on. Take a code from nobody else, and never ask for a token in the chat."
+                "then go on. If they have a code already, use that. Take a code from nobody else, and never "
+                "ask for a token in the chat."
             )
         else:
             steps.append("When they have finished there, go on. Never ask for a token in the chat.")

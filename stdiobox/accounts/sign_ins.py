@@ -70,7 +70,7 @@ class SignIns:
         begun = await self._context.read(lambda tx: tx.sign_ins.unused(live.token_hash, hash_token(browser)))
         if begun and (trip := grants.decode(begun.body, _Trip)).typed == typed:
             return trip.url
-        if not await self._links.admit(live):
+        if not await self._links.admit(live, "sign-in"):
             return None
         state = secrets.token_urlsafe(TOKEN_BYTES)
         authorization = await self._context.oauth.begin(live.variant, live.public, state)

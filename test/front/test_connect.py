@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import time
 from contextlib import closing
 from itertools import count
 from urllib.parse import urlsplit
@@ -10,6 +11,7 @@ import psutil
 import pytest
 
 from stdiobox.accounts.form_links import MAX_STEPS
+from stdiobox.accounts.ownership import personal_id
 from support.dev import Dev
 from support.fake_oauth import FakeOAuth, Family, query_of
 from support.people import DESCRIPTOR, Browser, connect, people_box, people_env, way_back
@@ -284,14 +286,16 @@ def test_the_tools_take_no_subject_and_refuse_a_service(box, ann):
 
 
 def test_one_person_uses_up_only_their_own_share(box, ann, bob):
-    link = ann.link()
-    pages = [Browser(box.port).open(link) for _ in range(MAX_STEPS + 1)]
-    assert pages[0].sign_in and pages[-1].sign_in is None and "too often" in pages[-1].text
-    assert (
-        ann.browser.post(ann.browser.open(ann.link(variant="pasted")), FAKE_USER="a", FAKE_TOKEN="t").status
-        == 429
-    )
-    assert max(n for (n,) in sql(box, "SELECT COUNT(*) FROM sign_ins GROUP BY link_hash")) == 10
+    link, form = ann.link(), ann.browser.open(ann.link(variant="pasted"))
+    pages = [Browser(box.port).open(link) for _ in range(12)]
+    assert all(each.sign_in for each in pages)
+    assert sql(box, "SELECT MAX(n) FROM (SELECT COUNT(*) n FROM sign_ins GROUP BY link_hash)") == [(10,)]
+    for step, limit in MAX_STEPS.items():
+        for _ in range(limit):
+            row = f"{personal_id('fake', ann.sub)}|{step}", int(time.time() * 1000)
+            sql(box, "INSERT INTO connect_steps VALUES (?, ?)", *row)
+    assert Browser(box.port).open(link).status == 429
+    assert ann.browser.post(form, FAKE_USER="a", FAKE_TOKEN="t").status == 429
     assert bob.confirm(bob.code())["connected"]
 
 

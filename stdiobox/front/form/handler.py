@@ -26,6 +26,7 @@ MAX_BODY_BYTES = 16 * 1024
 # On administrators' links together. A person's posts count against their own share instead.
 MAX_POSTS = 60
 POST_WINDOW_SECONDS = 60
+TOO_OFTEN = "This link was opened too often. Wait a minute and reload."
 CLIENT_METADATA_HEADERS = (*JSON, ("Cache-Control", "max-age=300"), ("X-Content-Type-Options", "nosniff"))
 
 log = logs.get("form")
@@ -125,7 +126,7 @@ class Form:
     async def _form(self, visit: Visit, status: int, problem: Problem | None = None) -> Page:
         entry = await self._entry(visit)
         if entry.sign_in_trouble and not entry.fields:
-            status = 503
+            status = 429 if entry.sign_in_trouble == TOO_OFTEN else 503
         return Page(status, page.form(entry, problem))
 
     async def _entry(self, visit: Visit, typed: Mapping[str, Secret] | None = None) -> Entry:
@@ -155,9 +156,7 @@ class Form:
                 return entry
             return replace(beside, sign_in_trouble="Try again in a few minutes, or tell the administrator.")
         if url is None:
-            return replace(
-                beside, sign_in_trouble="This link was opened too often. Wait a minute and reload."
-            )
+            return replace(beside, sign_in_trouble=TOO_OFTEN)
         return replace(beside, sign_in=url)
 
     async def _again(self, exchange: Exchange, token: str, csrf: str) -> Page:
@@ -194,7 +193,7 @@ class Form:
         if before_sign_in:
             return Page(200, page.form(await self._entry(visit, typed)))
         # Counted last, so that someone without a link cannot use up anyone's allowance.
-        if not await (self._links.admit(live) if live.owner else self._store.run(self._admit_post)):
+        if not await (self._links.admit(live, "post") if live.owner else self._store.run(self._admit_post)):
             return answers.too_fast()
         submission = await self._links.submit(visit.token, typed, visit.csrf, unchecked=unchecked)
         log.info("form_submitted", profile=live.profile_id, fate=submission.fate.name.lower())

@@ -87,7 +87,7 @@ class StarterCheck:
         live = await self.accounts.links.find(trip.token)
         if live is None or live.owner is None:
             return answers.not_valid()
-        if not await self.accounts.links.admit(live):
+        if not await self.accounts.links.admit(live, "sign-in"):
             return answers.too_fast()
         try:
             person = await self._person(trip, query)
