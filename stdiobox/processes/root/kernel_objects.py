@@ -10,10 +10,18 @@ from stdiobox.processes.root import kernel
 _CLONE_NEWIPC = 0x08000000
 _IPC_RMID = 0
 _SYS_KEYCTL = {"x86_64": 250, "aarch64": 219}.get(os.uname().machine, -1)
-_GET_KEYRING_ID, _JOIN_SESSION, _CLEAR, _INVALIDATE, _GET_PERSISTENT = 0, 1, 7, 21, 22
+_GET_KEYRING_ID, _JOIN_SESSION, _SET_RIGHTS, _CLEAR, _GET_PERSISTENT = 0, 1, 5, 7, 22
+_USUAL_RIGHTS = 0x1F3F0000
 _PROCESS_KEYRING, _USER_KEYRING, _USER_SESSION_KEYRING = -2, -4, -5
 # No keyrings here, as under Docker's seccomp profile, or one that nobody can read any more.
-_NOTHING_TO_READ = (errno.ENOSYS, errno.EPERM, errno.EOPNOTSUPP, errno.EKEYREVOKED, errno.EKEYEXPIRED)
+_NOTHING_TO_READ = (
+    errno.ENOSYS,
+    errno.EPERM,
+    errno.EOPNOTSUPP,
+    errno.ENOKEY,
+    errno.EKEYREVOKED,
+    errno.EKEYEXPIRED,
+)
 
 
 def separate() -> None:
@@ -26,8 +34,15 @@ def separate() -> None:
         kernel.call("unshare", _CLONE_NEWIPC)
 
 
-def exist(uid: int) -> bool:
-    return _has_keys(uid) or any(_system_v(uid))
+def has_system_v(uid: int) -> bool:
+    return any(_system_v(uid))
+
+
+def key_owners() -> set[int]:
+    """A uid stays among them when its keyrings have been emptied."""
+    with suppress(OSError), open("/proc/key-users") as users:
+        return {int(line.partition(":")[0]) for line in users}
+    return set()
 
 
 def remove(uid: int) -> bool:
@@ -35,20 +50,20 @@ def remove(uid: int) -> bool:
     for function, number in list(_system_v(uid)):
         with suppress(OSError):
             kernel.call(function, number, _IPC_RMID, 0, 0)
-    if _has_keys(uid):
-        # The first holds a link to the second, which gives us the right to clear that.
-        _remove_keyring(_GET_KEYRING_ID, _USER_SESSION_KEYRING, 1)
-        _remove_keyring(_GET_KEYRING_ID, _USER_KEYRING, 1)
-        _remove_keyring(_GET_PERSISTENT, -1, _PROCESS_KEYRING)
-    return not any(_system_v(uid))
+    if uid in key_owners():
+        _empty_keyring(_GET_KEYRING_ID, _USER_KEYRING, 1)
+        _empty_keyring(_GET_KEYRING_ID, _USER_SESSION_KEYRING, 1)
+        _empty_keyring(_GET_PERSISTENT, -1, _PROCESS_KEYRING)
+    return not has_system_v(uid)
 
 
-def _remove_keyring(*look_up: int) -> None:
+def _empty_keyring(*look_up: int) -> None:
     try:
         keyring = _keyctl(*look_up)
+        # Its last owner may have closed it to us, or opened it to all. A persistent one allows neither.
+        with suppress(OSError):
+            _keyctl(_SET_RIGHTS, keyring, _USUAL_RIGHTS)
         _keyctl(_CLEAR, keyring)
-        # So that the next owner gets a new one, with the usual rights.
-        _keyctl(_INVALIDATE, keyring)
     except OSError as error:
         if error.errno not in _NOTHING_TO_READ:
             raise
@@ -56,12 +71,6 @@ def _remove_keyring(*look_up: int) -> None:
 
 def _keyctl(*arguments: int) -> int:
     return kernel.call("syscall", _SYS_KEYCTL, *arguments)
-
-
-def _has_keys(uid: int) -> bool:
-    with suppress(OSError), open("/proc/key-users") as users:
-        return any(line.split(":")[0].strip() == str(uid) for line in users)
-    return False
 
 
 def _system_v(uid: int) -> Iterator[tuple[str, int]]:

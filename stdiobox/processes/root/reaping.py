@@ -13,10 +13,12 @@ from stdiobox.processes.root.uids import UidRange
 
 
 def is_vacant(claimed: UidRange, run_dir: RunDir, slot: int) -> bool:
-    """Enough before a start, files apart, and no fork: every owner was followed by `reap`."""
+    """Enough before a start, files and keys apart, and no fork: every owner was followed by `reap`."""
     uid = claimed.uid(slot)
     return not (
-        os.path.lexists(run_dir.home(slot)) or process_table.of_uids({uid}) or kernel_objects.exist(uid)
+        os.path.lexists(run_dir.home(slot))
+        or process_table.of_uids({uid})
+        or kernel_objects.has_system_v(uid)
     )
 
 

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 
-from stdiobox.processes.root import kernel, process_table, protocol
+from stdiobox.processes.root import kernel, kernel_objects, process_table, protocol
 from stdiobox.processes.root.forking import Program, RunAs, StartError, fork_to, start_child
 from stdiobox.processes.root.litter import STAMP_SLACK_SECONDS, Litter
 from stdiobox.processes.root.protocol import Request
@@ -121,8 +121,8 @@ class RootSpawner:
 
     @cached_property
     def _littered(self) -> set[int]:
-        """The uids that had files before this box. One search serves them all, while no child runs yet."""
-        return set(self._litter.find().values())
+        """The uids that had files or keys before this box. One search serves all, while no child runs."""
+        return set(self._litter.find().values()) | kernel_objects.key_owners()
 
     def _learn(self) -> None:
         if (began := time.monotonic()) >= self._may_learn_from:

@@ -65,6 +65,7 @@ def test_the_next_owner_finds_no_file_no_shared_memory_and_no_key(launched):
         assert set(left) >= {*paths, "shm", "msg", "sem", "queue", "ring 0", "ring 1", "ring 2"}
         assert run(box, LIBC + FIND, BOB, **names) == [uid, []]
         assert all(path.exists() for path in theirs)
+        assert run(box, LIBC + LEAVE + FIND, **names) == [uid, left]
     assert not box.events("slot_quarantined")
 
 
