@@ -25,7 +25,13 @@ from stdiobox.settings import Settings
 from stdiobox.store.records import AuditRow
 from stdiobox.wire.extras import Extras
 
-_NOT_WRITABLE = re.compile(r"EACCES|EROFS|EPERM|(?i:permission denied|read-only|readonly)")
+_NOT_WRITABLE = re.compile(
+    r"EACCES|EROFS|EPERM|(?i:permission denied|read-only|readonly|unable to open database)"
+)
+_WRITES_BESIDE_ITS_CODE = (
+    "It writes beside its code ({}), which is read-only in the box because every account shares it. "
+    "Give the variable or flag that moves that path a relative one: a child starts in its own empty home."
+)
 
 
 @dataclass(frozen=True)
@@ -38,26 +44,36 @@ class Rehearsal:
     async def child(self, account: Account) -> AsyncIterator[ReadyChild]:
         async with self.stage.starter(self._note) as starter, starter.start(account) as child:
             yield child
+            if path := self._unwritable(child.log.tail()):
+                authoring.warn(f"the server went on after an error. {_WRITES_BESIDE_ITS_CODE.format(path)}")
 
     async def check(self, account: Account, child: ReadyChild | None) -> Verdict:
+        """Raises Refusal for a failure that no account's values could mend."""
         call = partial(checks.within_time, child.call) if child else None
-        return await checks.run_checks(Outbound(self.stage.settings), account, call)
+        verdict = await checks.run_checks(Outbound(self.stage.settings), account, call)
+        if self._unwritable([verdict.worst.reason]):
+            raise Refusal("check_failed", f"The check fails: {verdict.worst.reason}.")
+        return verdict
 
     def explain(self, refusal: Refusal) -> None:
         """Put the cause in place of the hint, where the server's last words show it."""
-        said, tree = [refusal.message, *(refusal.stderr_tail or [])], self.stage.tree
-        named = re.compile(rf"{re.escape(str(tree))}/([^\s'\",:]+)")
-        paths = [found[1] for line in said if _NOT_WRITABLE.search(line) and (found := named.search(line))]
-        if paths:
-            refusal.hint = (
-                f"It writes beside its code ({paths[0]}), which is read-only in the box because every "
-                "account shares it. Give the variable or flag that moves that path a relative one: "
-                "a child starts in its own empty home."
-            )
+        said = [refusal.message, *(refusal.stderr_tail or [])]
+        if path := self._unwritable(said):
+            refusal.hint = _WRITES_BESIDE_ITS_CODE.format(path)
+        elif any(map(_NOT_WRITABLE.search, said)):
+            refusal.hint += " In the box, a server can write in its home, and not beside its code."
+
+    def _unwritable(self, lines: list[str]) -> str | None:
+        """The path in the installed tree that one of these errors names."""
+        named = re.compile(rf"{re.escape(str(self.stage.tree))}/([^\s'\",:]+)")
+        found = (named.search(line) for line in lines if _NOT_WRITABLE.search(line))
+        return next((each[1] for each in found if each), None)
 
     def _note(self, row: AuditRow) -> None:
         detail = row.detail or {}
-        self.refused.setdefault(str(detail.get("host")), str(detail.get("reason")))
+        # A made-up address leads nowhere on purpose.
+        if not re.search(r"\.invalid(:|$)", host := str(detail.get("host"))):
+            self.refused.setdefault(host, str(detail.get("reason")))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from stdiobox.provider import yamlfile
 from stdiobox.provider.descriptor import SwapRule
 from stdiobox.provider.loading import load_provider
 from stdiobox.settings import ConfigError
-from support import package_index, providers
+from support import package_index, probe_child, providers
 from support.descriptors import stdio_box
 from support.web_vendor import Vendor, write_ca
 
@@ -162,6 +162,28 @@ def test_a_failing_tool_check_shows_the_tools_masked_error(tmp_path, run):
     options = ("--secret", "ACME_TOKEN", "--check-tool", "me", "--env-file", "real.env")
     said = run("wrap", "acme", "uvx acme", *options, status=3)
     assert "the tool me answered with an error: no such token: ***" in said and SECRET not in said
+
+
+@pytest.mark.parametrize("token", [None, "the-real-token"])
+def test_a_url_makes_a_remote_provider_with_a_secret_or_none(tmp_path, run, token):
+    def answer(exchange):
+        if exchange.headers["X-Key"] != token:
+            return exchange.reply(status=401)
+        message = json.loads(exchange.seen.body or "{}")
+        if "id" not in message:
+            return exchange.reply(status=202)
+        result = probe_child.answer(message["method"], message.get("params"), {})
+        return exchange.reply({"jsonrpc": "2.0", "id": message["id"], "result": result})
+
+    with Vendor(answer) as vendor:
+        entry = {"type": "http", "url": f"{vendor.url}/mcp", "headers": {"X-Key": SECRET} if token else {}}
+        (tmp_path / "mcp.json").write_text(json.dumps({"servers": {"acme": entry}}))
+        (tmp_path / "real.env").write_text(f"ACME_TOKEN={token}\n")
+        said = run(
+            "wrap", "acme", "--from-config", "mcp.json", *(["--env-file", "real.env"] if token else [])
+        )
+    assert "with 1 tools: run" in said and f"Open hosts: {vendor.url}/mcp" in said
+    assert holders(tmp_path / "acme", SECRET) + holders(tmp_path / "acme", "the-real-token") == []
 
 
 def test_an_upgrade_is_reviewed_and_keeps_hand_edits(tmp_path, run):

@@ -67,7 +67,7 @@ TRIALS = {
         "list_calendars", {}, {"USER_GOOGLE_EMAIL": EMAIL, "GOOGLE_TOKEN": TOKEN}, "www.googleapis.com"
     ),
 }
-CHOSEN = list(TRIALS) if os.environ.get("ALL_SERVERS") else ["slack", "grafana"]
+CHOSEN = list(TRIALS) if os.environ.get("ALL_SERVERS") else ["slack", "everything"]
 HOSTS = ["us.sentry.io", *(trial.host for trial in TRIALS.values() if trial.host)]
 
 GROUPS = f"""<ListGroupsResponse xmlns="https://iam.amazonaws.com/doc/2010-05-08/"><ListGroupsResult><Groups>
