@@ -90,7 +90,7 @@ class SelfService:
         if refusal.code == "no_credentials_profile":
             message = f"You have not connected a {title} account to this box yet."
         elif refusal.code == "profile_needs_reentry" and refusal.extra.get("profile") == own:
-            message = f"Your {title} account no longer works in this box. Connect it again."
+            message = f"Your {title} account no longer works here, so connect again."
         else:
             return refusal
         if (offer := await self.offer(caller)) is None:

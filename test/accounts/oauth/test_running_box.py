@@ -7,6 +7,7 @@ import httpx
 from support import child
 from support.holding import Holder
 from support.oauth_desk import REMOTE, connect_in, fetching_box, oauth_env, write_provider
+from support.people import Browser, connect, people_box
 from support.waiting import wait_for
 
 
@@ -62,3 +63,16 @@ def test_a_jobs_forwarded_call_is_sent_again_with_a_new_token(tmp_path, server):
         )
     assert f"Bearer {told['placeholder']}" in reply.json()["result"]["structuredContent"]
     assert len(server.refreshes) == 1
+
+
+def test_a_person_whose_grant_has_ended_gets_a_link_that_mends_it(tmp_path, server):
+    with people_box(tmp_path, server, {"BOX_SELF_SERVICE": "web"}) as box:
+        server.lifetime = 1
+        connect(box, server, "ann@example.com", "ann")
+        server.families[0].revoked, server.lifetime = True, 3600
+        wait_for(lambda: box.call("whoami").get("isError"))
+        refusal = box.refusal("whoami")
+        assert "connect again" in refusal["message"] and refusal["connect_url"] in refusal["hint"]
+        code = Browser(box.port, server).sign_in(refusal["connect_url"], "ann").code
+        box.value("creds_connect", {"code": code})
+        assert box.value("whoami")["pid"]

@@ -1,5 +1,6 @@
 """A remote provider with no address in its entry and no client id, before the official SDK."""
 
+import json
 from functools import partial
 
 from support.box import Box
@@ -17,6 +18,9 @@ def test_the_box_registers_signs_in_and_refreshes_for_the_resource(tmp_path):
         f"http://127.0.0.1:{port}",
         write_provider(tmp_path, {"issuer": None, "scopes": None}, None, **REMOTE),
     )
+    # As docs/oauth.md says for a server that takes no pasted token.
+    empty = {"schema_version": 1, "server": {"url": "{FAKE_URL}/mcp"}, "tools": []}
+    (directory / "tools.snapshot.json").write_text(json.dumps(empty))
     with running_oidc(tmp_path / "oidc", ["https://unused.example.com"], lifetime=3) as oidc:
         argv = [mcp_python(), PROGRAMS / "protected_server.py", str(port), oidc.url]
         with (
@@ -24,8 +28,17 @@ def test_the_box_registers_signs_in_and_refreshes_for_the_resource(tmp_path):
             Box(tmp_path, provider_dir=directory, env=LOOPBACK_ALLOWED | {"BOX_FIELD_FAKE_URL": url}) as box,
         ):
             connect_in(box, oidc, "ann", url=url)
-            said = set()
-            wait_for(lambda: said.add(box.value("whoami")["result"]) or len(oidc.token_requests()) >= 3)
+            box.value("creds_snapshot_tools")
+            (taken,) = box.credsctl("snapshot", "list")["snapshots"]
+            (directory / "tools.snapshot.json").write_text(
+                box.credsctl("snapshot", "export", taken["id"])["snapshot"]
+            )
+            box.stop()
+            box.start()
+            said, before = set(), len(oidc.token_requests())
+            wait_for(
+                lambda: said.add(box.value("whoami")["result"]) or len(oidc.token_requests()) >= before + 2
+            )
     (only,) = said
     assert only.startswith("ann boxph")
     assert {each["status"] for each in oidc.token_requests()} == {200}
