@@ -43,6 +43,8 @@ OF_A_PROVIDER = (
     "BOX_FORM_TTL_SECONDS",
     "BOX_MAX_INSTANCES",
     "BOX_INSTANCE_MEMORY_MB",
+    "BOX_MAX_MESSAGE_BYTES",
+    "BOX_QUEUE_SECONDS",
     "BOX_IDLE_SECONDS",
     "BOX_START_TIMEOUT_SECONDS",
     "BOX_CALL_TIMEOUT_SECONDS",
@@ -50,6 +52,7 @@ OF_A_PROVIDER = (
     "BOX_SHIELD",
     "BOX_ALLOW_",
     "BOX_ALLOWED_URL_HOSTS",
+    "BOX_CA_FILE",
     "BOX_HTTPS_PROXY",
     "BOX_NO_PROXY",
     "BOX_PIP_INDEX_URL",
@@ -343,7 +346,9 @@ def _is_set(row: Row, settings: Settings) -> bool:
 
 def unknown_names(environ: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Each `BOX_*` name that means nothing, with the nearest one that does."""
-    own = [row for row in rows_in(environ) if row.suffix]
+    # A box of one provider knows one ending. Those of several are judged once their names are known.
+    only = environ.get("BOX_PROVIDER", "").strip()
+    own = [row for row in rows_in(environ) if row.suffix and (not only or row.suffix == suffix_of(only))]
     known = KNOWN_NAMES | {row.name for row in own} | {f"{row.name}_FILE" for row in own if row.kind.secret}
     for name in sorted(environ):
         if name.startswith("BOX_") and name not in known and not name.startswith(FIELD_PREFIX):

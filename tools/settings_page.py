@@ -14,7 +14,7 @@ def rendered() -> str:
 
 
 def _line(row: Row) -> str:
-    name = f"`{row.name}`" + (" (secret)" if row.kind.secret else "")
+    name = f"`{row.name}`" + (" (secret)" if row.kind.secret else "") + (" †" if row.takes_suffix else "")
     accepts = row.kind.accepts.replace("^", "`^").replace("$", "$`")
     return f"| {name} | {_default(row)} | {accepts} | {row.meaning} |\n"
 

@@ -172,14 +172,14 @@ class Daemon:
 
     def _troubles(self) -> Iterator[tuple[str, str]]:
         """The providers that serve nobody, each with a code. One child that starts proves the opposite."""
+        proven = {host.provider.name for host in self.hosts if host.calls.counters.instance_starts_total}
         for host in self.hosts:
-            if not host.calls.counters.instance_starts_total and any(
-                view.state in (InstanceState.BACKOFF, InstanceState.FAILED) for view in _views(host).values()
-            ):
+            # A profile without a view has a failure on record, and may try again.
+            views = map(host.supervisor.view, host.supervisor.profiles())
+            failing = (InstanceState.BACKOFF, InstanceState.FAILED)
+            if host.provider.name not in proven and any(not view or view.state in failing for view in views):
                 yield host.provider.name, "instance_unavailable"
-        for name, fault in self.faults.items():
-            if not self.spawner.installed(name) or fault.code == "provider_invalid":
-                yield name, fault.code
+        yield from ((name, fault.code) for name, fault in self.faults.items() if name not in proven)
 
     async def write_status(self) -> None:
         # The journal reports a store that is full or away; a missed status reads as "not running".

@@ -107,7 +107,8 @@ def _separate_uids(
     """Everything is tried before an owner is changed, so that a box that falls back can still work."""
     programs = [kind_of(each, settings.of(each.name)).program() for each in providers]
     for_wrapper = [each.directory / "provider.yaml" for each in providers] + [Path(homes.path)]
-    files = [settings.ca_file, settings.policy_file if settings.auth == "oidc" else None]
+    files = [settings.ca_file, *(settings.of(each.name).ca_file for each in providers)]
+    files.append(settings.policy_file if settings.auth == "oidc" else None)
     owners.check_reach(uid, [*owners.our_code(), *for_wrapper, *filter(None, files)])
     try:
         if has_store:

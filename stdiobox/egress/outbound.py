@@ -45,9 +45,11 @@ class Outbound:
         self.private_ca = _read_private_ca(settings.ca_file) if settings.ca_file else b""
 
     def under(self, settings: Settings) -> "Outbound":
-        """With another address policy. The box's own ports and its CA stay the same."""
-        twin = copy(self)
-        twin._settings = settings
+        """With one provider's settings. The box's own ports stay barred."""
+        twin = (
+            copy(self) if settings.ca_file == self._settings.ca_file else Outbound(settings, self._resolver)
+        )
+        twin._settings, twin.own_ports = settings, self.own_ports
         return twin
 
     def check_url(self, url: str, allowed_hosts: Sequence[str] = ()) -> Url:

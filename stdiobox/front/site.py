@@ -72,7 +72,7 @@ def mcp_routes(
     routes: dict[str, Handler] = {f"/mcp/{name}": _not_loaded for name in broken}
     for path, (own, offering) in served.items():
         authenticator = admission.authenticator(own, path)
-        routes[path] = McpEndpoint(authenticator, offering, settings.max_message_bytes).handle
+        routes[path] = McpEndpoint(authenticator, offering, own.max_message_bytes).handle
         if isinstance(authenticator, ProtectedResource):
             routes[METADATA_PATH + path] = authenticator.describe
     if whole := routes.get(f"{METADATA_PATH}/mcp"):

@@ -14,7 +14,7 @@ from support.several import SeveralBox
 from support.waiting import free_port
 from tools import testbed
 
-POLICY = '{"version": "2.0.0", "roles": {"administrator": {"allow": ["*"]}}}'
+POLICY = '{"version": "2.0.0", "roles": {"everything": {"allow": ["*"]}}}'
 OWN_BEARER = "bearer-of-es-" + "e" * 32
 
 
@@ -44,7 +44,7 @@ def test_the_door_reaches_two_providers_of_one_box(home, system_bin):
     with box, real_door(home / "door", upstreams, POLICY, door_port, IDENTITY_SIGNING_KEY=key) as door:
         for name in ("hs", "es", "broken"):
             box.account(f"{name}/shared", "default", FAKE_TOKEN=f"token-of-{name}")
-        bearer = door.service_account("agent", "administrator")
+        bearer = door.service_account("agent", "everything")
         calls = [(f"{each.name}_whoami", {}) for each in upstreams]
         hs, es, crossed, broken = python_client(door.url, bearer, *calls)["results"]
         uids = {
