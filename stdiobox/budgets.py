@@ -24,6 +24,11 @@ class Budget:
         self._held: Counter[str] = Counter()
         self._freed = trio.lowlevel.ParkingLot()
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether it is overdrawn, or someone waits for it."""
+        return self.used > self.total or bool(self._freed)
+
     def held(self, owner: str) -> int:
         return self._held[owner]
 

@@ -12,7 +12,7 @@ from stdiobox.wire.direct import Outbox
 MAX_UNREAD_BYTES = 128 * MIB
 NEVER_BEHIND_BYTES = 4 * MIB
 CHECK_SECONDS = 5
-# While the budget is spent, a reader that is behind must take this much between two checks.
+# While the budget is wanted, a reader that is behind must take this much between two checks.
 STEADY_BYTES = MIB
 
 log = logs.get("http")
@@ -50,7 +50,7 @@ class Reader:
                 outbox.write_now()
                 taken, now = outbox.sent_bytes - before, trio.current_time()
                 moved_at = now if taken else moved_at
-                crowded = self.budget.used > self.budget.total and self.is_behind
+                crowded = self.budget.is_wanted and self.is_behind
                 if outbox.unsent_bytes and crowded and taken < STEADY_BYTES:
                     return cut(outbox, "it was hardly read, and too many replies are waiting")
                 if outbox.unsent_bytes and now - moved_at >= patience_seconds:

@@ -175,3 +175,21 @@ def test_a_greedy_job_stays_within_its_budget(holder, tmp_path, name):
         holder.detach(name)
     (tmp_path / "go").touch()
     assert peak < 350
+
+
+def test_waiters_for_a_seat_are_served_unless_they_hung_up_or_lost_their_binding(tmp_path):
+    box = Box(tmp_path, env={"BOX_MAX_INSTANCES": 1, "BOX_QUEUE_SECONDS": 100})
+    for name in ("ann", "gone", "unbound", "bob"):
+        box.account(f"fake/{name}", f"user:{name}", FAKE_TOKEN=f"token-of-{name}")
+    with box:
+        busy = box.send(*tool_request("act", {"until": str(tmp_path / "go")}, sub="ann"))
+        wait_for(lambda: box.seen(method="tools/call"))
+        gone, *waiting = (
+            box.send(*tool_request("whoami", sub=name, stateless=True)) for name in ("gone", "unbound", "bob")
+        )
+        box.credsctl("unbind", "user:unbound")
+        gone.close()
+        wait_for(lambda: box.events("call"))
+        (tmp_path / "go").touch()
+        assert list(map(code_of, (busy, *waiting))) == ["ok", "no_credentials_profile", "ok"]
+        assert len(box.seen(started=True)) == 2

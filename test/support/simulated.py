@@ -42,6 +42,7 @@ class SimulatedChild:
         self.stdout, self._output = map(FdStream, os.pipe())
         self.stderr, self.errors = map(FdStream, os.pipe())
         self.received = []
+        self.uid = os.geteuid()
         self.frozen = False
         self._exited = trio.Event()
 
