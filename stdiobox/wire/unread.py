@@ -12,8 +12,10 @@ from stdiobox.wire.direct import Outbox
 MAX_UNREAD_BYTES = 128 * MIB
 NEVER_BEHIND_BYTES = 4 * MIB
 CHECK_SECONDS = 5
-# While the budget is wanted, a reader that is behind must take this much between two checks.
+# While the budget is wanted, a reader that is behind must take this much for each check.
 STEADY_BYTES = MIB
+# Behind the kernel's buffers even a steady reader moves in bursts, so it may be ahead by this much.
+MAX_LEAD_BYTES = 2 * STEADY_BYTES
 
 log = logs.get("http")
 
@@ -40,7 +42,7 @@ class Reader:
 
     async def deliver(self, outbox: Outbox, size: int, patience_seconds: float) -> bool:
         """Flush a reply of this size. False when it was given up, and the connection must be closed."""
-        moved_at = trio.current_time()
+        moved_at, lead = trio.current_time(), STEADY_BYTES
         with Hold(self.budget, self.name, size):
             while outbox.unsent_bytes:
                 before = outbox.sent_bytes
@@ -50,8 +52,9 @@ class Reader:
                 outbox.write_now()
                 taken, now = outbox.sent_bytes - before, trio.current_time()
                 moved_at = now if taken else moved_at
+                lead = min(max(lead, 0) + taken - STEADY_BYTES, MAX_LEAD_BYTES)
                 crowded = self.budget.is_wanted and self.is_behind
-                if outbox.unsent_bytes and crowded and taken < STEADY_BYTES:
+                if outbox.unsent_bytes and crowded and lead < 0:
                     return cut(outbox, "it was hardly read, and too many replies are waiting")
                 if outbox.unsent_bytes and now - moved_at >= patience_seconds:
                     return cut(outbox, f"nothing was read for {patience_seconds:g} seconds")

@@ -136,7 +136,7 @@ def sent_by(name, request):
     return request.replace(b"Host: a", b"Host: a\r\nSender: " + name)
 
 
-@pytest.mark.parametrize(("budget", "seconds"), [(2**25, 10), (2**27, connection.REPLY_SECONDS + 10)])
+@pytest.mark.parametrize(("budget", "seconds"), [(2**25, 25), (2**27, connection.REPLY_SECONDS + 10)])
 async def test_replies_that_nobody_reads_are_cut_and_logged(monkeypatch, capsys, clock, budget, seconds):
     monkeypatch.setattr(unread, "MAX_UNREAD_BYTES", budget)
     async with serving() as (connect, _):
