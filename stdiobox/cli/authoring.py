@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -34,6 +35,12 @@ def quiet_settings() -> Settings:
     settings = table.load(os.environ)
     logs.setup(settings.log_level if os.environ.get("BOX_LOG_LEVEL") else "CRITICAL")
     return settings
+
+
+def tidy_up_when_terminated() -> None:
+    """As on Ctrl-C, which Trio delivers at a safe moment."""
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
 
 def say(text: str) -> None:

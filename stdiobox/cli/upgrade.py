@@ -63,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = authoring.quiet_settings()
+    authoring.tidy_up_when_terminated()
     if not (args.directory / DESCRIPTOR_FILE).is_file():
         raise ConfigError([f"{args.directory} is not a directory that holds a {DESCRIPTOR_FILE}"])
     old = load_provider(args.directory)

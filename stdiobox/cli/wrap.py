@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if args.template:
         return authoring.write_template(args)
     target, settings = authoring.target(args), authoring.quiet_settings()
+    authoring.tidy_up_when_terminated()
     try:
         source, draft = wrap_options.read(args)
         with authoring.appearing(target) as directory:

@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs="+", default=[], help=words).required = False
     draft_options.add_arguments(parser)
     parser.set_defaults(auth=None)
+    parser.usage = "%(prog)s NAME (COMMAND | URL | --from-config FILE | --template KIND) [options]"
     source = parser.add_argument_group("where the server comes from")
     source.add_argument(
         "--from-config", metavar="FILE", help="an mcpServers block or a server.json; - is stdin"
