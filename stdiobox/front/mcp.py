@@ -25,7 +25,7 @@ from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, Message, RpcError
 BATCH_VERSION = "2025-03-26"
 MAX_BATCH_ANSWER_BYTES = 16 * 1024 * 1024
 # The door 0.6.1 gives this name, and fails on structured content that is not an object.
-DOOR_CLIENT_NAME = "mcp"
+DOOR_CLIENT_NAME = "fastmcp"
 # The handshake era's code for it. The stateless one says INVALID_PARAMS.
 RESOURCE_NOT_FOUND = -32002
 

@@ -11,7 +11,7 @@ from support import child
 from support.box import AUDIENCE, BEARER, IDENTITY_SECRET, Box
 from support.odd_tools import DROPPED_BY_THE_DOOR, MENDED, UNSERVABLE
 from support.real_clients import python_client, typescript_client
-from support.real_door import ALLOW_ALL, Upstream, real_door
+from support.real_door import Upstream, allowing_all, real_door
 
 ODD = MENDED | UNSERVABLE | DROPPED_BY_THE_DOOR
 RESULTS = [
@@ -35,8 +35,8 @@ def box(tmp_path_factory):
 @pytest.fixture(scope="module")
 def door(box, tmp_path_factory):
     upstream = Upstream(AUDIENCE, "odd", f"{box.url}/mcp", BEARER, IDENTITY_SECRET)
-    with real_door(tmp_path_factory.mktemp("door"), upstream, ALLOW_ALL) as running:
-        yield running.url, running.service_account("agent", "administrator")
+    with real_door(tmp_path_factory.mktemp("door"), upstream, allowing_all("odd")) as running:
+        yield running.url, running.service_account("agent", "agent")
 
 
 @pytest.mark.parametrize("client", [python_client, typescript_client])

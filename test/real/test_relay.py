@@ -3,14 +3,15 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
-from support.box import AUDIENCE, BEARER, BIN, IDENTITY_SECRET, Box
+from support.box import AUDIENCE, BEARER, IDENTITY_SECRET, Box
 from support.dev import RUN_TIMEOUT_SECONDS, Dev
 from support.holding import Holder
 from support.real_clients import relay_client
-from support.real_door import ALLOW_ALL, Upstream, real_door
+from support.real_door import Upstream, allowing_all, real_door
 from tools import testbed
 
 PACKAGE = "@modelcontextprotocol/server-everything@2026.8.31"
@@ -45,8 +46,8 @@ def door(dev, env, tmp_path_factory):
     with Box(tmp_path_factory.mktemp("box"), provider_dir=dev.home / "everything", env=env) as box:
         box.account("everything/shared", "default")
         upstream = Upstream(AUDIENCE, "ev", f"{box.url}/mcp", BEARER, IDENTITY_SECRET)
-        with real_door(tmp_path_factory.mktemp("door"), upstream, ALLOW_ALL) as running:
-            yield {"url": running.url, "token": running.service_account("agent", "administrator")}
+        with real_door(tmp_path_factory.mktemp("door"), upstream, allowing_all("ev")) as running:
+            yield {"url": running.url, "token": running.service_account("agent", "agent")}
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +92,7 @@ def test_in_dev_a_stateless_client_answers_a_form(serving):
 def test_in_a_job_clients_of_both_eras_answer_a_form(dev, env):
     with Holder(dev.home / "everything", env=env) as holder:
         holder.account("everything/shared", "default")
-        argv = [str(BIN / "mcp-socket-bridge"), holder.attach("job")["socket"]]
+        argv = [sys.executable, "-m", "stdiobox.bridges.socket_bridge", holder.attach("job")["socket"]]
         for client in CLIENTS:
             report = relay_client(client, WORK | {"argv": argv, "calls": [(ASK, {})]})
             assert "Architecture" in report["read"][0][0]["text"]

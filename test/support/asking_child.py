@@ -29,11 +29,17 @@ LISTS = {
 }
 
 lock, ids, waiting = threading.Lock(), itertools.count(1), {}
+# A test that serves this module as a remote server sets `stream` for each request.
+over_http = threading.local()
 
 
 def send(**message):
+    line = json.dumps({"jsonrpc": "2.0", **message})
+    if stream := getattr(over_http, "stream", None):
+        stream.write(f"data: {line}\n\n".encode())
+        return
     with lock:
-        print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
+        print(line, flush=True)
 
 
 def form(todo):

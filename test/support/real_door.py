@@ -18,9 +18,6 @@ from support.waiting import free_port
 from tools import testbed
 
 COMMAND_TIMEOUT_SECONDS = 120
-ALLOW_ALL = json.dumps(
-    {"version": "2.0.0", "default_deny": True, "roles": {"administrator": {"allow": ["*"]}}}
-)
 
 
 @dataclass(frozen=True)
@@ -80,6 +77,12 @@ class RealDoor:
         )
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+
+def allowing_all(namespace):
+    """A policy whose role `agent` may use all of one box."""
+    role = {"description": "Everything", "allow": [f"{namespace}_*"]}
+    return json.dumps({"version": "2.0.0", "default_deny": True, "roles": {"agent": role}})
 
 
 @contextmanager
