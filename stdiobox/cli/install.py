@@ -1,5 +1,7 @@
 """Install a provider's server from its lock file into the cache, and print where it is.
 
+With BOX_PROVIDERS and no --provider-dir it installs each of those.
+
 Exit status: 2 for a wrong setting or provider, 3 when the install fails.
 """
 
@@ -16,6 +18,7 @@ from stdiobox.daemon import launch
 from stdiobox.kinds import kind_of
 from stdiobox.processes import owners
 from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.served import listed_providers
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 
@@ -28,8 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     settings = table.load(os.environ)
     logs.setup(settings.log_level)
-    provider = options.provider(args)
     settings = replace(settings, debug=False, cache_dir=(args.cache or settings.cache_dir).absolute())
+    is_listed = settings.providers and not args.provider_dir
+    providers = listed_providers(settings).providers if is_listed else [options.provider(args)]
+    return max([_install(settings.of(provider.name), provider) for provider in providers])
+
+
+def _install(settings: Settings, provider: Provider) -> int:
     try:
         server = kind_of(provider, settings).ensure_installed(_installer_uid(settings, provider))
     except Refusal:

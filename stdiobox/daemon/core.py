@@ -249,11 +249,12 @@ async def open_starter(
     settings: Settings, provider: Provider, inherited: Inherited = NOT_LAUNCHED
 ) -> AsyncIterator[Starter]:
     """For commands that start one child and need no store. The shield's refusals go to the log alone."""
+    own = settings.of(provider.name)
     async with (
         open_spawner(settings, [provider], inherited) as spawner,
-        open_shield(settings, spawner, lambda _row: None) as shield,
+        open_shield(own, spawner, lambda _row: None) as shield,
     ):
-        yield Starter(provider, spawner, Slots(), shield, settings, Counters())
+        yield Starter(provider, spawner, Slots(), shield, own, Counters())
 
 
 def _raise_open_files() -> None:

@@ -62,9 +62,7 @@ async def open_box(
             daemon.replay_guard.ready,
         )
         # Of several, one that cannot be installed is to be known before somebody calls it.
-        installs = [
-            partial(_install, daemon, each.name) for each in selection.providers if settings.providers
-        ]
+        installs = [partial(_install, daemon, host) for host in daemon.hosts if settings.providers]
         async with background(*installs, *(host.accounts.personal.sweep_forever for host in daemon.hosts)):
             try:
                 yield Box(daemon, paths.handle)
@@ -79,9 +77,11 @@ def _offer(daemon: Daemon, host: ServedProvider) -> Offer:
     return Offer(host.settings, host.catalog, partial(creds.beside, host.calls), host.calls.counters)
 
 
-async def _install(daemon: Daemon, name: str) -> None:
+async def _install(daemon: Daemon, host: ServedProvider) -> None:
+    name = host.provider.name
     try:
         await daemon.spawner.prepare(name)
+        await trio.to_thread.run_sync(host.calls.kind.check_host)
     except Refusal as fault:
         daemon.report(name, fault)
         await daemon.write_status()

@@ -49,8 +49,8 @@ class Forwarder:
         self.placeholder = credentials.mint()
         self._server, self._auth = service.kind.endpoint, service.kind.endpoint.auth
         self._calls = service.calls
-        self._shield = shield
-        self._settings = settings
+        self._settings = settings.of(service.name)
+        self._shield = shield.under(self._settings)
         self._published = {tool.child_name: name for name, tool in service.calls.catalog.tools.items()}
         self._relay: tuple[str, relay.Relay] | None = None
         self._closing = AsyncExitStack()

@@ -18,7 +18,9 @@ def box(tmp_path_factory):
     home = tmp_path_factory.mktemp("several")
     (providers.write_provider(home, name="torn") / "tools.snapshot.json").write_text("{")
     env = {"BOX_MAX_INSTANCES__BETA": 3, "BOX_CHILD_ARGV_OVERRIDE__DEAD_END": "/bin/false", **ops.settings()}
-    box = SeveralBox(home, ("alpha", "beta", "dead-end"), more=[home / "torn"], env=env)
+    # A held CLI that is not on PATH.
+    env |= {"PATH": home}
+    box = SeveralBox(home, ("alpha", "beta", "dead-end"), more=[home / "torn", "vault"], env=env)
     for name in ("alpha", "dead-end"):
         box.account(f"{name}/shared", "default", FAKE_TOKEN=f"token-of-{name}")
     with box:
@@ -88,6 +90,7 @@ def test_those_that_cannot_load_or_start_are_reported_and_the_rest_serve(box):
         "beta": None,
         "dead-end": "instance_unavailable",
         "torn": "provider_invalid",
+        "vault": "instance_unavailable",
     }
     assert [box.get(f"/healthz/{name}").status for name in ("alpha", "torn", "other")] == [200, 503, 404]
     assert box.request(*tool_request("whoami"), path="/mcp/torn").status == 503
@@ -101,7 +104,7 @@ def test_status_metrics_and_doctor_are_for_each_provider(box):
     assert found['stdiobox_calls_total{outcome="ok",provider="alpha",tool="echo"}'] == 1
     assert [found[f'stdiobox_instances_limit{{provider="{name}"}}'] for name in ("alpha", "beta")] == [8, 3]
     assert [found[f'stdiobox_provider_up{{provider="{name}"}}'] for name in ("alpha", "torn")] == [1, 0]
-    assert box.credsctl("status")["instances"]["limit"] == 19
+    assert box.credsctl("status")["instances"]["limit"] == 27
     assert box.credsctl("status", "--provider", "beta")["instances"]["limit"] == 3
     doctor = subprocess.run([box.bin / "stdio-box", "doctor", "--json"], env=box.env, capture_output=True)
     told = {(each["verdict"], each["message"].split()[0]) for each in json.loads(doctor.stdout)["findings"]}
@@ -129,6 +132,7 @@ def test_a_suffix_holds_for_its_provider_alone(tmp_path):
     assert (other.max_instances, other.oauth_client_secret.reveal(), other.fixed_fields) == (5, "", {})
     assert (one.oauth_callback_path, one.identity_audience) == ("/creds/oauth/callback/git-lab", "git-lab")
     assert not list(unknown_names(environ))
+    assert list(unknown_names({"BOX_PROVIDER": "gitlab", "BOX_OAUTH_CLIENT_ID__GITLB": "app"}))
 
 
 @pytest.mark.parametrize(
