@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import subprocess
 import time
 from contextlib import closing
 from itertools import count
@@ -263,6 +264,28 @@ def test_an_own_account_without_secrets_gets_the_link_and_a_shared_one_does_not(
     assert box.value("whoami", sub=ann.sub)["pid"]
     assert bob.refused()["code"] == "binding_exists"
     assert bob.refused("creds_disconnect")["code"] == "profile_not_found"
+
+
+def test_a_grant_that_the_vendor_has_ended_gets_the_link(server, ann, monkeypatch):
+    # The vendor keeps the token for an hour, and tells the box that it has a second.
+    monkeypatch.setattr(
+        server, "speak", lambda to, reply, status: to.reply(reply | {"expires_in": 1}, status)
+    )
+    ann.confirm(ann.code())
+    server.families[-1].revoked = True
+    wait_for(lambda: ann.box.call("whoami", sub=ann.sub).get("isError"))
+    refusal = ann.refused("whoami")
+    assert refusal["code"] == "profile_needs_reentry" and not refusal.get("retryable")
+    ann.confirm(ann.code(refusal["connect_url"]))
+    assert ann.box.value("whoami", sub=ann.sub)["pid"]
+
+
+def test_a_box_whose_address_field_is_not_fixed_does_not_start(tmp_path, server):
+    box = people_box(tmp_path, server, {"BOX_FIELD_FAKE_URL": None})
+    done = subprocess.run(
+        [box.bin / "stdio-box", "serve"], env=box.env, capture_output=True, text=True, timeout=120
+    )
+    assert done.returncode == 2 and "config error: BOX_FIELD_FAKE_URL is required" in done.stderr
 
 
 def test_a_binding_that_is_made_before_the_code_arrives_stands(box, server, ann):

@@ -1,0 +1,29 @@
+"""Each step of a connection may reach another replica."""
+
+from support.fake_oauth import FakeOAuth
+from support.people import Browser, people_box
+
+
+def test_a_connection_goes_from_replica_to_replica(cluster, tmp_path):
+    env = {"BOX_STORE_URL": cluster.new_store()}
+    with (
+        FakeOAuth() as server,
+        people_box(tmp_path / "a", server, env) as first,
+        people_box(tmp_path / "b", server, env) as second,
+    ):
+        link, browser = first.refusal("whoami")["connect_url"], Browser(second.port, server)
+        assert second.value("creds_connect")["url"] == link
+        back = browser.consent(browser.open(link).sign_in, "ann")
+        browser.port = first.port
+        code = browser.open(back).code
+        browser.port = second.port
+        assert (browser.open(back).code, browser.open(link).code) == (None, code)
+        assert first.refusal("creds_connect", {"code": "WRONG234"})["attempts_left"] == 4
+        assert second.value("creds_connect", {"code": code})["identity"] == "ann"
+        assert first.value("whoami")["pid"]
+
+        unconfirmed = browser.sign_in(first.value("creds_connect")["url"], "bob").code
+        assert second.value("creds_disconnect")["revoked"]
+        assert [each.revoked for each in server.families] == [True, True]
+        assert first.refusal("creds_connect", {"code": unconfirmed})["code"] == "confirmation_failed"
+        assert first.refusal("whoami")["code"] == "no_credentials_profile"
