@@ -28,7 +28,7 @@ from stdiobox.secret import Secret
 from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.records import AuditOutcome, AuditRow, Profile
 from stdiobox.store.replay_guard import ReplayGuard
-from stdiobox.store.sql import Outage
+from stdiobox.store.sql import DiskFull, Outage
 from stdiobox.wire import elicitation, eras, jsonrpc, results
 from stdiobox.wire.unread import Reader
 
@@ -344,6 +344,8 @@ def for_callers(refusal: Refusal) -> Refusal:
     else:
         log.error(refusal.code, message=refusal.message, hint=refusal.hint)
         message, hint = "The box cannot use its store just now.", "Try again shortly. The box's log says why."
+    if isinstance(refusal, DiskFull):
+        message, hint = "The store is unavailable: its disk is full.", "Ask the operator to make room."
     return Refusal("not_available", message, hint, retryable=refusal.code == "store_unavailable")
 
 

@@ -135,6 +135,10 @@ class Outage(Refusal):
     """A fault of the store in words that are fit for callers. Any other may name a path, a host or a user."""
 
 
+class DiskFull(Refusal):
+    """Callers may know this much, and not where."""
+
+
 class Replaced(Refusal):
     """What this process has open is not the store that it opened."""
 

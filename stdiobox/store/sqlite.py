@@ -15,7 +15,7 @@ from stdiobox import stamps
 from stdiobox.refusals import Refusal
 from stdiobox.store import schema
 from stdiobox.store.file_watch import FileWatch
-from stdiobox.store.sql import LOCK_WAIT_SECONDS, Access, Dialect, Sql, unavailable
+from stdiobox.store.sql import LOCK_WAIT_SECONDS, Access, Dialect, DiskFull, Sql, unavailable
 
 FILE_NAME = "box.sqlite3"
 BACKUPS_KEPT = 3
@@ -143,7 +143,8 @@ class Sqlite:
         return False
 
     def explain(self, fault: Exception) -> Refusal:
-        return unavailable(f"{self.path}: {fault}", _CURES.get(_primary_code(fault), _RESTORE))
+        kind = DiskFull if (code := _primary_code(fault)) == sqlite3.SQLITE_FULL else Refusal
+        return unavailable(f"{self.path}: {fault}", _CURES.get(code, _RESTORE), kind)
 
     def check_pages(self) -> None:
         """Read every page and index. Raises Refusal."""

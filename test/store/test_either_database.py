@@ -636,6 +636,7 @@ def test_a_copy_and_its_backup_hold_every_row(settings, tmp_path, monkeypatch):
                 tx.links.put(link(name, f"echo/{name}"))
                 tx.audit.add(AuditRow("call", "ok", tool="é\\", duration_ms=3))
             tx.grants.save("echo/a", b"a grant")
+            tx.blocks.add("user:gone@example.com", "test")
             tx.sql.insert("profile_owners", profile_id="echo/a", owner="ann@example.com")
             tx.spent.add([SpentId(f"{n:02}", int(time.time()) + 200) for n in range(5)])
         with open_store(settings) as target:
