@@ -296,6 +296,18 @@ def test_desired_sets_are_numbered_and_all_kept(store):
         assert tx.desired.get("echo", 10**30) is tx.desired.get("other", 1) is None
 
 
+def test_the_audit_of_one_provider_has_no_row_of_another(store):
+    rows = {
+        "a": {"profile_id": "a_b/one"},
+        "b": {"detail": {"provider": "a_b"}},
+        "c": {"profile_id": "a-b/one"},
+        "d": {"detail": {"provider": "a-b", "cause": '"provider":"a_b"'}},
+    }
+    with store.append() as tx:
+        tx.audit.add(*(AuditRow("call", "ok", jti=jti, **row) for jti, row in rows.items()))
+    assert [row["jti"] for row in audit_rows(store, AuditFilter(provider="a_b"))] == ["a", "b"]
+
+
 def test_audit_pages_are_filtered_and_oldest_first(store, monkeypatch):
     monkeypatch.setattr(audit, "PAGE_ROWS", 2)
     with store.append() as tx:
