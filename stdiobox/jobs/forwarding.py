@@ -52,6 +52,8 @@ class Forwarder:
         self._settings = settings.of(service.name)
         self._shield = shield.under(self._settings)
         self._published = {tool.child_name: name for name, tool in service.calls.catalog.tools.items()}
+        # Without the second snapshot nothing says which prompts and resources there are.
+        self._judged = (eras.CALL_TOOL,) if service.calls.catalog.pinned is None else tuple(mcp.RELAYED)
         self._relay: tuple[str, relay.Relay] | None = None
         self._closing = AsyncExitStack()
 
@@ -61,7 +63,7 @@ class Forwarder:
         if exchange.method == "POST":
             body = await exchange.body(self._settings.max_message_bytes)
             outgoing = await aside(len(body), message_filter.read_outgoing, body, exchange.headers)
-        if outgoing.request and outgoing.request.method == "tools/call":
+        if outgoing.request and outgoing.request.method in self._judged:
             with self.job.calling():
                 await self._call(exchange, outgoing, outgoing.request)
             return
@@ -108,15 +110,19 @@ class Forwarder:
 
     async def _call(self, exchange: Exchange, outgoing: Outgoing, request: Request) -> None:
         """The call path decides and audits. Its own refusals are results, as on the socket."""
-        name, arguments = eras.read_named(request)
-        # A name that the vendor does not have must not pass for the published name of another tool.
-        tool = self._published.get(name) or (
-            f"{name} (at the vendor)" if name in self._calls.catalog.tools else name
-        )
+        target, arguments = mcp.RELAYED[request.method].read(request)
+        if request.method == eras.CALL_TOOL:
+            # A name that the vendor does not have must not pass for the published name of another tool.
+            is_taken = target in self._calls.catalog.tools
+            target = self._published.get(target) or (f"{target} (at the vendor)" if is_taken else target)
         attempt = _Attempt()
         with exchange.cancel_on_hangup():
             call = Call(
-                await self.job.identify(request.method, tool), request.method, tool, arguments, request.meta
+                await self.job.identify(request.method, target),
+                request.method,
+                target,
+                arguments,
+                request.meta,
             )
             call.reader = exchange.reader
             outcome = await self._calls.run(call, partial(self._perform, exchange, outgoing, attempt))

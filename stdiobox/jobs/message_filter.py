@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import Raw
 
+from stdiobox.front.mcp import RELAYED
 from stdiobox.wire import eras, jsonrpc, mcp_headers, sse
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.jsonrpc import RpcError
@@ -34,16 +35,19 @@ def read_outgoing(body: bytes, headers: Mapping[str, str]) -> Outgoing:
     if not message.method:
         outcome = {"result": message.result} if message.result else {"error": message.error}
         return Outgoing(jsonrpc.encode({"jsonrpc": "2.0", "id": message.id, **outcome}), None)
-    if message.method != "tools/call" and message.method.strip().casefold() == "tools/call":
-        raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found: it is spelled tools/call.")
+    if message.method != (meant := message.method.strip().casefold()) and meant in RELAYED:
+        raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: it is spelled {meant}.")
     if not message.id:
         if not message.method.startswith("notifications/"):
             raise RpcError(jsonrpc.INVALID_REQUEST, "Invalid request: this method needs an id.")
         _check_routing_headers(message.method, None, headers)
         return Outgoing(_message(message, message.params), None)
     request = eras.read_request(message, headers.get("mcp-protocol-version"))
-    if any(key != "name" and key.casefold() == "name" for key in request.params):
-        raise RpcError(jsonrpc.INVALID_PARAMS, "Invalid params: `name` is spelled in lower case.")
+    for key in (*request.params, *(jsonrpc.members(request.params.get("ref")) or ())):
+        if key != (meant := key.casefold()) and meant in ("name", "uri", "ref", "type"):
+            raise RpcError(jsonrpc.INVALID_PARAMS, f"Invalid params: `{meant}` is spelled in lower case.")
+    if ref := jsonrpc.members(request.params.get("ref")):
+        request.params["ref"] = Raw(jsonrpc.encode(ref))
     if request.era is Era.STATELESS:
         mcp_headers.check(request, headers, {})
     else:

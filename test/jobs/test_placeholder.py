@@ -245,3 +245,20 @@ def test_a_rotated_token_applies_under_the_same_placeholder(holder, post):
     holder.account("far/other", FAKE_TOKEN=TOKEN)
     assert post(told, call("whoami")).status_code == 200
     assert [row["outcome"] for row in holder.rows("rotated", 2)] == ["error", "ok"]
+
+
+def test_with_a_second_snapshot_a_resource_is_judged_as_a_tool_is(vendor, post, tmp_path):
+    directory = write_remote(tmp_path, url := f"{vendor.url}/v1/mcp")
+    resources = [{"uri": f"far://{name}", "name": name} for name in ("given", "kept")]
+    pinned = {"schema_version": 1, "server": {"url": url}, "resources": resources}
+    (directory / "extras.snapshot.json").write_text(json.dumps(pinned))
+    env = {"BOX_ALLOW_PRIVATE_URLS": "true", "BOX_CA_FILE": web_vendor.write_ca(tmp_path)}
+    with Holder(directory, env=env) as holder:
+        holder.account("far/main", "default", FAKE_TOKEN=TOKEN)
+        told, before = holder.attach("narrow", tools=["given"]), len(vendor.seen)
+        asked = [{"uri": f"far://{name}"} for name in ("given", "kept", "unlisted")]
+        asked.append({"uri": "far://given", "URI": "far://kept"})
+        read = {"jsonrpc": "2.0", "id": 1, "method": "resources/read"}
+        replies = [post(told, read | {"params": params}).json() for params in asked]
+    assert [reply.get("error", {}).get("code") for reply in replies] == [None, 1003, -32002, -32602]
+    assert sum(b"resources/read" in seen.body for seen in vendor.seen[before:]) == 1
