@@ -128,7 +128,9 @@ def test_no_input_holds_the_loop(box, name):
             began = sum(daemon.cpu_times()[:2])
             assert box.get("/healthz").status == 200
             longest = max(longest, sum(daemon.cpu_times()[:2]) - began, 0.001)
-        assert TOKEN.encode() not in sent.getresponse().read()
+        response = sent.getresponse()
+        assert response.status == (400 if name == "keys in _meta" else 200)
+        assert TOKEN.encode() not in response.read()
     print(f"{name}: {longest:.2f} s")
     assert longest < 0.5
 
