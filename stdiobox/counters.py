@@ -13,6 +13,9 @@ class Counters:
     instance_starts_total: int = 0
     instance_crashes_total: int = 0
     instance_evictions_total: int = 0
+    spare_starts_total: int = 0
+    spare_claims_total: int = 0
+    spare_failures_total: int = 0
     stderr_suppressed_total: int = 0
     forms_issued_total: int = 0
     forms_submitted_total: int = 0

@@ -42,6 +42,7 @@ OF_A_PROVIDER = (
     "BOX_SELF_SERVICE",
     "BOX_FORM_TTL_SECONDS",
     "BOX_MAX_INSTANCES",
+    "BOX_SPARE_INSTANCES",
     "BOX_INSTANCE_MEMORY_MB",
     "BOX_MAX_MESSAGE_BYTES",
     "BOX_QUEUE_SECONDS",
@@ -202,6 +203,7 @@ class Settings:
     # No variable sets it. Under `dev`, whoever opens a link on this machine is the one caller.
     browser_is_caller: bool = False
     max_instances: int = _row(8, _integer(1, 256), "Children that serve at once")
+    spare_instances: int = _row(1, _integer(0, 64), "Children started ahead, for each provider; 0 is off")
     queue_seconds: int = _row(20, _integer(0, 3600), "How long a call waits for a child when all are busy")
     instance_memory_mb: int = _row(0, _integer(0, MIB), "A child that uses more MiB is stopped; 0 is off")
     idle_seconds: int = _row(600, SECONDS, "A child with no calls stops after this")

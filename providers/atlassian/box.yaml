@@ -3,9 +3,9 @@ egress:
   # Atlassian Cloud redirects there for every attachment, with a ticket of its own in the address.
   hosts: [api.media.atlassian.com]
   swap:
-    - {field: JIRA_API_TOKEN, to: "{JIRA_URL}"}
+    - {field: JIRA_API_TOKEN, to: "{JIRA_URL}", basic_user: JIRA_USERNAME}
     - {field: JIRA_PERSONAL_TOKEN, to: "{JIRA_URL}"}
-    - {field: CONFLUENCE_API_TOKEN, to: "{CONFLUENCE_URL}"}
+    - {field: CONFLUENCE_API_TOKEN, to: "{CONFLUENCE_URL}", basic_user: CONFLUENCE_USERNAME}
     - {field: CONFLUENCE_PERSONAL_TOKEN, to: "{CONFLUENCE_URL}"}
     - {field: ATLASSIAN_OAUTH_ACCESS_TOKEN, to: "https://api.atlassian.com/ex/jira"}
     - {field: ATLASSIAN_OAUTH_ACCESS_TOKEN, to: "https://api.atlassian.com/ex/confluence"}

@@ -201,6 +201,7 @@ def _views(host: ServedProvider) -> dict[str, InstanceView]:
 def _activity(hosts: Sequence[ServedProvider], *more: Counters) -> dict[str, Any]:
     views = {profile: view for host in hosts for profile, view in _views(host).items()}
     by_state = Counter(view.state.value for view in views.values())
+    spares = {host.provider.name: host.supervisor.spares for host in hosts}
     counters = Counters.total([*(host.calls.counters for host in hosts), *more])
     return {
         **vars(counters),
@@ -212,6 +213,11 @@ def _activity(hosts: Sequence[ServedProvider], *more: Counters) -> dict[str, Any
             "limit": sum(host.supervisor.limit for host in hosts),
             "by_state": by_state,
         },
+        "spares": {
+            "ready": sum(each.ready for each in spares.values()),
+            "limit": sum(each.limit for each in spares.values()),
+        },
+        "why_no_spares": {name: why for name, each in spares.items() if (why := each.why_none)},
         "tools_snapshot_drift": {
             profile: asdict(view.drift) for profile, view in views.items() if view.drift
         },

@@ -4,7 +4,7 @@ import re
 import secrets
 from base64 import b64decode, b64encode
 from collections.abc import Collection, Container, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from stdiobox.egress.addresses import Blocked, refused
@@ -42,6 +42,8 @@ class HeaderSwap:
     fields: Mapping[bytes, str]
     own: Collection[bytes]
     keyring: Keyring
+    # Basic's user names, by their placeholders.
+    users: Mapping[bytes, bytes] = field(default_factory=dict)
 
     def reads_body(self, request: Request) -> bool:
         return False
@@ -59,7 +61,7 @@ class HeaderSwap:
         now = {
             each: (await self.keyring.current(name)).reveal().encode() for each, name in self.fields.items()
         }
-        if swapped := swap(value, now, self.own):
+        if swapped := swap(_with_user(value, self.users), now, self.own):
             return swapped
         raise not_ours(value, self.own)
 
@@ -79,10 +81,13 @@ def auth_header(auth: Auth, values: Mapping[str, str]) -> tuple[str, str]:
     return auth.header, f"{scheme} {secret}" if scheme else secret
 
 
+def kept_prefix(secret: str, keep_prefixes: Iterable[str]) -> str:
+    return max((each for each in keep_prefixes if secret.startswith(each)), key=len, default="")
+
+
 def mint(secret: str = "", keep_prefixes: Iterable[str] = ()) -> str:
     """Letters and digits only, so that it reads the same under every escaping."""
-    prefix = max((each for each in keep_prefixes if secret.startswith(each)), key=len, default="")
-    placeholder = prefix + MARK + secrets.token_hex(RANDOM_CHARS // 2)
+    placeholder = kept_prefix(secret, keep_prefixes) + MARK + secrets.token_hex(RANDOM_CHARS // 2)
     # With lengths equal modulo 3, base64 stays aligned when one is put in place of the other.
     return placeholder + "0" * ((len(secret.encode()) - len(placeholder.encode())) % 3)
 
@@ -126,6 +131,11 @@ def holds_unknown(value: bytes, known: Iterable[bytes]) -> bool:
     """Whether the value has something shaped like a placeholder that is none of the known ones."""
     text = readable(value)
     return _SHAPE.search(text) is not None and not any(each in text for each in known)
+
+
+def _with_user(value: bytes, users: Mapping[bytes, bytes]) -> bytes:
+    user, colon, password = (_basic_login(value) or b"").partition(b":")
+    return b"Basic " + b64encode(users[user] + colon + password) if user in users else value
 
 
 def _basic_login(value: bytes) -> bytes | None:

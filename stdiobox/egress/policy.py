@@ -22,8 +22,12 @@ from stdiobox.egress.parameters import ParameterSwap
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Egress, Place, SignRule, SwapRule, fill, references
 from stdiobox.provider.filling import NoHost, address, as_url, has_all
+from stdiobox.secret import Secret
 
-__all__ = ["Destination", "Permit", "Policy", "address"]
+__all__ = ["Destination", "Permit", "Policy", "address", "blank_of"]
+
+# What stands for a profile in the log, until a spare has one.
+SPARE_PROFILE = "(spare)"
 
 # Frameworks let these replace the method, the path or the host that the rule was matched against.
 _OVERRIDES = frozenset(
@@ -67,10 +71,12 @@ class Policy:
         real = account.revealed()
         rules = [rule for rule in egress.swap if real.get(rule.field)]
         # A field with a rule is hidden even if the rule's address turns out to be unusable.
-        minted = {field: _mint(field, egress, real[field]) for field in egress.hidden if real.get(field)}
+        minted = {field: credentials.mint(real[field], kept) for field, kept in _hidden(egress, real).items()}
         self.placeholders = {field: (given or {}).get(field, new) for field, new in minted.items()}
         self.values = real | self.placeholders
         self._public = account.public
+        self.users = {rule.basic_user for rule in rules} & self.placeholders.keys()
+        self._user_names = {self.placeholders[user].encode(): real[user].encode() for user in self.users}
         # Why this account's values make no address of a template.
         self._unusable: dict[str, None] = {}
         self._own = {value.encode() for value in self.values.values()}
@@ -141,7 +147,7 @@ class Policy:
         rules = [pin.rule for pin in pins if dict(pin.rule.places).get(place, "").lower() == name]
         due = {self.placeholders[rule.field].encode(): rule.field for rule in rules}
         if place is Place.HEADER:
-            return HeaderSwap(name.encode(), due, self._own, self.keyring)
+            return HeaderSwap(name.encode(), due, self._own, self.keyring, self._user_names)
         return ParameterSwap(place, name, due, self._own, self.keyring)
 
     def _located(self, template: str, account: Account) -> Iterator[tuple[Url, tuple[str, ...]]]:
@@ -166,6 +172,17 @@ class Policy:
         return refused(reason, f'egress.hosts: - "{entry}"')
 
 
+def blank_of(egress: Egress, account: Account) -> Account:
+    """The account with only what its child can see of it. Two whose children start alike have equal ones."""
+    seen = account.revealed()
+    # A space is part of no prefix.
+    seen |= {
+        name: credentials.kept_prefix(seen[name], kept) + " " for name, kept in _hidden(egress, seen).items()
+    }
+    secrets = {name: Secret(seen.pop(name)) for name in account.secrets if name in seen}
+    return Account(SPARE_PROFILE, "", 0, account.variant, seen, secrets)
+
+
 def swap_line(field: str, places: tuple[tuple[Place, str], ...], request: Request) -> str:
     """The rule that would cover this request. Of its path only a first, plain word is repeated."""
     first = re.match(rb"/[A-Za-z0-9_][\w.-]{0,31}(?=[/?]|$)", request.target)
@@ -178,11 +195,17 @@ def _is_signed(request: Request) -> bool:
     return any(name.lower() == b"authorization" and value[:4] == b"AWS4" for name, value in request.headers)
 
 
-def _mint(field: str, egress: Egress, secret: str) -> str:
+def _hidden(egress: Egress, real: Mapping[str, str]) -> dict[str, list[str]]:
+    """The fields of this account that get a placeholder, each with the prefixes that it may keep."""
+    users = {rule.basic_user for rule in egress.swap if real.get(rule.field)}
+    return {field: _prefixes(field, egress) for field in egress.hidden | users if real.get(field)}
+
+
+def _prefixes(field: str, egress: Egress) -> list[str]:
     prefixes = [prefix for rule in egress.swap if rule.field == field for prefix in rule.keep_prefixes]
     if any(rule.access_key == field for rule in egress.sign):
         prefixes += aws.KEY_PREFIXES
-    return credentials.mint(secret, prefixes)
+    return prefixes
 
 
 def _check_header_names(headers: Headers, guarded: set[bytes]) -> None:

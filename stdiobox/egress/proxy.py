@@ -9,7 +9,6 @@ from base64 import b64encode
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import partial
 
 import h11
 import trio
@@ -61,6 +60,9 @@ class Proxy:
         self._port: int | None = None
         self._contexts: dict[str, ssl.SSLContext] = {}
 
+    def hand_over(self, relay: Relay, report: Report) -> None:
+        self._relay, self._report = relay, report
+
     def url(self, port: int) -> str:
         return f"http://{PROXY_USER}:{self._password}@127.0.0.1:{port}"
 
@@ -70,8 +72,8 @@ class Proxy:
 
         self._port = listener.getsockname()[1]
         reason = f"the server holds {MAX_CONNECTIONS} connections, so its next one has to wait"
-        when_full = partial(self._report, UNKNOWN_HOST, Blocked(503, "too_many_connections", reason))
-        await serve_at_most(MAX_CONNECTIONS, listener, converse, when_full)
+        full = Blocked(503, "too_many_connections", reason)
+        await serve_at_most(MAX_CONNECTIONS, listener, converse, lambda: self._report(UNKNOWN_HOST, full))
 
     async def serve_stream(self, stream: trio.abc.Stream) -> None:
         """Serve one connection to its end. Nothing that happens on it reaches the caller."""

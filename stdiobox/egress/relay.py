@@ -102,7 +102,10 @@ class Relay:
             request = replace(request, body=_WatchedBody(request.body, search.feed))
         async with self._client.send(request) as response:
             for stray in search.found():
-                self._on_stray(request.origin, stray)
+                # No rule can swap a user name anywhere but in Basic.
+                self._on_stray(
+                    request.origin, replace(stray, allow="") if stray.field in self.policy.users else stray
+                )
             yield Reply(response, self._patterns(self.policy.stand_ins(), request.encoded))
 
     async def _with_whole_body(self, request: Request, held: ExitStack) -> Request:

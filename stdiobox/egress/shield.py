@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property, partial
@@ -31,6 +31,7 @@ from stdiobox.tasks import background
 
 if TYPE_CHECKING:
     from stdiobox.egress.authority import Authority
+    from stdiobox.egress.proxy import Proxy, Report
 
 # A vendor may take as long as a call may, and never less than this.
 MIN_REPLY_SECONDS = 120
@@ -55,6 +56,14 @@ class Guard:
     # By path below the child's home.
     files: Mapping[str, str] = field(default_factory=dict, repr=False)
     refusals: RecentRefusals = field(default_factory=RecentRefusals)
+
+
+@dataclass(frozen=True)
+class Vacancy:
+    """The guard of a child that has no account yet. `fill` lets its placeholders stand for one's secrets."""
+
+    guard: Guard
+    fill: Callable[[Account], None]
 
 
 class Shield:
@@ -100,10 +109,34 @@ class Shield:
             return
         from stdiobox.egress.proxy import Proxy
 
-        async with self.relay(provider, account) as relay, self._listen() as (listener, port):
+        async with self.relay(provider, account) as relay:
             recent = RecentRefusals()
             proxy = Proxy(relay, self._authority, partial(self.report, account, recent=recent))
-            values = relay.policy.values
+            async with self._behind(proxy, egress, relay.policy.values, recent) as guard:
+                yield guard
+
+    @asynccontextmanager
+    async def vacancy(self, provider: Provider, blank: Account, report: Report) -> AsyncIterator[Vacancy]:
+        """As `guard`, for a spare. Until it is filled the proxy refuses everything, and tells `report`."""
+        from stdiobox.egress.proxy import Proxy
+
+        egress, recent = provider.egress or Egress(), RecentRefusals()
+        policy = Policy(egress, blank)
+
+        def fill(account: Account) -> None:
+            relay = self._relay(Policy(egress, account, policy.placeholders), account)
+            relays.push_async_callback(relay.aclose)
+            proxy.hand_over(relay, partial(self.report, account, recent=recent))
+
+        proxy = Proxy(self._relay(Policy(Egress(), blank), blank), self._authority, report)
+        async with AsyncExitStack() as relays, self._behind(proxy, egress, policy.values, recent) as guard:
+            yield Vacancy(guard, fill)
+
+    @asynccontextmanager
+    async def _behind(
+        self, proxy: Proxy, egress: Egress, values: Mapping[str, str], recent: RecentRefusals
+    ) -> AsyncIterator[Guard]:
+        async with self._listen() as (listener, port):
             env = environment.declared(egress, values) | environment.trust(self._shield_bundle)
             env |= environment.shield_proxy(proxy.url(port))
             files = environment.files(egress, values)
@@ -114,11 +147,11 @@ class Shield:
         self, provider: Provider, account: Account, placeholders: Mapping[str, str] | None = None
     ) -> AbstractAsyncContextManager[Relay]:
         """The swap without a proxy in front, for a caller that reads the requests itself."""
-        policy = Policy(provider.egress or Egress(), account, placeholders)
+        return aclosing(self._relay(Policy(provider.egress or Egress(), account, placeholders), account))
+
+    def _relay(self, policy: Policy, account: Account) -> Relay:
         seconds = max(MIN_REPLY_SECONDS, self._settings.call_timeout_seconds)
-        return aclosing(
-            Relay(policy, HttpClient(self.outbound, seconds), partial(self._report_stray, account))
-        )
+        return Relay(policy, HttpClient(self.outbound, seconds), partial(self._report_stray, account))
 
     def report(
         self, account: Account, host: str, blocked: Blocked, recent: RecentRefusals | None = None

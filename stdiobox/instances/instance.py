@@ -209,6 +209,7 @@ class Instance:
         self.has_seat = False
         self.scope = trio.CancelScope()
         self.used_once = trio.Event()
+        self.called_once = trio.Event()
         self.stop_reason = ""
         self._settled = trio.Event()
         self._failure: Refusal | None = None
@@ -254,6 +255,7 @@ class Instance:
         finally:
             # Eviction goes by the end of the last call, and what administrators see must agree with it.
             self.last_call_at = stamps.now()
+            self.called_once.set()
 
     def give_way(self) -> None:
         """Begin no more calls, so that the seat can go to an account that waits."""

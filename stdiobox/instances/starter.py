@@ -3,14 +3,14 @@
 import math
 import signal
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import trio
 
 from stdiobox.counters import Counters
-from stdiobox.egress.shield import Guard, Shield
+from stdiobox.egress.shield import Guard, Shield, Vacancy
 from stdiobox.instances.instance import ReadyChild, lost, masked_error
 from stdiobox.instances.mcp_client import McpClient
 from stdiobox.instances.stderr import ChildLog
@@ -65,6 +65,7 @@ class Starter:
         generation: int = 0,
         store: Store | None = None,
         on_failure: Callable[[StartFailed], None] = lambda _: None,
+        guarding: AbstractAsyncContextManager[Guard] | None = None,
     ) -> AsyncIterator[ReadyChild]:
         """Raises Refusal. With a `store`, a held CLI resumes and saves its login there.
 
@@ -73,13 +74,13 @@ class Starter:
         await self.spawner.prepare(self.provider.name)
         with self.slots.claim() as slot:
             async with (
-                self.shield.guard(self.provider, account) as guard,
+                guarding or self.shield.guard(self.provider, account) as guard,
                 background() as until_gone,
                 self.spawner.child(slot, launch := self._launch(account, guard)) as child,
                 background() as tasks,
             ):
                 self.on_spawn(slot, launch, child)
-                everything = account.keyring.mask(*guard.values.values(), *self._own_secrets())
+                everything = self._log_mask(account, guard)
                 log = ChildLog(
                     everything,
                     self.counters,
@@ -108,6 +109,17 @@ class Starter:
                         )
                 finally:
                     client.close(lost("was stopped during the call"))
+
+    def hand_over(self, spare: ReadyChild, vacancy: Vacancy, account: Account, generation: int) -> ReadyChild:
+        """Make a child that was started with the account's blank into the account's own."""
+        spare.log.hand_over(
+            self._log_mask(account, vacancy.guard), profile=account.profile, generation=generation
+        )
+        vacancy.fill(account)
+        return replace(spare, profile=account.profile, mask=account.keyring.mask(*self._own_secrets()))
+
+    def _log_mask(self, account: Account, guard: Guard) -> Mask:
+        return account.keyring.mask(*guard.values.values(), *account.public.values(), *self._own_secrets())
 
     @cached_property
     def _memory(self) -> MemoryWatch:

@@ -42,6 +42,10 @@ class ChildLog:
         self._suppressing = trio.Event()
         self.ended = trio.Event()
 
+    def hand_over(self, mask: Mask, **labels: object) -> None:
+        self._mask = mask
+        self._labels |= labels
+
     async def drain(self, stderr: trio.abc.ReceiveStream) -> None:
         """Ends only with the stream: a child that is being stopped must not block on its last words."""
         with trio.CancelScope(shield=True), suppress(trio.ClosedResourceError):

@@ -16,6 +16,7 @@ from stdiobox.instances.instance import Instance, InstanceState, InstanceView, R
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.rules import MAX_FAILED_STARTS, Backoff
 from stdiobox.instances.seats import Seats
+from stdiobox.instances.spares import Spares
 from stdiobox.instances.starter import Starter, StartFailed
 from stdiobox.instances.turns import Turns
 from stdiobox.instances.waiter import Waiter
@@ -33,6 +34,8 @@ REVISION_WATCH_SECONDS = 2
 ONE_OFFS_AT_ONCE = 4
 ONE_OFFS_AN_ACCOUNT = 2
 DRAINING_AN_ACCOUNT = 4
+# So many children that are being stopped, or BOX_MAX_INSTANCES if that is more, are outside the limit.
+DYING_AT_ONCE = 16
 ONE_OFF_WAIT_SECONDS = 30
 # The tool lists are compared after the first call, so as not to delay it, or after this long.
 DRIFT_DELAY_SECONDS = 1
@@ -63,10 +66,11 @@ class Supervisor:
         # Those too that drain or are being stopped.
         self._alive: set[Instance] = set()
         self._backoffs: dict[str, Backoff] = {}
-        # Held until a child is really gone, so that an evicted one and its successor never run together.
+        # A child that crashed, or is one too many of those that die, holds its own until it is gone.
         self._processes = trio.Semaphore(self.limit)
         self._queue_seconds = starter.settings.queue_seconds
         self.seats = Seats(self.limit, self._serving, self._evict, queues=self._queue_seconds > 0)
+        self.spares = Spares(starter)
         self._turns: WeakValueDictionary[tuple[str, str], Turns] = WeakValueDictionary()
         self._stopping = False
         self._one_offs = trio.Semaphore(ONE_OFFS_AT_ONCE)
@@ -160,6 +164,7 @@ class Supervisor:
         """For good: calls that wait, and later ones, are refused."""
         self._stopping = True
         self.seats.dismiss()
+        self.spares.end("The box is shutting down.")
         for instance in self._alive:
             self._stop(instance, "shutdown")
 
@@ -262,8 +267,12 @@ class Supervisor:
         self._stop(instance, "evicted")
 
     def _stop(self, instance: Instance, reason: str) -> None:
+        """Its successor does not wait for it to die."""
         self._withdraw(instance)
+        dying = sum(each.state is InstanceState.STOPPING and not each.has_seat for each in self._alive)
         instance.stop(reason)
+        if dying < max(DYING_AT_ONCE, self.limit):
+            self._leave_seat(instance)
 
     def _retire(self, instance: Instance) -> None:
         """Let its calls finish. Its successor does not wait for that."""
@@ -300,8 +309,7 @@ class Supervisor:
                 instance.has_seat = True
                 if instance.draining:
                     self._leave_seat(instance)
-                starting = self._starter.start(instance.account, instance.generation, self._store, failed)
-                async with starting as running:
+                async with self.spares.start(instance, self._store, failed) as running:
                     await self._serve(instance, running, backoff)
         except StartFailed:
             pass  # `failed` has told the callers, who need not wait for a hung child to be killed.
@@ -404,6 +412,7 @@ async def open_supervisor(
         supervisor = Supervisor(nursery, starter, catalog, record, store)
         nursery.start_soon(supervisor.stop_idle_forever)
         nursery.start_soon(supervisor.seats.usher_forever)
+        nursery.start_soon(supervisor.spares.keep_forever)
         yield supervisor
 
 

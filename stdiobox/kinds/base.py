@@ -50,6 +50,8 @@ class Kind:
     # Where a job may hold its own conversation with the vendor, through its placeholder.
     endpoint: RemoteServer | None = None
     has_login = False
+    # Whether a child can start and be greeted before it has an account, as a spare does.
+    starts_blank = False
     installer_programs: tuple[str, ...] = ()
 
     def __init__(self, provider: Provider, settings: Settings) -> None:

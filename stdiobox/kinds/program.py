@@ -16,6 +16,7 @@ from stdiobox.settings import Settings
 
 class OwnProgram(Kind):
     name = "stdio"
+    starts_blank = True
 
     def __init__(self, provider: Provider, settings: Settings, server: ProgramServer) -> None:
         super().__init__(provider, settings)

@@ -171,6 +171,7 @@ def _swap_rule(raw: Raw) -> SwapRule:
         query=raw.get("query", ""),
         json=raw.get("json", ""),
         form=raw.get("form", ""),
+        basic_user=raw.get("basic_user", ""),
         methods=tuple(raw.get("methods", ())),
         keep_prefixes=tuple(raw.get("keep_prefixes", ())),
     )

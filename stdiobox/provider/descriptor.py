@@ -194,6 +194,8 @@ class SwapRule:
     query: str = ""
     json: str = ""
     form: str = ""
+    # A field that is no secret, and that the server sends only as the user name beside this one.
+    basic_user: str = ""
 
     @property
     def places(self) -> tuple[tuple[Place, str], ...]:

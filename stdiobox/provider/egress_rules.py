@@ -88,6 +88,12 @@ def _swap_rule(rule: Node, scope: Scope, variants: list[Node]) -> Iterator[Probl
         yield to.problem("is an origin and a path prefix, so it cannot have a query")
     if rule["header"].text.lower() in _UNSWAPPABLE_HEADERS:
         yield rule["header"].problem(f"{rule['header'].text} cannot carry a secret")
+    if user := rule["basic_user"]:
+        yield from scope.use(user, user.text, secret=False)
+        if scope.is_url(user.text):
+            yield user.problem(f"{user.text} is an address, not a user name")
+        if not rule["header"] and any(rule[place] for place in Place):
+            yield user.problem("Basic goes in a header, and this rule names none; add header: Authorization")
 
 
 def _sign_rule(rule: Node, scope: Scope, variants: list[Node]) -> Iterator[Problem]:

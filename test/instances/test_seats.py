@@ -36,7 +36,7 @@ async def test_twenty_people_at_once_are_served_on_eight_seats_in_the_order_of_a
                 await trio.sleep(0.01)
         assert all(isinstance(pid, int) for [pid] in outcomes)
         started = owners(world.started)
-        assert (started[:8], set(started[8:16]), world.most_alive) == (names[:8], set(names[8:16]), 8)
+        assert (started[:8], set(started[8:16]), world.most_serving) == (names[:8], set(names[8:16]), 8)
 
 
 async def test_a_ninth_account_beside_eight_busy_ones_is_served_and_nobody_is_refused(autojump_clock):
@@ -46,7 +46,7 @@ async def test_a_ninth_account_beside_eight_busy_ones_is_served_and_nobody_is_re
             for number in range(9):
                 callers.start_soon(keep_busy, world, account(f"p{number}"), outcomes)
         assert [each for each in outcomes if isinstance(each, Refusal)] == []
-        assert (len(outcomes), world.most_alive) == (9 * 60, 8)
+        assert (len(outcomes), world.most_serving) == (9 * 60, 8)
         assert len(world.started) <= 9 + 8 * 30 // 5
 
 

@@ -19,7 +19,7 @@ async def test_twenty_callers_before_the_child_is_up_cause_one_start(autojump_cl
         assert len(world.started) == 1
 
 
-async def test_a_new_profile_evicts_the_idle_instance_with_the_oldest_call_and_waits_for_its_end(
+async def test_a_new_profile_evicts_the_idle_instance_with_the_oldest_call_and_does_not_wait_for_its_end(
     autojump_clock,
 ):
     async with simulate(max_instances=2) as world:
@@ -27,7 +27,7 @@ async def test_a_new_profile_evicts_the_idle_instance_with_the_oldest_call_and_w
             await world.call(each)
             await trio.sleep(1)
         assert [child.token for child in world.alive] == ["ann:1:x", "eve:1:x"]
-        assert (world.most_alive, world.counters.instance_evictions_total) == (2, 1)
+        assert (world.most_alive, world.counters.instance_evictions_total) == (3, 1)
 
 
 async def test_when_every_instance_is_busy_and_there_is_no_queue_a_new_profile_is_refused(

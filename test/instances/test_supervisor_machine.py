@@ -52,7 +52,9 @@ class Machine:
             each for each in instances if each.state is not InstanceState.STOPPING and not each.draining
         ]
         assert max(Counter(each.account.profile for each in serving).values(), default=0) <= 1
-        assert len(self.world.alive) <= LIMIT + sum(each.draining for each in instances)
+        assert len(self.world.alive) <= LIMIT + sum(
+            each.draining or each.scope.cancel_called for each in instances
+        )
         assert SLOT_COUNT - self.world.slots.free == len(self.world.alive)
 
 

@@ -216,6 +216,14 @@ def test_an_empty_egress_allows_nothing_rather_than_everything(tmp_path):
         ({"swap": [{"field": "TOKEN", "to": "a.example"}]}, "egress.swap[0].to: must be an http(s) URL"),
         ({"swap": [{"field": "TOKEN", "to": "https://a.example:x"}]}, "egress.swap[0].to: must be an http"),
         ({"swap": [{"field": "TOKEN", "to": "{SITE}/a?b"}]}, "egress.swap[0].to: is an origin and a path"),
+        (
+            {"swap": [{"field": "TOKEN", "to": "{SITE}", "basic_user": "TOKEN"}]},
+            "egress.swap[0].basic_user: secret",
+        ),
+        (
+            {"swap": [{"field": "TOKEN", "to": "{SITE}", "basic_user": "SITE"}]},
+            "egress.swap[0].basic_user: SITE is",
+        ),
         ({"swap": [{"field": "TOKEN", "to": "{SITE}", "header": "Host"}]}, "egress.swap[0].header: Host"),
         ({"swap": [{"field": "TOKEN", "to": "{SITE}", "methods": ["get"]}]}, "egress.swap[0].methods[0]: "),
         ({"hosts": ["https://a.example/only/here"]}, "egress.hosts[0]: must be a host pattern"),

@@ -10,7 +10,7 @@ import trio
 from trio.lowlevel import FdStream
 
 from stdiobox.counters import Counters
-from stdiobox.egress.shield import Guard
+from stdiobox.egress.shield import Guard, ShieldMode
 from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.instances.starter import Starter
 from stdiobox.instances.supervisor import open_supervisor
@@ -98,6 +98,9 @@ class World:
     started: list = field(default_factory=list)
     alive: list = field(default_factory=list)
     most_alive: int = 0
+    # Without those that are being stopped.
+    most_serving: int = 0
+    dying: int = 0
     slots: Slots = field(default_factory=Slots)
     counters: Counters = field(default_factory=Counters)
     pids: count = field(default_factory=lambda: count(1))
@@ -107,6 +110,9 @@ class World:
 
     async def prepare(self, _provider):
         pass
+
+    def mode(self, _provider):
+        return ShieldMode.OFF
 
     @asynccontextmanager
     async def guard(self, _provider, account):
@@ -118,12 +124,15 @@ class World:
         self.started.append(child)
         self.alive.append(child)
         self.most_alive = max(self.most_alive, len(self.alive))
+        self.most_serving = max(self.most_serving, len(self.alive) - self.dying)
         try:
             async with background(child.run):
                 yield child
         finally:
+            self.dying += 1
             with trio.CancelScope(shield=True):
                 await trio.sleep(STOP_SECONDS)
+            self.dying -= 1
             child.close()
             self.alive.remove(child)
 

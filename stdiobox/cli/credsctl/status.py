@@ -48,7 +48,9 @@ def _of_provider(body: Body, name: str) -> Body:
 def _whole(replicas: Sequence[Body]) -> Body:
     """Counts are added up. Everything else is as the replica that wrote last has it."""
     newest = max(replicas, key=lambda body: str(body["at"]))
-    counts = [name for name in newest if name.endswith(("_total", "_by_code")) or name == "instances"]
+    counts = [
+        name for name in newest if name.endswith(("_total", "_by_code")) or name in ("instances", "spares")
+    ]
     each = {
         provider: _whole(
             [_of_provider(body, provider) for body in replicas if provider in body.get("providers", ())]

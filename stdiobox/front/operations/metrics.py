@@ -29,6 +29,9 @@ _TOTALS = {
     "instance_starts_total": "Children that answered the handshake.",
     "instance_crashes_total": "Children that exited, froze or wrote an unreadable line.",
     "instance_evictions_total": "Idle children that were stopped to make room.",
+    "spare_starts_total": "Spare children that answered the handshake.",
+    "spare_claims_total": "Instances that got a spare child.",
+    "spare_failures_total": "Spare children that failed to start, ended or called out.",
     "stderr_suppressed_total": "Lines from children that the rate limit kept out of the log.",
     "forms_issued_total": "Form links issued.",
     "forms_submitted_total": "Forms saved.",
@@ -88,6 +91,7 @@ class Metrics(Collector):
             profiles.add_metric([name], self._profiles.get(name, 0))
         yield profiles
         yield GaugeMetricFamily("stdiobox_instances_limit", "BOX_MAX_INSTANCES.", supervisor.limit)
+        yield GaugeMetricFamily("stdiobox_spares", "Spare children that are ready.", supervisor.spares.ready)
         yield CounterMetricFamily("stdiobox_log_lines_dropped", "Nobody read them.", logs.dropped_lines())
         remembered = self._calls.replay_guard.remembered
         yield GaugeMetricFamily("stdiobox_replay_entries", "Spent assertions remembered.", remembered)

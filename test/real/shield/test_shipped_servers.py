@@ -27,6 +27,7 @@ from stdiobox.settings import Settings
 from support.box import Box
 from support.child_memory import places_holding
 from support.shielded import resolver
+from support.waiting import wait_for
 from support.web_vendor import CompanyProxy, Vendor, write_ca
 from tools import testbed
 
@@ -279,3 +280,42 @@ async def test_a_gitlab_download_names_the_object_store_and_works_once_that_is_l
             assert "shield" not in raised.value.hint and "docs%2F...%2Fx" in vendor.seen[-1].target
         async with behind_company_proxy(home, "gitlab", values, vendor, ("store.test",)) as child:
             assert base64.b64encode(FILE).decode() in await child.call("download_attachment", **file)
+
+
+def at_atlassian(url, name):
+    login = base64.b64encode(f"{name}@example.com:{TOKEN}{name}".encode()).decode()
+    fields = {"JIRA_URL": url, "JIRA_USERNAME": f"{name}@example.com", "JIRA_API_TOKEN": TOKEN + name}
+    return fields, f"Basic {login}"
+
+
+def at_gitlab(url, name):
+    return {
+        "GITLAB_API_URL": f"{url}/api/v4",
+        "GITLAB_PERSONAL_ACCESS_TOKEN": TOKEN + name,
+    }, f"Bearer {TOKEN}{name}"
+
+
+@pytest.mark.parametrize(
+    ("provider", "account", "call"),
+    [
+        ("atlassian", at_atlassian, ("jira_get_issue", {"issue_key": "AB-1"})),
+        ("gitlab", at_gitlab, ("get_project", {"project_id": "1"})),
+    ],
+)
+def test_the_second_person_gets_the_spare_and_the_vendor_gets_their_own_login(home, provider, account, call):
+    with Vendor(answer) as vendor, launched(home, provider, "required") as box:
+        for name in ("ann", "bruno"):
+            fields, credential = account(vendor.url, name)
+            box.account(f"{provider}/{name}", f"user:{name}@example.com", **fields)
+            assert not box.call(*call, sub=f"{name}@example.com").get("isError")
+            check_header_alone(vendor, credential)
+            spare = wait_for(lambda: box.events("spare_"), 120)[0]
+        assert box.events("instance_started")[-1]["pid"] == spare["pid"]
+        assert places_holding(spare["pid"], [TOKEN]) == set()
+        wait_for(lambda: box.credsctl("status")["spare_claims_total"])
+        status = box.credsctl("status")
+        assert (status["instances"]["running"], status["spares"]["limit"], status["why_no_spares"]) == (
+            2,
+            1,
+            {},
+        )

@@ -1,0 +1,225 @@
+"""Children that start before anyone knows whose they will be, so that a first call need not wait for one."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import cycle, islice
+
+import trio
+
+from stdiobox import logs
+from stdiobox.egress.addresses import Blocked
+from stdiobox.egress.policy import blank_of
+from stdiobox.egress.shield import ShieldMode
+from stdiobox.instances.instance import Instance, ReadyChild
+from stdiobox.instances.rules import Backoff
+from stdiobox.instances.starter import Starter, StartFailed
+from stdiobox.provider.account import Account
+from stdiobox.refusals import Refusal
+from stdiobox.store.store import Store
+from stdiobox.tasks import background
+
+# The answer that made room for a spare leaves before its start takes the processor.
+RESTOCK_DELAY_SECONDS = 0.1
+MAX_REASON_CHARS = 400
+
+log = logs.get("instances")
+
+
+@dataclass(eq=False)
+class _Spare:
+    blank: Account
+    # Once it is greeted: the child, and what gives its proxy to an account.
+    ready: tuple[ReadyChild, Callable[[Account, int], ReadyChild]] | None = None
+    # Cancelled by the claim.
+    unclaimed: trio.CancelScope = field(default_factory=trio.CancelScope)
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
+    gone: trio.Event = field(default_factory=trio.Event)
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.unclaimed.cancel_called
+
+    @property
+    def is_free(self) -> bool:
+        return self.ready is not None and not self.is_claimed and not self.ready[0].client.closed.is_set()
+
+    @asynccontextmanager
+    async def serve(self, instance: Instance) -> AsyncIterator[ReadyChild]:
+        """As `Starter.start`: when it is left, the child is gone."""
+        assert self.ready is not None
+        self.unclaimed.cancel()
+        try:
+            yield self.ready[1](instance.account, instance.generation)
+        finally:
+            self.scope.cancel()
+            with trio.CancelScope(shield=True):
+                await self.gone.wait()
+
+
+class Spares:
+    """One provider's. A spare starts with a blank account, and fits every account that has that blank."""
+
+    def __init__(self, starter: Starter) -> None:
+        self._starter = starter
+        self._counters = starter.counters
+        self.limit = starter.settings.spare_instances
+        # Those of the accounts that began to call last, the latest first.
+        self._blanks: list[Account] = []
+        # A claimed one keeps its place until its first call has been answered.
+        self._stock: list[_Spare] = []
+        self._backoff = Backoff("")
+        self._changed = trio.Event()
+        self._ended = ""
+        self._trouble = ""
+
+    @property
+    def ready(self) -> int:
+        return sum(spare.is_free for spare in self._stock)
+
+    @property
+    def why_none(self) -> str:
+        """For status. Empty while spares work, and when they are turned off."""
+        return (self._obstacle() or ("" if self.ready else self._trouble)) if self.limit else ""
+
+    @asynccontextmanager
+    async def start(
+        self, instance: Instance, store: Store | None, on_failure: Callable[[StartFailed], None]
+    ) -> AsyncIterator[ReadyChild]:
+        """A spare that is ready and fits, or else a child of its own. Nobody waits for a spare."""
+        blank = self._blank_of(instance.account)
+        if spare := next((each for each in self._stock if each.is_free and each.blank == blank), None):
+            self._counters.spare_claims_total += 1
+            starting = spare.serve(instance)
+        else:
+            starting = self._starter.start(instance.account, instance.generation, store, on_failure)
+        async with starting as running, background(partial(self._follow, instance, blank, spare)):
+            yield running
+
+    def end(self, reason: str) -> None:
+        """No more spares, for as long as the daemon runs."""
+        self._ended = self._ended or reason
+        for spare in [each for each in self._stock if not each.is_claimed]:
+            self._discard(spare)
+
+    async def keep_forever(self) -> None:
+        async with trio.open_nursery() as lives:
+            while True:
+                await self._changed.wait()
+                await trio.sleep(RESTOCK_DELAY_SECONDS)
+                while self._backoff.not_before > trio.current_time():
+                    await trio.sleep_until(self._backoff.not_before)
+                self._changed = trio.Event()
+                if not self._ended:
+                    self._restock(lives)
+
+    def _obstacle(self) -> str:
+        starter = self._starter
+        if not starter.kind.starts_blank:
+            return "Its children need their account in order to start."
+        if (mode := starter.shield.mode(starter.provider)) is not ShieldMode.ENFORCED:
+            return f"The shield is {mode}, and spares need it enforced."
+        return self._ended
+
+    def _blank_of(self, account: Account) -> Account | None:
+        egress = self._starter.provider.egress
+        if not self.limit or egress is None or self._obstacle():
+            return None
+        if bare := [name for name in account.secrets if name not in egress.hidden]:
+            self._trouble = f"The secret field {bare[0]} has no swap rule in box.yaml."
+            return None
+        return blank_of(egress, account)
+
+    async def _follow(self, instance: Instance, blank: Account | None, claimed: _Spare | None) -> None:
+        try:
+            await instance.used_once.wait()
+        finally:
+            if claimed:
+                self._leave_stock(claimed)
+                self._changed.set()
+        if blank is not None:
+            # A check starts an instance too, and is no call.
+            await instance.called_once.wait()
+            self._blanks = [blank, *(each for each in self._blanks if each != blank)][: self.limit]
+            self._changed.set()
+
+    def _restock(self, lives: trio.Nursery) -> None:
+        wanted = list(islice(cycle(self._blanks), self.limit))
+        for spare in list(self._stock):
+            if spare.blank in wanted:
+                wanted.remove(spare.blank)
+            elif not spare.is_claimed:
+                self._discard(spare)
+        # One at a time, since accounts that no spare fits need the processor too.
+        if wanted and len(self._stock) < self.limit and all(spare.ready for spare in self._stock):
+            self._stock.append(spare := _Spare(wanted[0]))
+            lives.start_soon(self._live, spare)
+
+    def _discard(self, spare: _Spare) -> None:
+        self._leave_stock(spare)
+        spare.scope.cancel()
+
+    def _leave_stock(self, spare: _Spare) -> None:
+        if spare in self._stock:
+            self._stock.remove(spare)
+
+    async def _live(self, spare: _Spare) -> None:
+        """From start to end, also after a claim. Nothing that goes wrong in it reaches the nursery."""
+        starter, failed = self._starter, partial(self._failed, spare)
+        try:
+            with spare.scope:
+                async with (
+                    starter.shield.vacancy(starter.provider, spare.blank, self._called_out) as vacancy,
+                    starter.start(
+                        spare.blank, on_failure=failed, guarding=nullcontext(vacancy.guard)
+                    ) as child,
+                ):
+                    spare.ready = child, partial(starter.hand_over, child, vacancy)
+                    await self._wait_for_claim(spare, child)
+                    if spare.is_claimed:
+                        await trio.sleep_forever()
+        except Refusal as refusal:
+            failed(refusal)
+        except Exception as error:
+            log.bug("spare_error", error, provider=starter.provider.name)
+            failed(StartFailed("The box's log says where it went wrong.", []))
+        finally:
+            self._leave_stock(spare)
+            spare.gone.set()
+
+    async def _wait_for_claim(self, spare: _Spare, child: ReadyChild) -> None:
+        """Returns when the child has ended, or has been claimed."""
+        began, self._trouble = trio.current_time(), ""
+        self._backoff.started()
+        self._counters.spare_starts_total += 1
+        log.info("spare_started", provider=self._starter.provider.name, slot=child.slot.number, pid=child.pid)
+        self._changed.set()
+        with spare.unclaimed:
+            async with background(child.keep_pinging):
+                await child.client.closed.wait()
+            assert child.client.reason is not None
+            self._failed(spare, child.client.reason, trio.current_time() - began)
+
+    def _failed(self, spare: _Spare, fault: Refusal, ran_seconds: float | None = None) -> None:
+        if spare.is_claimed or spare not in self._stock:
+            return
+        self._leave_stock(spare)
+        if ran_seconds is None:
+            self._backoff.start_failed(trio.current_time())
+        else:
+            self._backoff.crashed(trio.current_time(), ran_seconds)
+        self._counters.spare_failures_total += 1
+        self._trouble = f"The last spare failed. {fault.message}"[:MAX_REASON_CHARS]
+        tail = {"stderr_tail": fault.stderr_tail} if fault.stderr_tail else {}
+        log.warning("spare_failed", provider=self._starter.provider.name, reason=fault.message, **tail)
+        # Else the next try follows an account's own child, which shows that the server can start.
+        if not self._backoff.gave_up:
+            self._changed.set()
+
+    def _called_out(self, host: str, _blocked: Blocked) -> None:
+        """It may remember the refusal, or what it hoped to learn, and then serve an account badly."""
+        if not self._ended:
+            self._counters.spare_failures_total += 1
+            self.end(f"The server called out before it had an account, to {host}."[:MAX_REASON_CHARS])
+            log.warning("spare_called_out", provider=self._starter.provider.name, reason=self._ended)
