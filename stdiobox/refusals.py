@@ -39,16 +39,23 @@ def invalid(message: str, hint: str) -> Refusal:
     return Refusal("invalid_argument", message, hint)
 
 
-def unwrap(error: BaseException) -> BaseException:
-    """The first fault inside the groups that nurseries make; a cancellation only if there is no other."""
+def unwrap(error: BaseException, *expected: type[Exception]) -> BaseException:
+    """The gravest fault inside the groups that nurseries make, so that an expected one never hides a bug."""
     if not isinstance(error, BaseExceptionGroup):
         return error
-    return unwrap((error.subgroup((Exception, KeyboardInterrupt, SystemExit)) or error).exceptions[0])
+
+    def gravity(fault: BaseException) -> int:
+        if isinstance(fault, Exception):
+            return 1 if isinstance(fault, (Refusal, *expected)) else 2
+        # What is left is a cancellation, which Trio raises again.
+        return 3 if isinstance(fault, KeyboardInterrupt | SystemExit) else 0
+
+    return max((unwrap(each, *expected) for each in error.exceptions), key=gravity)
 
 
 @contextmanager
 def ungrouped() -> Iterator[None]:
-    """Around a nursery, so that `except Refusal` works outside it. Trio raises a cancellation again."""
+    """Around a nursery, so that `except Refusal` works outside it."""
     try:
         yield
     except BaseExceptionGroup as group:

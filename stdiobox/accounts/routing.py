@@ -29,14 +29,19 @@ class Caller:
             raise invalid(
                 "A role is not a caller.", "Name a person or svc:<name>, and pass --role for roles."
             )
+        user = names.subject(names.USER + subject.lower().removeprefix(names.USER))
+        named = [names.subject(names.ROLE + role.removeprefix(names.ROLE)) for role in roles]
+        sub, bare = user.removeprefix(names.USER), tuple(role.removeprefix(names.ROLE) for role in named)
+        return cls(sub, "service" if sub.startswith("svc:") else "human", bare, "enforce")
+
+    @classmethod
+    def from_options(cls, subject: str, roles: Iterable[str]) -> "Caller":
+        """As `parse`, for the commands that have --as and --role."""
         try:
-            user = names.subject(names.USER + subject.lower().removeprefix(names.USER))
-            named = [names.subject(names.ROLE + role.removeprefix(names.ROLE)) for role in roles]
+            return cls.parse(subject, roles)
         except Refusal:
             hint = "--as takes an email or svc:NAME without spaces; --role takes letters, digits and _ . -"
             raise invalid("The caller is not valid.", hint) from None
-        sub, bare = user.removeprefix(names.USER), tuple(role.removeprefix(names.ROLE) for role in named)
-        return cls(sub, "service" if sub.startswith("svc:") else "human", bare, "enforce")
 
 
 @dataclass(frozen=True)

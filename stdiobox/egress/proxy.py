@@ -39,6 +39,7 @@ HEAD_SECONDS = 30
 PROXY_USER = "box"
 UNKNOWN_HOST = "(unknown)"
 
+_BROKEN = (trio.TooSlowError, *FAULTS)
 _CONNECT_LINE = re.compile(rb"\A(CONNECT \S+ HTTP/1\.)1")
 _IGNORES_PROXY = (
     "the server connects directly instead of using HTTPS_PROXY; Node's fetch needs Node 22.22 or later,"
@@ -87,7 +88,7 @@ class Proxy:
                     child.http.receive_data(_CONNECT_LINE.sub(rb"\g<1>0", opening))
                     await self._converse(child, None)
         except Exception as error:
-            if not isinstance(unwrap(error), (trio.TooSlowError, *FAULTS)):
+            if not isinstance(unwrap(error, *_BROKEN), _BROKEN):
                 log.bug("egress_connection_failed", error)
 
     async def _opening(self, stream: trio.abc.Stream, where: str) -> bytes:
@@ -124,7 +125,7 @@ class Proxy:
                 _check_host(head, url.origin)
                 await exchange.pass_through(child, head, url, self._relay)
             except (Blocked, ExceptionGroup) as error:
-                if not isinstance(blocked := unwrap(error), Blocked):
+                if not isinstance(blocked := unwrap(error, Blocked, *_BROKEN), Blocked):
                     raise
                 self._report(where, blocked)
                 await exchange.refuse(child, blocked)

@@ -57,7 +57,7 @@ class AttachRequest:
         # Such a subject would match no binding and so fall through to the default account.
         if self.subject.lower().startswith("role:"):
             raise invalid("--as takes a person or a service, not a role.", "Use --role NAME.")
-        Caller.parse(self.subject, self.roles)
+        Caller.from_options(self.subject, self.roles)
 
     @property
     def caller(self) -> Caller:

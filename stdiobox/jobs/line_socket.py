@@ -98,6 +98,10 @@ class LineSocket:
         if not self._outbox.is_behind:
             self._outbox.put(in_one_line(message), b"\n")
 
+    def abandon(self) -> None:
+        """Before the socket is closed: its descriptor's number may then be another peer's."""
+        self._outbox.abandon()
+
     def _deadline(self) -> float:
         return min(self._line_ends_at, math.inf if self._busy else self._idle_at)
 

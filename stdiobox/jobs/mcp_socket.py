@@ -74,6 +74,7 @@ class Endpoint:
             log.bug("job_connection_failed", error)
         finally:
             self._connections.remove(connection)
+            peer.abandon()
             connection.close()
 
 
@@ -151,22 +152,21 @@ class _SocketClient:
         conversation, scope = self._conversation, trio.CancelScope()
         conversation.pending[scope] = request
         call.reader = conversation.peer.reader
+        outcome = None
         try:
             await self._take_turn()
             with scope:
-                return await run(call)
-            return None
-        except RpcError:
-            raise
+                outcome = await run(call)
         except Exception as error:
+            del conversation.pending[scope]
+            if isinstance(error, RpcError):
+                raise
             log.bug("job_call_failed", error)
-            raise RpcError(
-                jsonrpc.INTERNAL_ERROR, "The box failed on this call. Its log says where."
-            ) from None
-        finally:
-            # A call that a detach cut off stays, to be told so.
-            if not conversation.endpoint.job.ended:
-                del conversation.pending[scope]
+            message = "The box failed on this call. Its log says where."
+            raise RpcError(jsonrpc.INTERNAL_ERROR, message) from None
+        # Not in a `finally`: a call that a detach cuts off stays, to be told so.
+        del conversation.pending[scope]
+        return outcome
 
     async def _take_turn(self) -> None:
         """No more is read meanwhile."""

@@ -92,6 +92,8 @@ class Server:
             log.bug("connection_failed", error)
         finally:
             self._open -= 1
+            # A late progress report must not reach whoever gets this descriptor's number next.
+            connection.outbox.abandon()
             trio.lowlevel.notify_closing(sock)
             sock.close()
 

@@ -28,6 +28,11 @@ def accepts(token, settings=SETTINGS, now=NOW):
     return True
 
 
+def test_a_token_has_one_spelling():
+    token = sign("tool", **TIMES)
+    assert [accepts(token + tail) for tail in ("", "=", "!!!!", " ")] == [True, False, False, False]
+
+
 def test_absent_claims_have_their_defaults_and_the_subject_is_lowered():
     token = sign("tool", "Ann@Example.com", rbac=None, mcp_method=None, jti="j", **TIMES)
     caller, assertion = Verifier(SETTINGS).verify(token, "tool", NOW)

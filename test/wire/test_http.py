@@ -1,3 +1,5 @@
+import os
+import socket
 from contextlib import asynccontextmanager, suppress
 
 import pytest
@@ -45,6 +47,24 @@ async def serving():
         yield connect, running
     for sock in opened:
         sock.close()
+
+
+async def test_a_report_after_the_connections_end_reaches_no_other_peer():
+    ended = []
+
+    async def keep(exchange):
+        ended.append((exchange, exchange._connection.sock.fileno()))
+
+    listener, (ours, theirs) = server.listen("127.0.0.1", 0), socket.socketpair()
+    async with background(server.Server(listener, keep).run):
+        async with await trio.open_tcp_stream(*listener.getsockname()) as stream:
+            await stream.send_all(GET)
+            await everything(stream)
+            [(exchange, number)] = ended
+            with ours, theirs, socket.socket(fileno=os.dup2(ours.fileno(), number)) as successor:
+                exchange.send_or_drop(b"private", ())
+                successor.send(b"its own")
+                assert theirs.recv(1000) == b"its own"
 
 
 async def everything(stream):

@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
         raise invalid("--arguments and --json belong to a call.", "Add --call TOOL.")
     if args.call is not None and args.stdio:
         raise invalid("--call and --stdio do not go together.", "Leave one out.")
-    caller = Caller.parse(args.subject, args.role)
+    caller = Caller.from_options(args.subject, args.role)
     state = open_state(*args.providers)
     catalogs = {_prefix(state, provider): load_catalog(provider) for provider in state.providers}
     wishes = account.wishes_from(state.providers, args.variant, dict(args.field))

@@ -99,6 +99,9 @@ class Verifier:
         return caller, Assertion(Secret(token), claims.jti, claims.exp + CLOCK_SKEW_SECONDS)
 
     def _signed_claims(self, token: str) -> _Claims:
+        # PyJWT takes padding, which would give one assertion several spellings.
+        if "=" in token:
+            raise _rejected("is not a JWT", "Call through the Keystone door.")
         for key in self._keys:
             try:
                 signed = jwt.api_jws.decode_complete(token, key, algorithms=["HS256"])
