@@ -3,6 +3,7 @@
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlencode, urlsplit
@@ -10,6 +11,7 @@ from urllib.parse import urlencode, urlsplit
 import httpx
 
 LOOPBACK_VENDORS = {"BOX_ALLOW_HTTP_URLS": "true", "BOX_ALLOW_PRIVATE_URLS": "true"}
+SLOW_SECONDS = 1
 OWNER = "Ann <b>Lee</b>"
 # Changes to the fake provider: an address, and a token that is checked there.
 DESCRIPTOR = {
@@ -51,6 +53,8 @@ class _Vendor(BaseHTTPRequestHandler):
         self.server.tokens.append(token)
         if token.startswith("silent-"):
             return
+        if token.endswith("-slow"):
+            time.sleep(SLOW_SECONDS)
         asked = int(token.split("-")[1]) if token.startswith("status-") else 401
         self.send_response(200 if token.startswith("good-") else asked)
         self.end_headers()
@@ -64,7 +68,7 @@ class _Vendor(BaseHTTPRequestHandler):
 def loopback_vendor():
     """Accepts a token that starts with `good-`. Has `.url`, and `.tokens`: every token that it was shown.
 
-    `status-503-…` gets that status, and `silent-…` no answer.
+    `status-503-…` gets that status, `silent-…` no answer, and `…-slow` a late one.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Vendor) as server:
         server.tokens, server.url = [], f"http://127.0.0.1:{server.server_port}"
