@@ -1,4 +1,4 @@
-import os
+import fcntl
 import socket
 from contextlib import asynccontextmanager, suppress
 
@@ -56,15 +56,19 @@ async def test_a_report_after_the_connections_end_reaches_no_other_peer():
         ended.append((exchange, exchange._connection.sock.fileno()))
 
     listener, (ours, theirs) = server.listen("127.0.0.1", 0), socket.socketpair()
-    async with background(server.Server(listener, keep).run):
+    serving = server.Server(listener, keep)
+    async with background(serving.run):
         async with await trio.open_tcp_stream(*listener.getsockname()) as stream:
             await stream.send_all(GET)
             await everything(stream)
-            [(exchange, number)] = ended
-            with ours, theirs, socket.socket(fileno=os.dup2(ours.fileno(), number)) as successor:
-                exchange.send_or_drop(b"private", ())
-                successor.send(b"its own")
-                assert theirs.recv(1000) == b"its own"
+        while serving._open:
+            await trio.sleep(0.01)
+    [(exchange, number)] = ended
+    with ours, theirs, socket.socket(fileno=fcntl.fcntl(ours, fcntl.F_DUPFD, number)) as successor:
+        assert successor.fileno() == number
+        exchange.send_or_drop(b"private", ())
+        successor.send(b"its own")
+        assert theirs.recv(1000) == b"its own"
 
 
 async def everything(stream):
