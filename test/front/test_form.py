@@ -308,7 +308,8 @@ def test_only_the_browser_that_saved_sees_its_confirmation_again(box, visitor, v
     assert visitor.post("good-1\u200b").text == visitor.request("GET", visitor.headers).text == saved.text
     for page in stranger.request("GET", stranger.headers), stranger.post("good-1"), visitor.post("good-2"):
         assert_page(page, 404, "cut off")
-    assert vendor.tokens == ["good-1"]
+    # Another test's unchecked token may be checked in the background meanwhile.
+    assert [each for each in vendor.tokens if each.startswith("good-")] == ["good-1"]
     assert sql(box, "SELECT version FROM profiles WHERE id = ?", visitor.profile) == [(1,)]
 
 
