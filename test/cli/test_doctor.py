@@ -1,13 +1,13 @@
 import json
-import subprocess
 
 from stdiobox.provider import shipped
+from support import commands
 from support.box import Box
 
 
 def doctor(box, **changes):
     argv = [box.bin / "stdio-box", "doctor", "--json"]
-    done = subprocess.run(argv, env=box.env | changes, capture_output=True, text=True, timeout=120)
+    done = commands.run(argv, env=box.env | changes)
     report = json.loads(done.stdout)
     assert done.returncode == (0 if report["ok"] else 1)
     assert all(each["cure"] for each in report["findings"] if each["verdict"] != "ok")

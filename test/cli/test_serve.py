@@ -1,17 +1,17 @@
 import socket
 import sqlite3
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import jwt
 
+from support import commands
 from support.box import BIN, Box, sign
 from support.waiting import alive, wait_for
 
 
 def serve(env):
-    return subprocess.run([BIN / "stdio-box", "serve"], env=env, capture_output=True, text=True, timeout=120)
+    return commands.run([BIN / "stdio-box", "serve"], env=env)
 
 
 def test_bad_settings_exit_2_with_one_line_each(tmp_path):

@@ -1,11 +1,10 @@
 import json
-import subprocess
 
 import pytest
 
 from stdiobox.provider.served import load_settings, served_providers
 from stdiobox.settings import ConfigError, load, unknown_names
-from support import forms, ops, providers
+from support import commands, forms, ops, providers
 from support.box import refusal, sign, tool_request
 from support.several import SeveralBox
 from support.waiting import wait_for
@@ -106,7 +105,7 @@ def test_status_metrics_and_doctor_are_for_each_provider(box):
     assert [found[f'stdiobox_provider_up{{provider="{name}"}}'] for name in ("alpha", "torn")] == [1, 0]
     assert box.credsctl("status")["instances"]["limit"] == 27
     assert box.credsctl("status", "--provider", "beta")["instances"]["limit"] == 3
-    doctor = subprocess.run([box.bin / "stdio-box", "doctor", "--json"], env=box.env, capture_output=True)
+    doctor = commands.run([box.bin / "stdio-box", "doctor", "--json"], env=box.env)
     told = {(each["verdict"], each["message"].split()[0]) for each in json.loads(doctor.stdout)["findings"]}
     assert {("ok", "alpha"), ("ok", "beta"), ("fail", "torn:")} <= told
 

@@ -2,7 +2,6 @@
 
 import json
 import sqlite3
-import subprocess
 import time
 from contextlib import closing
 from itertools import count
@@ -13,6 +12,7 @@ import pytest
 
 from stdiobox.accounts.form_links import MAX_STEPS
 from stdiobox.accounts.ownership import personal_id
+from support import commands
 from support.dev import Dev
 from support.fake_oauth import FakeOAuth, Family, query_of
 from support.people import DESCRIPTOR, Browser, connect, people_box, people_env, way_back
@@ -282,9 +282,7 @@ def test_a_grant_that_the_vendor_has_ended_gets_the_link(server, ann, monkeypatc
 
 def test_a_box_whose_address_field_is_not_fixed_does_not_start(tmp_path, server):
     box = people_box(tmp_path, server, {"BOX_FIELD_FAKE_URL": None})
-    done = subprocess.run(
-        [box.bin / "stdio-box", "serve"], env=box.env, capture_output=True, text=True, timeout=120
-    )
+    done = commands.run([box.bin / "stdio-box", "serve"], env=box.env)
     assert done.returncode == 2 and "config error: BOX_FIELD_FAKE_URL is required" in done.stderr
 
 

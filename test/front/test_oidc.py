@@ -1,5 +1,4 @@
 import json
-import subprocess
 import time
 
 import pytest
@@ -11,6 +10,7 @@ from stdiobox.front.auth.signing_keys import BadToken
 from stdiobox.front.offers import naming_problems
 from stdiobox.provider.served import load_settings
 from stdiobox.settings import ConfigError, Settings
+from support import commands
 from support.box import BEARER, refusal, sign
 from support.fake_issuer import AUDIENCE, fake_issuer, new_key
 from support.several import CompanyBox
@@ -219,7 +219,7 @@ def test_credsctl_explain_covers_the_policy(box):
 )
 def test_doctor_names_what_is_wrong_with_a_token(box, issuer, claims, verdict, told):
     token, argv = issuer.token(**claims), [box.bin / "stdio-box", "doctor", "--json"]
-    done = subprocess.run(argv, env=box.env, input=f"Bearer {token}\r\n", capture_output=True, text=True)
+    done = commands.run(argv, env=box.env, stdin=f"Bearer {token}\r\n")
     last = [each for each in json.loads(done.stdout)["findings"] if each["check"] == "token"][-1]
     assert (last["verdict"], done.returncode) == (verdict, verdict == "fail")
     assert told in last["message"] + last["cure"]

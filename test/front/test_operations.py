@@ -20,7 +20,7 @@ from stdiobox.secret import Secret
 from stdiobox.store.records import AuditRow
 from stdiobox.tasks import background
 from stdiobox.wire.server import listen
-from support import ops
+from support import commands, ops
 from support.box import BEARER, Box
 from support.waiting import free_port, wait_for
 
@@ -82,9 +82,7 @@ def test_credsctl_watch_shows_calls_live_with_no_subject(box):
     [({"BOX_OPS_TOKEN": "w" * 32}, "HTTP 401"), ({"BOX_OPS_PORT": str(free_port())}, "No operations")],
 )
 def test_credsctl_watch_says_why_it_cannot_connect(box, change, words):
-    done = subprocess.run(
-        [box.bin / "credsctl", "watch"], env=box.env | change, capture_output=True, text=True
-    )
+    done = commands.run([box.bin / "credsctl", "watch"], env=box.env | change)
     assert (done.returncode, words in done.stderr) == (3, True)
 
 

@@ -2,11 +2,10 @@
 
 import base64
 import json
-import subprocess
 
 import pytest
 
-from support import asking_child
+from support import asking_child, commands
 from support.box import Box, sign
 from support.holding import Holder, JobSocket
 from support.relaying import post, write_asking
@@ -107,7 +106,7 @@ def test_snapshot_tools_writes_the_second_file_and_finds_its_drift(tmp_path):
 
     def run(*arguments):
         argv = [box.bin / "stdio-box", "snapshot-tools", *arguments]
-        return subprocess.run(argv, env=box.env, capture_output=True, text=True, timeout=120)
+        return commands.run(argv, env=box.env)
 
     assert "4 prompts, 1 resource, 1 template, instructions" in run("--all").stderr
     assert run("--check").returncode == 0

@@ -1,13 +1,12 @@
 """A remote server's prompts, resources and questions pass the bridge and the shield, in either era."""
 
 import json
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from support import asking_child
+from support import asking_child, commands
 from support.box import Box
 from support.holding import write_remote
 from support.relaying import FORMS, accept, message_of, post, reply_to
@@ -47,7 +46,7 @@ def test_a_remote_servers_extras_are_pinned_and_relayed(tmp_path, url):
     (directory / "box.yaml").write_text("schema_version: 1\nelicitation: true\n")
     env = {"BOX_ALLOW_PRIVATE_URLS": "true", "BOX_ALLOW_HTTP_URLS": "true", "BOX_COMMAND": None}
     box = Box(tmp_path, provider_dir=directory, env=env)
-    subprocess.run([box.bin / "stdio-box", "snapshot-tools", "--all"], env=box.env, check=True, timeout=120)
+    commands.run([box.bin / "stdio-box", "snapshot-tools", "--all"], env=box.env).check_returncode()
     with box:
         box.account("far/shared", "default", FAKE_TOKEN=TOKEN)
         prompt = post(box, "prompts/get", {"name": "greet", "arguments": {"who": "Ann"}})

@@ -14,6 +14,7 @@ from stdiobox.kinds import kind_of
 from stdiobox.processes.install.environment import install_env
 from stdiobox.provider.loading import load_provider
 from stdiobox.refusals import Refusal
+from support import commands
 from support.box import BIN
 from support.package_index import open_index, write_python_provider
 from support.providers import descriptor
@@ -144,7 +145,7 @@ def test_the_command_exits_3_before_any_download_when_the_lock_does_not_pin_it(
 ):
     argv = [BIN / "stdio-box", "install", "--provider-dir", write_python_provider(tmp_path)]
     env = os.environ | index.settings | {"BOX_COMMAND": command, "BOX_CACHE_DIR": str(tmp_path / "cache")}
-    done = subprocess.run(argv, env=env, capture_output=True, text=True)
+    done = commands.run(argv, env=env)
     last = json.loads(done.stderr.splitlines()[-1])
     assert (done.returncode, last["event"], last["code"]) == (3, "provider_install_failed", code)
     assert index.downloads == []

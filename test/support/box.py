@@ -8,8 +8,6 @@ with Box(tmp_path) as box:
 import http.client
 import json
 import os
-import subprocess
-import sys
 import time
 import uuid
 from contextlib import closing
@@ -18,10 +16,10 @@ from pathlib import Path
 
 import jwt
 
-from support import providers
+from support import commands, providers
+from support.commands import BIN
 from support.waiting import free_port, wait_for
 
-BIN = Path(sys.executable).parent
 BEARER = "bearer-" + "b" * 32
 IDENTITY_SECRET = "identity-" + "i" * 32
 STORE_KEY = "store-" + "k" * 32
@@ -114,10 +112,7 @@ class Box:
 
     def start(self, **popen):
         with (self.home / "box.log").open("ab") as log:
-            argv = [self.bin / "stdio-box", *self.argv]
-            self.process = subprocess.Popen(
-                argv, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **popen
-            )
+            self.process = commands.start([self.bin / "stdio-box", *self.argv], log, env=self.env, **popen)
         try:
             wait_for(self._answers, 300)
         except BaseException:
@@ -148,7 +143,7 @@ class Box:
 
     def credsctl(self, *arguments, stdin="", check=True):
         argv = [self.bin / "credsctl", "--json", *map(str, arguments)]
-        done = subprocess.run(argv, env=self.env, input=stdin, capture_output=True, text=True, timeout=120)
+        done = commands.run(argv, stdin, env=self.env)
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return json.loads(done.stdout)["result"] if check else json.loads(done.stdout)
 

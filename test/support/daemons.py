@@ -1,10 +1,10 @@
 """Runs someone else's server for the length of a test."""
 
 import socket
-import subprocess
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+from support import commands
 from support.waiting import wait_for
 
 START_TIMEOUT_SECONDS = 180
@@ -29,8 +29,7 @@ def answers(port, path):
 def daemon(argv, log, is_ready, **popen):
     """Start `argv` beside `log`, wait until it is ready, and stop it on the way out."""
     with log.open("wb") as output:
-        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        process = subprocess.Popen(argv, **{"cwd": log.parent} | streams | popen)
+        process = commands.start(argv, output, **{"cwd": log.parent} | popen)
     try:
         wait_for(lambda: process.poll() is not None or is_ready(), START_TIMEOUT_SECONDS)
         assert process.poll() is None, log.read_text()[-4000:]

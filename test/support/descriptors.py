@@ -2,13 +2,11 @@
 
 import json
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
 from stdiobox.provider.loading import ProviderError, load_provider
+from support import commands
 
 HASH = "--hash=sha256:" + "a" * 64
 COMMAND = "uvx acme-mcp==1.2.3"
@@ -78,12 +76,5 @@ def problems(directory):
 def stdio_box(*arguments, cwd=None, **env):
     """Run the command as a user with no BOX_* settings but `env` would."""
     clean = {name: value for name, value in os.environ.items() if not name.startswith("BOX_")}
-    return subprocess.run(
-        [Path(sys.executable).with_name("stdio-box"), *arguments],
-        cwd=cwd,
-        env=clean | {name: str(value) for name, value in env.items()},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        timeout=280,
-    )
+    given = {name: str(value) for name, value in env.items()}
+    return commands.run([commands.BIN / "stdio-box", *arguments], timeout=280, cwd=cwd, env=clean | given)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from support import providers
+from support import commands, providers
 from support.box import BIN
 from support.daemons import daemon
 
@@ -84,7 +84,4 @@ class Dev:
             yield Serving(process, log.read_text())
 
     def _run(self, program, *arguments, stdin=""):
-        argv = [self.bin / program, *arguments]
-        return subprocess.run(
-            argv, input=stdin, capture_output=True, text=True, timeout=RUN_TIMEOUT_SECONDS, **self.popen
-        )
+        return commands.run([self.bin / program, *arguments], stdin, RUN_TIMEOUT_SECONDS, **self.popen)

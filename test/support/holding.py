@@ -6,19 +6,16 @@ with Holder(provider_dir) as holder:
         assert job.text("whoami")
 """
 
-import io
 import json
 import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import redirect_stdout
 from itertools import count
 from pathlib import Path
 
 from stdiobox.cli import holderctl
-from stdiobox.cli.credsctl.main import run as run_credsctl
-from support import providers
+from support import commands, providers
 from support.box import BIN, Box
 from support.waiting import wait_for
 
@@ -54,24 +51,13 @@ class Holder(Box):
 
     def run(self):
         """For a start that is meant to fail."""
-        return subprocess.run(self.command(), env=self.env, capture_output=True, text=True, timeout=120)
+        return commands.run(self.command(), env=self.env)
 
     def account(self, profile, *subjects, **fields):
         name = profile.partition("/")[0]
         directory = next(each for each in self.providers if each.name == name)
         self.env |= {"BOX_PROVIDER": name, "BOX_PROVIDER_DIR": str(directory)}
         super().account(profile, *subjects, **fields)
-
-    def credsctl(self, *arguments, stdin="", check=True):
-        """In this process, which saves a start, unless the store has another owner for it to become."""
-        if "--spawner" not in self.options:
-            return super().credsctl(*arguments, stdin=stdin, check=check)
-        out = io.TextIOWrapper(printed := io.BytesIO(), write_through=True)
-        with tempfile.NamedTemporaryFile("w") as file, redirect_stdout(out):
-            print(stdin, file=file, flush=True)
-            code = run_credsctl(["--json", *(file.name if a == "-" else str(a) for a in arguments)], self.env)
-        assert not (check and code), printed.getvalue()
-        return json.loads(printed.getvalue())["result"] if check else json.loads(printed.getvalue())
 
     def ask(self, command, **params):
         """What `holderctl` would print, without its process. Raises Refusal."""
@@ -80,7 +66,7 @@ class Holder(Box):
     def holderctl(self, *arguments):
         """The exit status and the JSON of the real program."""
         argv = [self.bin / "holderctl", "--socket", self.control, *map(str, arguments)]
-        done = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+        done = commands.run(argv)
         assert "Traceback" not in done.stderr
         return done.returncode, json.loads(done.stdout or "null")
 
