@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from stdiobox.accounts import blocking, fields, names, ownership
+from stdiobox.accounts import blocking, fields, names, ownership, revocation
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
@@ -117,7 +117,8 @@ class Profiles:
             profile = known or change.add(profile_id, values.variant, values.public)
             if description is not None:
                 profile = replace(profile, description=described)
-            change.overwrite(profile, values, verdict)
+            with revocation.of_lost_grant(self._context, change, profile_id):
+                change.overwrite(profile, values, verdict)
             action = "rotated" if known else "created"
             change.record("profile_import", profile_id, result=action, check=verdict.outcome)
             return action
@@ -132,7 +133,8 @@ class Profiles:
             self._context.profile(change.tx, profile_id)
             if subjects := [each.subject for each in change.tx.bindings.of_profile(profile_id)]:
                 raise in_use(profile_id, subjects)
-            change.tx.profiles.delete(profile_id)
+            with revocation.of_lost_grant(self._context, change, profile_id):
+                change.tx.profiles.delete(profile_id)
             change.record("profile_delete", profile_id)
 
         await self._context.change(actor, write)

@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from stdiobox.accounts import revocation
 from stdiobox.accounts.checks import SKIPPED, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.form_links import FormLinks
@@ -125,12 +126,14 @@ class Sync:
     def _write(self, change: Change, run: _Run, plan: Plan) -> None:
         for step in plan.profiles:
             if step.changes:
-                self._write_profile(change, run, step)
+                with revocation.of_lost_grant(self._context, change, step.wanted.id):
+                    self._write_profile(change, run, step)
                 change.note("sync_profile", step.wanted.id, result=step.action)
         self._write_bindings(change, plan)
         for leftover in plan.leftovers:
             if leftover.action is Action.DELETED:
-                change.tx.profiles.delete(leftover.profile.id)
+                with revocation.of_lost_grant(self._context, change, leftover.profile.id):
+                    change.tx.profiles.delete(leftover.profile.id)
                 change.note("sync_profile", leftover.profile.id, result=leftover.action)
         if plan.changes:
             change.record("sync", changes=plan.changes, prune=run.prune)

@@ -9,7 +9,7 @@ import msgspec
 from nacl.exceptions import CryptoError
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
-from stdiobox.accounts import blocking, fields, names, ownership
+from stdiobox.accounts import blocking, fields, names, ownership, revocation
 from stdiobox.accounts.checks import SKIPPED
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
@@ -141,7 +141,8 @@ async def import_accounts(
         planned = plan(change.tx)
         for wanted, row in zip(profiles, planned["profiles"], strict=True):
             if row["action"] in ("created", "rotated"):
-                _write_profile(context, change, wanted)
+                with revocation.of_lost_grant(context, change, wanted.id):
+                    _write_profile(context, change, wanted)
                 change.note("import_profile", wanted.id, result=row["action"])
         for row in planned["bindings"]:
             if row["action"] != "unchanged":

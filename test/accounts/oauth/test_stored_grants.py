@@ -1,5 +1,7 @@
 """Where a grant goes with its profile, and where it does not."""
 
+import json
+
 import pytest
 import trio
 
@@ -78,6 +80,55 @@ def test_it_goes_when_the_secrets_are_replaced(refreshed):
 def test_it_goes_with_its_profile(refreshed):
     trio.run(refreshed.accounts.profiles.delete, ACTOR, "fake/ann")
     assert rows(refreshed) == 0
+
+
+def by_sync(desk, profiles, *options):
+    file = write_private(desk.home / "set.yaml", json.dumps({"version": 1, "profiles": profiles}))
+    desk.result("sync", "--file", file, "--no-check", *options, env={"T": "pasted"})
+
+
+def by_delete(desk):
+    desk.result("profile", "delete", "fake/ann")
+
+
+def by_import(desk):
+    values = desk.env_file(**desk.public, FAKE_TOKEN="pasted")
+    desk.result("profile", "import", "fake/ann", "--from-file", values, "--no-check")
+
+
+def by_synced_secrets(desk):
+    secrets = {"FAKE_TOKEN": {"env": "T"}}
+    by_sync(desk, {"fake/ann": {"variant": "web", "fields": desk.public, "secrets": secrets}})
+
+
+def by_prune(desk):
+    with desk.store.write() as tx:
+        tx.sql.run("UPDATE profiles SET managed_by = 'credsctl sync'")
+    by_sync(desk, {}, "--prune")
+
+
+def by_export(desk):
+    with OAuthDesk(desk.home / "other", desk.server) as other:
+        by_import(other)
+        key = desk.credsctl("store", "public-key").out.strip()
+        export = write_private(desk.home / "export", other.credsctl("store", "export", "--to", key).out)
+    desk.result("store", "import", export, "--replace")
+
+
+@pytest.mark.parametrize("lose", [by_delete, by_import, by_synced_secrets, by_prune, by_export])
+def test_it_is_revoked_by_whichever_route_it_goes(desk, server, lose):
+    trio.run(desk.connect)
+    lose(desk)
+    assert (rows(desk), server.families[0].revoked) == (0, True)
+
+
+def test_it_is_not_revoked_while_another_account_is_the_same_person(desk, server):
+    server.api = lambda exchange, _user: exchange.reply({"name": "one person"})
+    for name in ("ann", "twin"):
+        trio.run(desk.connect, name)
+        desk.result("check", f"fake/{name}")
+    by_delete(desk)
+    assert [each.revoked for each in server.families] == [False, False]
 
 
 def test_a_release_that_knows_no_grants_leaves_none_to_a_later_account(refreshed):
