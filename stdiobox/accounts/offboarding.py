@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stdiobox.accounts import blocking, names
+from stdiobox.accounts import blocking, names, ownership
 from stdiobox.accounts.context import Actor, Change
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.routing import Caller
@@ -34,13 +34,16 @@ async def offboard(
             "profiles": [
                 {"profile": each.id, "revoked": False, "deleted": False} for each in tx.profiles.owned_by(sub)
             ],
-            "links_ended": 0,
+            "links_ended": tx.connect_links.count_of(sub) + tx.links.count_by(sub) + len(tx.waiting.of(sub)),
             "errors": [],
         }
 
     def write(change: Change) -> dict[str, Any]:
         found = survey(change.tx)
         blocking.block(change, subject, by_name)
+        change.tx.connect_links.delete_of(sub)
+        # With a link that they asked for as an administrator, they could still change a shared account.
+        change.tx.links.revoke_by(sub)
         change.record("offboard", subject=subject, unbound=found["unbound"])
         return found
 
@@ -48,8 +51,9 @@ async def offboard(
         return await served[0].context.read(survey)
     report = await served[0].context.change(actor, write)
     for accounts in served:
-        ended = await accounts.personal.end_connections(actor, sub)
-        report["links_ended"] += ended.links + ended.waiting
+        if failed := (await accounts.personal.end_connections(actor, sub, keep_unrevoked=True)).failed:
+            waited_for = ownership.personal_id(accounts.provider.name, sub)
+            report["errors"].append({"profile": waited_for, "unconfirmed": True} | failed.as_json())
     for row in report["profiles"]:
         fault: Refusal | None = _not_served(row["profile"])
         if owning := by_name.get(row["profile"].partition("/")[0]):

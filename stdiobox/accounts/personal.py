@@ -1,10 +1,13 @@
 """A person's own account: saving it, taking it away, and ending whatever they have begun to connect."""
 
-from dataclasses import dataclass
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import trio
 
-from stdiobox import logs
+from stdiobox import logs, stamps
 from stdiobox.accounts import names, ownership, revocation
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.waiting import Candidate
@@ -14,6 +17,8 @@ from stdiobox.store.store import Transaction
 
 SWEEP_SECONDS = 30
 SWEEPER = "box:expiry"
+# How long a grant that waited for its code is kept for another try at revoking it.
+UNREVOKED_SECONDS = 30 * 86400
 
 log = logs.get("accounts")
 
@@ -25,12 +30,6 @@ class Removal:
     deleted: bool
     revoked: bool = False
     failed: Refusal | None = None
-
-
-@dataclass(frozen=True)
-class Ended:
-    links: int
-    waiting: int
 
 
 class PersonalAccounts:
@@ -95,24 +94,49 @@ class PersonalAccounts:
             context.supervisor.forget(profile_id)
         return Removal(True, revoked, failed)
 
-    async def end_connections(self, actor: Actor, sub: str) -> Ended:
-        """End the person's links and sign-ins with this provider, and destroy what waits for their code."""
+    async def end_connections(self, actor: Actor, sub: str, *, keep_unrevoked: bool) -> Removal:
+        """End the person's links and sign-ins with this provider, and destroy what waits for their code.
 
-        def write(change: Change) -> Ended:
-            waiting = [each for each in change.tx.waiting.of(sub) if each.provider == self._provider]
-            for each in waiting:
-                self.destroy(change, each, "ended", leaving=True)
-            return Ended(change.tx.connect_links.delete_of(sub, self._provider), len(waiting))
+        `deleted` says whether anything waited. With `keep_unrevoked`, a grant whose revocation fails is kept
+        for another try, under no code.
+        """
+        failures: list[Refusal] = []
 
-        return await self._context.change(actor, write)
+        def write(change: Change) -> WaitingAccount | None:
+            change.tx.connect_links.delete_of(sub, self._provider)
+            if waiting := change.tx.waiting.get(self._provider, sub):
+                self.destroy(change, waiting, "ended", leaving=True, on_failure=failures.append)
+            return waiting
 
-    def destroy(self, change: Change, waiting: WaitingAccount, why: str, *, leaving: bool = False) -> None:
+        waiting = await self._context.change(actor, write)
+        if not (waiting and failures and keep_unrevoked):
+            return Removal(deleted=waiting is not None)
+        until = stamps.stamp(time.time() + UNREVOKED_SECONDS)
+        kept = replace(waiting, code_hash=secrets.token_hex(32), expires_at=until)
+        await self._context.write(lambda tx: tx.waiting.put(kept))
+        return Removal(deleted=False, failed=failures[0])
+
+    def destroy(
+        self,
+        change: Change,
+        waiting: WaitingAccount,
+        why: str,
+        *,
+        leaving: bool = False,
+        on_failure: Callable[[Refusal], object] = lambda _: None,
+    ) -> None:
         change.tx.waiting.delete(waiting)
         change.note("connect_abandoned", subject=names.user_subject(waiting.owner), reason=why)
         candidate = Candidate.from_bytes(self._context.provider, waiting.body)
         if candidate and candidate.grant:
             revocation.abandon(
-                self._context, change, waiting.profile_id, candidate.grant, waiting.identity, leaving=leaving
+                self._context,
+                change,
+                waiting.profile_id,
+                candidate.grant,
+                waiting.identity,
+                leaving=leaving,
+                on_failure=on_failure,
             )
 
     async def sweep(self) -> None:

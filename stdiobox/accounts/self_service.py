@@ -68,9 +68,9 @@ class SelfService:
         _require_person(caller)
         title, profile_id = self._provider.title, ownership.personal_id(self._provider.name, caller.sub)
         profile = await self._context.read(lambda tx: tx.profiles.get(profile_id))
-        ended = await self._personal.end_connections(Actor(caller.sub), caller.sub)
+        ended = await self._personal.end_connections(Actor(caller.sub), caller.sub, keep_unrevoked=False)
         if profile is None or profile.owner != caller.sub:
-            if ended.waiting:
+            if ended.deleted:
                 return {"disconnected": True, "profile": None, "revoked": False, "next": _NEVER_CONFIRMED}
             hint = "An account that an administrator gave you is theirs to take away; creds_whoami shows it."
             raise Refusal("profile_not_found", f"You have connected no {title} account of your own.", hint)

@@ -70,15 +70,19 @@ class ConnectLinks:
         """The newest first."""
         return self._where("provider = ? AND owner = ?", provider, owner)
 
+    def count_of(self, owner: str) -> int:
+        """With every provider."""
+        return len(self._where("LOWER(owner) = LOWER(?)", owner))
+
     def count_attempt(self, token_hash: str) -> None:
         self._sql.run("UPDATE connect_links SET attempts = attempts + 1 WHERE token_hash = ?", token_hash)
 
-    def delete_of(self, owner: str, provider: str | None = None) -> int:
+    def delete_of(self, owner: str, provider: str | None = None) -> None:
         """In any letter case. A sign-in that began on one of them leads to nothing then."""
         statement = (
             "DELETE FROM connect_links WHERE provider = COALESCE(?, provider) AND LOWER(owner) = LOWER(?)"
         )
-        return self._sql.run(statement, provider, owner)
+        self._sql.run(statement, provider, owner)
 
     def admit_step(self, owner: str, now: float, limit: int, window_seconds: float) -> bool:
         """Count a post or a sign-in at epoch `now`, unless this owner had `limit` within the window."""
@@ -157,12 +161,14 @@ class SignIns:
     def add(self, sign_in: SignIn, most_a_link: int) -> None:
         """The link's oldest go, to make room."""
         self._sql.run("DELETE FROM sign_ins WHERE expires_at <= ?", stamps.now())
-        statement = "SELECT state_hash FROM sign_ins WHERE link_hash = ? ORDER BY expires_at DESC"
-        for (state_hash,) in self._sql.rows(statement, sign_in.link_hash)[most_a_link - 1 :]:
-            self._sql.run("DELETE FROM sign_ins WHERE state_hash = ?", state_hash)
+        link = sign_in.link_hash
+        serial = (self._sql.value("SELECT MAX(serial) FROM sign_ins WHERE link_hash = ?", link) or 0) + 1
+        self._sql.run("DELETE FROM sign_ins WHERE link_hash = ? AND serial <= ?", link, serial - most_a_link)
         *columns, used, body = astuple(sign_in)
         values = [*columns, int(used), *astuple(self._keys.seal(body, _sign_in_place(sign_in.state_hash)))]
-        self._sql.run(f"INSERT INTO sign_ins ({_SIGN_IN}) VALUES ({marks(values)})", *values)
+        self._sql.run(
+            f"INSERT INTO sign_ins (serial, {_SIGN_IN}) VALUES (?, {marks(values)})", serial, *values
+        )
 
     def get(self, state_hash: str) -> SignIn | None:
         """Also one that is used. None when unknown or expired."""
@@ -177,7 +183,7 @@ class SignIns:
 
     def _newest(self, condition: str, *parameters: object) -> SignIn | None:
         statement = f"SELECT {_SIGN_IN} FROM sign_ins WHERE expires_at > ? AND {condition}"
-        row = self._sql.row(f"{statement} ORDER BY expires_at DESC LIMIT 1", stamps.now(), *parameters)
+        row = self._sql.row(f"{statement} ORDER BY serial DESC LIMIT 1", stamps.now(), *parameters)
         if row is None:
             return None
         state_hash, provider, link_hash, browser, expires_at, used, *sealed = row

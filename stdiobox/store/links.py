@@ -56,6 +56,13 @@ class Links:
     def revoke(self, profile_id: str) -> None:
         self._sql.run("DELETE FROM form_links WHERE profile_id = ?", profile_id)
 
+    def count_by(self, sub: str) -> int:
+        """The live links that this subject asked for."""
+        return len(self._sql.rows(f"{_SELECT} AND LOWER(created_by) = ?", stamps.now(), sub))
+
+    def revoke_by(self, sub: str) -> None:
+        self._sql.run("DELETE FROM form_links WHERE LOWER(created_by) = ?", sub)
+
     def put_receipt(self, browser: str, typed: str, body: str, expires_at: str) -> None:
         """What one browser's last post of one link came to. `typed` is a keyed digest of its values."""
         key = hash_token(browser)

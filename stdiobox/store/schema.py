@@ -79,7 +79,7 @@ ADDITIONS = {
     "connect_steps": "CREATE TABLE connect_steps (owner {text} NOT NULL, at_ms BIGINT NOT NULL)",
     "sign_ins": """CREATE TABLE sign_ins (
         state_hash {text} PRIMARY KEY, provider {text} NOT NULL, link_hash {text} NOT NULL,
-        browser {text} NOT NULL, expires_at {text} NOT NULL, used BIGINT NOT NULL,
+        serial BIGINT NOT NULL, browser {text} NOT NULL, expires_at {text} NOT NULL, used BIGINT NOT NULL,
         nonce {blob} NOT NULL, ciphertext {blob} NOT NULL, key_id {text} NOT NULL)""",
     "waiting_accounts": """CREATE TABLE waiting_accounts (
         provider {text} NOT NULL, owner {text} NOT NULL, profile_id {text} NOT NULL,

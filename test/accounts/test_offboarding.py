@@ -1,8 +1,11 @@
 import json
+from functools import partial
 
 import pytest
+import trio
 
-from support.desk import Desk, write_private
+from stdiobox.accounts.routing import Caller
+from support.desk import Desk, link_token, write_private
 from support.fake_oauth import FakeOAuth
 from support.holding import Holder, JobSocket
 from support.people import Browser, connect, people_box
@@ -72,6 +75,16 @@ def test_no_binding_or_sync_brings_a_blocked_person_back(desk):
 
     desk.result("offboard", ANN, "--undo")
     assert (would_refuse(desk), desk.bindings()) == (None, [("default", "fake/team", None)])
+
+
+def test_the_links_that_they_asked_for_as_an_administrator_end_too(desk):
+    def ask(sub, name):
+        arguments = {"name": name, "variant": "token"}
+        return link_token(trio.run(partial(desk.tool, "profile_create", Caller(sub), **arguments)))
+
+    hers, his = ask(ANN, "hers"), ask("bob@example.com", "his")
+    assert desk.result("offboard", ANN)["links_ended"] == 1
+    assert [bool(trio.run(desk.accounts.links.find, each)) for each in (hers, his)] == [False, True]
 
 
 def test_an_export_carries_the_block(desk, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 from stdiobox.accounts.form_links import MAX_STEPS
 from stdiobox.accounts.ownership import personal_id
+from stdiobox.accounts.sign_ins import SIGN_INS_A_LINK
 from support import commands
 from support.dev import Dev
 from support.fake_oauth import FakeOAuth, Family, query_of
@@ -318,6 +319,15 @@ def test_one_person_uses_up_only_their_own_share(box, ann, bob):
     assert Browser(box.port).open(link).status == 429
     assert ann.browser.post(form, FAKE_USER="a", FAKE_TOKEN="t").status == 429
     assert bob.confirm(bob.code())["connected"]
+
+
+def test_previews_of_a_link_push_out_its_oldest_sign_ins_and_not_the_persons(box, ann):
+    link = ann.link()
+    for _ in range(SIGN_INS_A_LINK - 1):
+        Browser(box.port).open(link)
+    sign_in = ann.browser.open(link).sign_in
+    Browser(box.port).open(link)
+    assert ann.browser.open(ann.browser.consent(sign_in, ann.user)).code
 
 
 def test_an_administrators_link_offers_a_sign_in_beside_the_token_and_needs_no_code(box, server, ann):

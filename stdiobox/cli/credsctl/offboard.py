@@ -40,6 +40,7 @@ def offboard(args: Namespace, session: Session) -> Output:
         if dry_run
         else f"Blocked {subject}.",
         f"{'Bound to' if dry_run else 'Unbound from'}: {cell(result['unbound'])}",
+        f"Links and unconfirmed sign-ins{'' if dry_run else ' ended'}: {result['links_ended']}",
         table(
             ("own account", "revoked", "deleted"),
             (row.values() for row in result["profiles"]),
@@ -50,7 +51,6 @@ def offboard(args: Namespace, session: Session) -> Output:
     if any(row["deleted"] and not row["revoked"] for row in result["profiles"]):
         lines.append("A token that was not revoked works at its vendor until someone ends it there.")
     message = f"{subject} is blocked, but {len(result['errors'])} account(s) could not be revoked."
-    failure = (
-        Refusal("partially_applied", message, "Run the same command again.") if result["errors"] else None
-    )
+    hint = "Run the same command again. Or end the token at the vendor, and use credsctl profile delete."
+    failure = Refusal("partially_applied", message, hint) if result["errors"] else None
     return Output(result, "\n".join(lines), failure)
