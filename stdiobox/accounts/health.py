@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import trio
 
 from stdiobox import logs
-from stdiobox.accounts import blocking, checks
+from stdiobox.accounts import blocking, checks, ownership
 from stdiobox.accounts.checks import Outcome, Verdict, run_checks
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.router import needs_reentry
 from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.self_service import SelfService
+from stdiobox.provider import held
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import HttpCheck
+from stdiobox.provider.descriptor import HttpCheck, ToolCheck
 from stdiobox.refusals import Refusal
 from stdiobox.store.records import Profile, ProfileState
+
+if TYPE_CHECKING:
+    from stdiobox.instances.supervisor import Supervisor
 
 CHECKS_A_SECOND = 5
 # A child can provoke 401s at will.
@@ -58,21 +62,21 @@ class HealthWatch:
             self._tasks.start_soon(self._check, profile_id)
 
     async def after_call(self, profile: Profile, person: Caller | None, *, failed: bool) -> Advice | None:
-        """For a profile whose last check did not pass, or was never made. `person` could open a link."""
-        variant = self._context.variant_of(profile)
-        over_http = all(isinstance(each, HttpCheck) for each in variant.checks)
+        """For a call that casts doubt on its account, or may lift it. `person` could open a link."""
         if profile.state is not ProfileState.CHECK_FAILED:
+            over_http = all(isinstance(each, HttpCheck) for each in self._context.variant_of(profile).checks)
             # A check by a tool is one more call, and tells no more than a call that worked.
-            if over_http or failed:
+            if failed or (over_http and not profile.last_check.ok):
                 self.suspect(profile.id)
             return None
         if not failed:
-            if over_http:
-                self.suspect(profile.id)
+            self.suspect(profile.id)
             return None
         found = f"The account {profile.id} failed its last check; its token may have expired or been revoked."
         if person and profile.owner == person.sub and (offer := await self._self_service.offer(person)):
             return Advice(f"{found} {offer[1]}", offer[0])
+        if profile.owner is not None:
+            return Advice(f"{found} {ownership.OWNER_CONNECTS}")
         return Advice(f"{found} Ask an administrator to run creds_check on it, and creds_profile_rotate.")
 
     async def count_by_state(self) -> dict[str, int]:
@@ -121,11 +125,18 @@ async def check_many(context: AccountStore, actor: Actor, profile_id: str | None
 async def check_stored(context: AccountStore, actor: Actor, profile_id: str) -> Verdict:
     """A vendor that gives no verdict changes nothing in the store."""
     account = await stored_account(context, profile_id)
-    call_tool = partial(checks.call_serving, context.supervisor, account) if context.supervisor else None
+    call_tool = partial(_call_gently, context.supervisor, account) if context.supervisor else None
     verdict = await run_checks(context.outbound, account, call_tool)
     if verdict.outcome.ok is not None:
         await context.change(actor, lambda change: remember(change, account, verdict))
     return verdict
+
+
+async def _call_gently(supervisor: Supervisor, account: Account, check: ToolCheck) -> bytes:
+    """A held CLI's check logs in during a backoff, and vendors lock accounts. Its health tool does not."""
+    if check.name == held.CHECK_TOOL:
+        check = replace(check, name=held.HEALTH_TOOL)
+    return await checks.call_serving(supervisor, account, check)
 
 
 async def stored_account(context: AccountStore, profile_id: str) -> Account:
@@ -141,5 +152,9 @@ def remember(change: Change, account: Account, verdict: Verdict) -> None:
     if profile and change.tx.secrets.editions([profile.id]).get(profile.id) == account.edition:
         states = {Outcome.OK: ProfileState.READY, Outcome.REJECTED: ProfileState.CHECK_FAILED}
         state = states.get(verdict.outcome, profile.state)
-        change.tx.profiles.update(replace(profile, state=state, last_check=verdict.last_check()))
+        found = verdict.last_check()
+        if found.identity is None and (profile.owner is not None or account.keyring.renews):
+            # Connecting again names whom it replaces, and revoking goes by who a grant is.
+            found = replace(found, identity=profile.last_check.identity)
+        change.tx.profiles.update(replace(profile, state=state, last_check=found))
         change.record("profile_check", profile.id, check=verdict.outcome)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from stdiobox.accounts import checks
+from stdiobox.accounts import checks, ownership
 from stdiobox.accounts.checks import Finding, Outcome, Verdict, run_checks
 from stdiobox.accounts.context import AccountStore, Actor
 from stdiobox.accounts.health import remember, stored_account
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _INSTANCE_KEYS = ("state", "slot", "generation", "tools")
 # These say that the box is full or cannot refresh just now, and nothing about the account.
 _NOT_THE_ACCOUNT = ("instances_exhausted", "instance_busy", "oauth_unavailable", "oauth_failed")
-_READ_THE_TAIL = "stderr_tail has the server's last words. If a value is wrong, use creds_profile_rotate."
+_READ_THE_TAIL = "stderr_tail has the server's last words. If a value is wrong,"
 
 
 async def check_profile(context: AccountStore, actor: Actor, profile_id: str) -> dict[str, Any]:
@@ -39,7 +39,10 @@ async def check_profile(context: AccountStore, actor: Actor, profile_id: str) ->
     }
     if probe.failure:
         # A caller's hint sends them to creds_check, which is where this answer comes from.
-        cure = {"hint": _READ_THE_TAIL} if probe.failure.stderr_tail else {}
+        mend = (
+            "its owner connects again" if ownership.is_personal_id(profile_id) else "use creds_profile_rotate"
+        )
+        cure = {"hint": f"{_READ_THE_TAIL} {mend}."} if probe.failure.stderr_tail else {}
         answer["error"] = probe.failure.as_json() | cure
     return answer
 

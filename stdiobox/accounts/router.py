@@ -123,10 +123,11 @@ def refusal_for(provider: Provider, choice: Choice | None) -> Refusal:
 
 
 def needs_reentry(profile_id: str, **extra: object) -> Refusal:
+    rotate = f"An administrator gets a link for that from creds_profile_rotate with profile {profile_id}."
     return Refusal(
         "profile_needs_reentry",
         f"The account {profile_id} has no secrets that this box can use. They have to be entered.",
-        f"An administrator gets a link for that from creds_profile_rotate with profile {profile_id}.",
+        ownership.OWNER_CONNECTS if ownership.is_personal_id(profile_id) else rotate,
         profile=profile_id,
         **extra,
     )

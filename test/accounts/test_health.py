@@ -1,6 +1,7 @@
 """Checks of stored secrets, and listings that show who is broken."""
 
 from contextlib import aclosing
+from dataclasses import replace
 
 import pytest
 import trio
@@ -12,6 +13,7 @@ from stdiobox.egress.client import HttpClient, Request
 from stdiobox.egress.policy import Policy
 from stdiobox.egress.relay import Relay
 from stdiobox.provider.descriptor import Egress, SwapRule
+from stdiobox.store.records import ProfileState
 from stdiobox.tasks import background
 from support import ops
 from support.desk import open_vendor, web_fields
@@ -73,6 +75,15 @@ async def test_a_profile_is_checked_at_most_once_a_minute(desk, monkeypatch, aut
             desk.accounts.health.suspect("fake/a")
             await trio.sleep(7)
     assert checked == [("fake/a", 1), ("fake/a", 64)]
+
+
+async def test_a_call_that_works_has_a_failed_account_checked_again_by_its_tool(desk, monkeypatch):
+    await trio.to_thread.run_sync(desk.put, "a")
+    suspected = []
+    monkeypatch.setattr(desk.accounts.health, "suspect", suspected.append)
+    broken = replace(desk.profile("a"), state=ProfileState.CHECK_FAILED)
+    assert await desk.accounts.health.after_call(broken, None, failed=False) is None
+    assert suspected == ["fake/a"]
 
 
 def test_an_unchecked_token_is_checked_at_its_next_call_and_failing_calls_say_what_to_do(tmp_path):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import trio
@@ -9,8 +11,10 @@ import trio
 from stdiobox import settings
 from stdiobox.accounts import fixed_fields, ownership, personal
 from stdiobox.accounts.routing import Caller
+from stdiobox.accounts.waiting import Codes
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
+from stdiobox.store.records import ProfileState
 from stdiobox.store.store import open_sqlite
 from support.desk import write_private
 from support.fake_oauth import FakeOAuth
@@ -182,6 +186,40 @@ def test_disconnecting_ends_links_and_what_waits(desk, server):
 
     trio.run(scene)
     assert [each.revoked for each in server.families] == [True, True]
+
+
+def test_offboarding_lists_an_unconfirmed_grant_that_was_not_revoked_and_tries_again(desk, server):
+    code = trio.run(sign_in, desk, BOB)
+    assert desk.result("offboard", BOB.sub, "--dry-run")["links_ended"] == 1
+    server.faults["/revoke"].append(lambda exchange: exchange.reply({}, 503))
+    failed = desk.json("offboard", BOB.sub)
+    assert (failed["code"], failed["result"]["errors"][0]["code"]) == (6, "oauth_unavailable")
+    with desk.store.read() as tx:
+        assert tx.waiting.with_code("fake", Codes(desk.store.keys).hash(code)) is None
+    desk.result("offboard", BOB.sub)
+    assert [each.revoked for each in server.families] == [False, True]
+    assert desk.result("offboard", BOB.sub)["links_ended"] == 0
+
+
+def test_connecting_again_names_and_revokes_an_account_that_failed_its_check(desk, server):
+    async def scene():
+        token = (await desk.tool("connect", ANN))["url"].rpartition("/")[2]
+        await desk.accounts.links.submit(token, {}, token, grant=await desk.sign_in("another"))
+        return await desk.tool("connect", ANN, code=(await desk.accounts.self_service.code_for(token))[0])
+
+    server.faults["/me"] = [lambda exchange: exchange.reply({}, 403)]
+    assert desk.failure("check", OWN) == (1, "check_failed")
+    assert trio.run(scene)["replaced"] == ANN.sub
+    assert [each.revoked for each in server.families] == [True, False]
+
+
+def test_nobody_is_told_to_rotate_it(desk):
+    with desk.store.write() as tx:
+        tx.sql.run("UPDATE profile_secrets SET key_id = 'lost'")
+        broken = replace(tx.profiles.get(OWN), state=ProfileState.CHECK_FAILED)
+    advice = trio.run(partial(desk.accounts.health.after_call, broken, None, failed=True))
+    for text in (desk.result("explain", ANN.sub)["hint"], advice.text):
+        assert "creds_connect" in text and "rotate" not in text
 
 
 def test_an_unchecked_token_does_not_replace_a_working_one(desk, server):
