@@ -22,6 +22,8 @@ from stdiobox.store.links import hash_token
 from stdiobox.store.store import Transaction
 
 START_AGAIN = "Call creds_connect without a code for a new link."
+# The second is that of a sign-in from before the operator changed the vendor's address, or turned OAuth off.
+_CURED_BY_CONNECTING = ("profile_needs_reentry", "oauth_not_offered")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +91,9 @@ class SelfService:
         title, own = self._provider.title, ownership.personal_id(self._provider.name, caller.sub)
         if refusal.code == "no_credentials_profile":
             message = f"You have not connected a {title} account to this box yet."
-        elif refusal.code == "profile_needs_reentry" and refusal.extra.get("profile") == own:
+        elif refusal.code in _CURED_BY_CONNECTING and refusal.extra.get("profile") == own:
             message = f"Your {title} account no longer works here, so connect again."
+            message += f" {refusal.message}" if refusal.code == "oauth_not_offered" else ""
         else:
             return refusal
         if (offer := await self.offer(caller)) is None:

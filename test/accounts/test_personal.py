@@ -18,7 +18,7 @@ from stdiobox.store.records import ProfileState
 from stdiobox.store.store import open_sqlite
 from support.desk import write_private
 from support.fake_oauth import FakeOAuth
-from support.oauth_desk import OAuthDesk
+from support.oauth_desk import OAuthDesk, refused
 from support.stores import KEY, OTHER_KEY
 
 ANN, BOB = Caller("ann@example.com"), Caller("bob@example.com")
@@ -211,6 +211,19 @@ def test_connecting_again_names_and_revokes_an_account_that_failed_its_check(des
     assert desk.failure("check", OWN) == (1, "check_failed")
     assert trio.run(scene)["replaced"] == ANN.sub
     assert [each.revoked for each in server.families] == [True, False]
+
+
+async def test_after_the_operator_moves_the_vendor_its_owner_gets_the_link(tmp_path, server):
+    with OAuthDesk(tmp_path, server, env=SELF_SERVICE) as old:
+        await old.connect(OWN.partition("/")[2], age=4000)
+        with old.store.write() as tx:
+            tx.sql.insert("profile_owners", profile_id=OWN, owner=ANN.sub)
+    moved = SELF_SERVICE | {"BOX_FIELD_FAKE_URL": f"{server.url}/moved"}
+    with OAuthDesk(tmp_path, server, env=moved) as new:
+        refusal = await refused(new.account(OWN.partition("/")[2]).keyring.renew())
+        mine, other = [await new.accounts.self_service.with_link(each, refusal) for each in (ANN, BOB)]
+    assert mine.extra["connect_url"] in mine.hint and "BOX_FIELD_FAKE_URL" in mine.message
+    assert other is refusal and server.refreshes == []
 
 
 def test_nobody_is_told_to_rotate_it(desk):

@@ -151,9 +151,10 @@ class GrantKeyring(Keyring):
             return await self._oauth.client_for(self.grant)
         except Refusal as refusal:
             # It is not stored as an ending, since the vendor may yet move back.
-            raise (
-                connect_again(self._profile_id) if refusal.code == "oauth_wrong_issuer" else refusal
-            ) from None
+            if refusal.code == "oauth_wrong_issuer":
+                raise connect_again(self._profile_id) from None
+            refusal.extra = refusal.extra | {"profile": self._profile_id}
+            raise
 
     async def _refresh(self, client: OAuthClient, stored: StoredGrant) -> None:
         try:
