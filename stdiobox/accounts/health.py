@@ -65,8 +65,9 @@ class HealthWatch:
         """For a call that casts doubt on its account, or may lift it. `person` could open a link."""
         if profile.state is not ProfileState.CHECK_FAILED:
             over_http = all(isinstance(each, HttpCheck) for each in self._context.variant_of(profile).checks)
-            # A check by a tool is one more call, and tells no more than a call that worked.
-            if failed or (over_http and not profile.last_check.ok):
+            # A check by a tool is one more call, which an operator who skipped the check has not asked for.
+            was_wanted = profile.last_check.at is not None
+            if failed or (not profile.last_check.ok and (over_http or was_wanted)):
                 self.suspect(profile.id)
             return None
         if not failed:

@@ -13,7 +13,7 @@ from stdiobox.egress.client import HttpClient, Request
 from stdiobox.egress.policy import Policy
 from stdiobox.egress.relay import Relay
 from stdiobox.provider.descriptor import Egress, SwapRule
-from stdiobox.store.records import ProfileState
+from stdiobox.store.records import LastCheck, ProfileState
 from stdiobox.tasks import background
 from support import ops
 from support.desk import open_vendor, web_fields
@@ -77,13 +77,18 @@ async def test_a_profile_is_checked_at_most_once_a_minute(desk, monkeypatch, aut
     assert checked == [("fake/a", 1), ("fake/a", 64)]
 
 
-async def test_a_call_that_works_has_a_failed_account_checked_again_by_its_tool(desk, monkeypatch):
+async def test_a_call_that_works_starts_a_check_by_a_tool_that_has_failed_or_is_owed(desk, monkeypatch):
     await trio.to_thread.run_sync(desk.put, "a")
-    suspected = []
+    suspected, owed = [], desk.profile("a")
     monkeypatch.setattr(desk.accounts.health, "suspect", suspected.append)
-    broken = replace(desk.profile("a"), state=ProfileState.CHECK_FAILED)
-    assert await desk.accounts.health.after_call(broken, None, failed=False) is None
-    assert suspected == ["fake/a"]
+    for profile in (
+        replace(owed, name="owed"),
+        replace(owed, name="failed", state=ProfileState.CHECK_FAILED),
+        replace(owed, name="passed", last_check=replace(owed.last_check, ok=True)),
+        replace(owed, name="skipped", last_check=LastCheck()),
+    ):
+        assert await desk.accounts.health.after_call(profile, None, failed=False) is None
+    assert suspected == ["fake/owed", "fake/failed"]
 
 
 def test_an_unchecked_token_is_checked_at_its_next_call_and_failing_calls_say_what_to_do(tmp_path):
