@@ -29,7 +29,7 @@ from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.records import AuditOutcome, AuditRow, Profile
 from stdiobox.store.replay_guard import ReplayGuard
 from stdiobox.store.sql import DiskFull, Outage
-from stdiobox.wire import elicitation, eras, jsonrpc, results
+from stdiobox.wire import elicitation, eras, jsonrpc, results, uri_templates
 from stdiobox.wire.unread import Reader
 
 if TYPE_CHECKING:
@@ -68,6 +68,10 @@ class Identity:
     def sender(self) -> str:
         """Whose shares the call counts against. Jobs often have one subject, and each has its own."""
         return f"job\t{self.job}" if self.job else self.caller.sub
+
+    def may_get_link(self, provider: str) -> bool:
+        """A link in a refusal is all that `creds_connect` gives, so it takes the right to that tool."""
+        return not self.job and not (self.rights and self.rights.refusal(provider, "creds_connect"))
 
 
 @dataclass(slots=True)
@@ -222,7 +226,7 @@ class CallPath:
 
     async def _advised(self, call: Call, record: CallRecord, outcome: Outcome) -> Outcome:
         assert record.doubted is not None
-        person = None if call.identity.job else call.identity.caller
+        person = call.identity.caller if call.identity.may_get_link(self.provider.name) else None
         advice = await self.health.after_call(record.doubted, person, failed=record.outcome == "error")
         if advice is None:
             return outcome
@@ -236,6 +240,12 @@ class CallPath:
         listed = self.catalog.find(call.method, call.target)
         if refusal := rights.refusal(self.provider.name, listed.name if listed else _shown(call.target)):
             raise refusal.copy()
+        if call.method == eras.READ_RESOURCE and listed and listed.uri != call.target:
+            # The server may take the URI for any template that fits, so a wide one must not get round `deny`.
+            for each in self.catalog.extras.templates:
+                refusal = rights.prohibition(self.provider.name, each["name"])
+                if refusal and uri_templates.fits(each["uriTemplate"], call.target):
+                    raise refusal.copy()
 
     async def _admit(self, call: Call) -> int:
         assertion, round = call.identity.assertion, call.round

@@ -3,20 +3,24 @@
 import json
 import time
 from contextlib import asynccontextmanager, closing
+from dataclasses import replace
 from sqlite3 import connect
 
 import pytest
 import trio
 
+from stdiobox.accounts.policy import Rights
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Assertion, Call, Identity
 from stdiobox.daemon.core import open_daemon
 from stdiobox.daemon.spawning import open_spawner
+from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.loading import load_provider
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
 from stdiobox.store import audit_writer
+from stdiobox.wire.extras import Extras
 from support import providers
 from support.stores import KEY, audit_rows
 
@@ -129,3 +133,21 @@ async def test_the_status_of_several_providers_is_no_single_ones(tmp_path):
         "fake": "off",
         "other": "proxy_only",
     }
+
+
+@pytest.mark.parametrize(
+    ("uri", "is_denied"), [("doc://admin/keys", True), ("doc://admin/help", False), ("doc://news", False)]
+)
+async def test_a_wide_template_does_not_get_round_a_denied_one(tmp_path, uri, is_denied):
+    extras = Extras(
+        resources=({"name": "help", "uri": "doc://admin/help"},),
+        templates=(
+            {"name": "any", "uriTemplate": "doc://{+path}"},
+            {"name": "admin", "uriTemplate": "doc://admin/{page}"},
+        ),
+    )
+    identity = Identity(Caller("ann"), rights=Rights(frozenset(["fake_*"]), denied=("fake_admin",)))
+    async with serving(tmp_path) as (_, calls):
+        calls = replace(calls, catalog=Catalog({}, (), extras))
+        outcome = await calls.run(Call(identity, "resources/read", uri), succeed)
+    assert getattr(outcome, "code", outcome) == ("policy_denied" if is_denied else RESULT)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -53,6 +53,10 @@ class Rights:
         else:
             return None
         return Refusal("policy_denied", f"The box's policy denies {published} {why}.", hint, reason=reason)
+
+    def prohibition(self, provider: str, name: str) -> Refusal | None:
+        """The refusal that no role would lift."""
+        return replace(self, allowed=frozenset("*")).refusal(provider, name)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ class CredsTools:
     async def beside(self, calls: CallPath, call: Call) -> Outcome:
         """Any call of a caller who has these tools. A person who lacks an account is told how to connect."""
         outcome = await calls.run(call, self.work if call.tool in self._names else None)
-        if isinstance(outcome, Refusal):
+        if isinstance(outcome, Refusal) and call.identity.may_get_link(calls.provider.name):
             return await self._accounts.self_service.with_link(call.identity.caller, outcome)
         return outcome
 
