@@ -242,7 +242,8 @@ class Settings:
             own["allowed_hosts"] = (*self.allowed_hosts, *([box, f"{box}-mcp"] if box else []))
         own |= self.overrides.get(suffix, {})
         if "identity_secret" in own:
-            own.setdefault("identity_jwks_url", "")
+            # Nothing that verifies the other providers' assertions verifies this one's.
+            own = {"identity_jwks_url": "", "identity_secret_previous": UNSET} | own
         return replace(self, **own)
 
     @property
@@ -279,14 +280,13 @@ KNOWN_NAMES = frozenset(row.name for row in TABLE) | {f"{name}_FILE" for name in
 
 def rows_in(environ: Mapping[str, str]) -> Iterator[Row]:
     """The table, and after each row one for every `__<NAME>` that it has in this environment."""
-    names = sorted(
-        {name.removesuffix("_FILE") for name in environ if name.startswith("BOX_") and "__" in name}
-    )
+    with_ending = [name for name in environ if name.startswith("BOX_") and "__" in name]
     for row in TABLE:
         yield row
-        for name in names:
-            if name.startswith(f"{row.name}__"):
-                yield replace(row, name=name, suffix=name.removeprefix(row.name))
+        # Only a secret can be in a file; elsewhere `_FILE` is the end of a provider's name.
+        names = (name.removesuffix("_FILE") if row.kind.secret else name for name in with_ending)
+        for name in sorted({name for name in names if name.startswith(f"{row.name}__")}):
+            yield replace(row, name=name, suffix=name.removeprefix(row.name))
 
 
 def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings:
@@ -309,6 +309,7 @@ def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings
             problems.append(f"{row.name} must be {row.kind.accepts}")
         except ConfigError as error:
             problems += error.problems
+    problems += _misplaced_endings(environ)
     fixed = {name: text.strip() for name, text in environ.items() if name.startswith(FIELD_PREFIX)}
     values["fixed_fields"] = {name.removeprefix(FIELD_PREFIX): text for name, text in fixed.items() if text}
     settings = Settings(**values, overrides=overrides)
@@ -324,6 +325,14 @@ def load(environ: Mapping[str, str], required: Collection[str] = ()) -> Settings
     if "provider_dir" not in values:
         settings = replace(settings, provider_dir=PACKAGES_DIR / settings.provider)
     return settings
+
+
+def _misplaced_endings(environ: Mapping[str, str]) -> Iterator[str]:
+    """Passed over, such a variable would leave its provider with the secret of all."""
+    for name in sorted(environ):
+        secret, misplaced, ending = name.partition("_FILE__")
+        if misplaced and secret in SECRET_NAMES:
+            yield f"{name} must be written {secret}__{ending}_FILE"
 
 
 def suffix_problems(settings: Settings, names: Collection[str]) -> Iterator[str]:

@@ -34,7 +34,12 @@ def _problems(provider: Provider, settings: Settings) -> Iterator[str]:
             yield from _variant_problems(provider, variant, settings, ending)
         else:
             choices = ", ".join(each.name for each in provider.variants)
-            yield f"BOX_SELF_SERVICE must name variants of {provider.name}, which are {choices}"
+            cure = (
+                f"; set it for each provider that is to have it, as BOX_SELF_SERVICE{ending}"
+                if ending
+                else ""
+            )
+            yield f"BOX_SELF_SERVICE must name variants of {provider.name}, which are {choices}{cure}"
 
 
 def _variant_problems(provider: Provider, variant: Variant, settings: Settings, ending: str) -> Iterator[str]:

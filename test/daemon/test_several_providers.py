@@ -1,11 +1,13 @@
 import json
+import subprocess
 
 import pytest
 
+from stdiobox.front.auth.keystone import Verifier
 from stdiobox.provider.served import load_settings, served_providers
 from stdiobox.settings import ConfigError, load, unknown_names
 from support import commands, forms, ops, providers
-from support.box import refusal, sign, tool_request
+from support.box import IDENTITY_SECRET, refusal, sign, tool_request
 from support.several import SeveralBox
 from support.waiting import wait_for
 
@@ -79,6 +81,20 @@ def test_the_audit_of_one_provider_has_all_its_rows_and_no_other(box):
     assert subjects("--provider", "alpha") == {"alpha@audit.test"}
 
 
+def test_watching_one_provider_shows_no_other(box):
+    argv = [box.bin / "credsctl", "watch", "--json", "--count", "3", "--provider", "beta"]
+
+    def is_done():
+        box.call_at("alpha", "creds_bindings")
+        box.call_at("beta", "creds_whoami")
+        return watcher.poll() is not None
+
+    with subprocess.Popen(argv, env=box.env, stdout=subprocess.PIPE, text=True) as watcher:
+        wait_for(is_done)
+        tools = {json.loads(line)["tool"] for line in watcher.stdout}
+    assert ("creds_whoami" in tools, "creds_bindings" in tools) == (True, False)
+
+
 def test_those_that_cannot_load_or_start_are_reported_and_the_rest_serve(box):
     assert refusal(box.call_at("dead-end", "whoami"))["code"] == "instance_unavailable"
     health = box.get("/healthz")
@@ -134,6 +150,18 @@ def test_a_suffix_holds_for_its_provider_alone(tmp_path):
     assert list(unknown_names({"BOX_PROVIDER": "gitlab", "BOX_OAUTH_CLIENT_ID__GITLB": "app"}))
 
 
+def test_a_providers_own_identity_secret_is_the_only_one_for_it():
+    environ = {"BOX_PROVIDERS": "own,other", "BOX_IDENTITY_SECRET__OWN": "o" * 32}
+    environ |= {"BOX_IDENTITY_SECRET": "s" * 32, "BOX_IDENTITY_SECRET_PREVIOUS": IDENTITY_SECRET}
+    subjects = [Verifier(load(environ).of(name)).subject(sign("whoami")) for name in ("own", "other")]
+    assert subjects == ["", "ann@example.com"]
+
+
+def test_a_providers_name_may_end_in_file():
+    settings = load({"BOX_PROVIDERS": "local,local-file", "BOX_SHIELD__LOCAL_FILE": "required"})
+    assert [settings.of(name).shield for name in settings.providers] == ["on", "required"]
+
+
 @pytest.mark.parametrize(
     ("change", "told"),
     [
@@ -142,6 +170,7 @@ def test_a_suffix_holds_for_its_provider_alone(tmp_path):
         ({"BOX_FIELD_FAKE_USER": "ann"}, "BOX_FIELD_FAKE_USER must name its provider"),
         ({"BOX_MAX_INSTANCES__GAMMA": "1"}, "BOX_MAX_INSTANCES__GAMMA names no provider"),
         ({"BOX_MAX_INSTANCES__ALPHA": "0"}, "BOX_MAX_INSTANCES__ALPHA must be an integer"),
+        ({"BOX_IDENTITY_SECRET_FILE__ALPHA": "x"}, "must be written BOX_IDENTITY_SECRET__ALPHA_FILE"),
         ({"BOX_PORT__ALPHA": "1"}, "the whole box's"),
         ({"BOX_PROVIDER": "alpha"}, "takes the place of BOX_PROVIDER"),
         ({"BOX_PROVIDERS": "time,time"}, "given twice"),

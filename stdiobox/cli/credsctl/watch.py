@@ -12,6 +12,7 @@ from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, cell
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.settings import Settings
+from stdiobox.store.records import AuditRow
 
 _SHOWN = ("at", "event", "outcome", "tool", "profile_id", "sub_hash", "code", "detail")
 _OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -28,12 +29,13 @@ def watch(args: argparse.Namespace, session: Session) -> Output | None:
     It needs BOX_OPS_PORT and BOX_OPS_TOKEN. With --json each event is one line. Ctrl-C ends it.
     """
     settings = box_settings.load(session.environ, required=("BOX_OPS_PORT", "BOX_OPS_TOKEN"))
+    provider = session.provider.name if session.named and settings.providers else None
     with ungrouped():
-        trio.run(partial(_follow, settings, args.count, as_json=session.as_json))
+        trio.run(partial(_follow, settings, provider, args.count, as_json=session.as_json))
     return None
 
 
-async def _follow(settings: Settings, count: int | None, *, as_json: bool) -> None:
+async def _follow(settings: Settings, provider: str | None, count: int | None, *, as_json: bool) -> None:
     from trio_websocket import ConnectionClosed, ConnectionRejected, HandshakeError, open_websocket
 
     host, port = _OWN_ADDRESS.get(settings.host, settings.host), settings.ops_port or 0
@@ -43,14 +45,21 @@ async def _follow(settings: Settings, count: int | None, *, as_json: bool) -> No
             seen = 0
             while count is None or seen < count:
                 message = await socket.get_message()
-                print(message if as_json else _line(json.loads(message)), flush=True)
-                seen += 1
+                event = json.loads(message)
+                if provider is None or event["event"] == "dropped" or _provider_of(event) == provider:
+                    print(message if as_json else _line(event), flush=True)
+                    seen += 1
     except ConnectionRejected as rejected:
         hint = "Use the box's own BOX_OPS_TOKEN." if rejected.status_code == 401 else "Close another watcher."
         raise Refusal("not_available", f"The box answered HTTP {rejected.status_code}.", hint) from None
     except (HandshakeError, ConnectionClosed):
         message = f"No operations listener answers at {host}:{port}."
         raise Refusal("not_available", message, "Check that the box runs, with BOX_OPS_PORT set.") from None
+
+
+def _provider_of(event: dict[str, Any]) -> str:
+    row = AuditRow(event["event"], event["outcome"], profile_id=event["profile_id"], detail=event["detail"])
+    return row.provider
 
 
 def _line(event: dict[str, Any]) -> str:
