@@ -54,7 +54,7 @@ def test_a_tokens_holder_stays_on_one_replica_and_no_call_of_theirs_is_sent_twic
         one, other = (set(replica.calls) for replica in pair)
         assert one and other and not one & other
 
-        for whose, bearer in ("a token", jwt.encode({"sub": "ann"}, "k" * 32)), ("the door", "its-bearer"):
+        for whose, bearer in ("a token", jwt.encode({"azp": "job"}, "k" * 32)), ("the door", "its-bearer"):
             with suppress(httpx.RemoteProtocolError):
                 post(f"hang up on {whose}", bearer)
         calls = pair[0].calls + pair[1].calls
