@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import trio
 
-from stdiobox.accounts.policy import AccessPolicy, read_policy
+from stdiobox.accounts.policy import AccessPolicy, Rights, read_policy
 from stdiobox.cli.findings import Finding, Verdict
 from stdiobox.front import creds_tools, offers
 from stdiobox.front.auth import claims
@@ -19,6 +19,7 @@ from stdiobox.provider import textfile
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.served import ProviderSelection
 from stdiobox.settings import ConfigError, Settings
+from stdiobox.tasks import background
 
 MAX_TOKEN_BYTES = 64 * 1024
 # Without --token, how long a pipe on stdin may take to show that it brings one.
@@ -49,7 +50,7 @@ def examine(settings: Settings, selection: ProviderSelection, *, wants_token: bo
     policy = None
     try:
         policy = read_policy(settings.policy_file)
-        yield from _policy(policy, tools)
+        yield from _policy(policy, tools, selection)
     except ConfigError as error:
         cure = "`stdio-box policy-example` prints the format."
         yield from (Finding("policy", Verdict.FAIL, problem, cure) for problem in error.problems)
@@ -68,12 +69,23 @@ def _fetched(check: str, keys: SigningKeys, setting: str) -> Finding:
     return Finding(check, Verdict.OK, "Its signing keys can be fetched.")
 
 
-def _policy(policy: AccessPolicy, tools: Tools) -> Iterator[Finding]:
+def _policy(policy: AccessPolicy, tools: Tools, selection: ProviderSelection) -> Iterator[Finding]:
     yield Finding("policy", Verdict.OK, f"It has {len(policy.roles)} role(s).")
+    cure = f"A name there is <provider>_<tool>, with one of {', '.join(map(offers.prefix_of, tools))}"
     for role in policy.roles:
         if not _usable(policy, [role], tools, is_person=True):
-            cure = f"A name there is <provider>_<tool>, with one of {', '.join(map(offers.prefix_of, tools))}"
             yield Finding("policy", Verdict.WARN, f"The role {role!a} allows no tool of this box.", cure)
+    named = [(provider, name) for provider in tools for name in tools[provider]]
+    for each in selection.providers:
+        lists = load_catalog(each).extras.lists.values()
+        named += [(each.name, entry["name"]) for entries in lists for entry in entries]
+    # A slip in `allow` shows at the first call. One in these lists never would.
+    for key, patterns in ("deny", policy.denied), ("requires_human_identity", policy.for_people):
+        for pattern in patterns:
+            if all(Rights(frozenset([pattern])).refusal(*each) for each in named):
+                yield Finding(
+                    "policy", Verdict.WARN, f"In {key}, {pattern!a} matches nothing in this box.", cure
+                )
 
 
 def _token(issuer: Issuer, text: str, policy: AccessPolicy | None, tools: Tools) -> Iterator[Finding]:
@@ -82,7 +94,7 @@ def _token(issuer: Issuer, text: str, policy: AccessPolicy | None, tools: Tools)
     audiences = tuple(each for path in paths for each in audiences_at(settings, path))
     try:
         found = dict(claims.claims_of(Jws.parse(text)))
-        holder = trio.run(issuer.holder, text, audiences)
+        holder = trio.run(_holder, issuer, text, audiences)
     except BadToken as bad:
         seen = ", ".join(f"{name}={_shown(found[name])}" for name in ("iss", "aud") if name in found)
         message = f"The token {bad.fault}." + (
@@ -106,6 +118,11 @@ def _token(issuer: Issuer, text: str, policy: AccessPolicy | None, tools: Tools)
     elif policy and not _usable(policy, list(holder.groups), tools, is_person=caller.sub_type == "human"):
         cure = "Name a role of the policy exactly as the token spells the group."
         yield Finding("token", Verdict.FAIL, "The policy lets it use no tool.", cure)
+
+
+async def _holder(issuer: Issuer, text: str, audiences: tuple[str, ...]) -> claims.Holder:
+    async with background(issuer.keys.run):
+        return await issuer.holder(text, audiences)
 
 
 def _no_groups(settings: Settings, found: claims.Claims) -> Finding:

@@ -6,6 +6,7 @@ from cryptography.hazmat.primitives import serialization
 
 from stdiobox.front.auth.admission import oidc_problems
 from stdiobox.front.auth.claims import holder_of
+from stdiobox.front.auth.oidc import audiences_at
 from stdiobox.front.auth.signing_keys import BadToken
 from stdiobox.front.offers import naming_problems
 from stdiobox.provider.served import load_settings
@@ -37,7 +38,8 @@ def issuer():
 
 @pytest.fixture(scope="module")
 def box(tmp_path_factory, issuer):
-    box = CompanyBox(tmp_path_factory.mktemp("company"), issuer.url, POLICY, ("alpha", "be-ta"))
+    env = {"BOX_SELF_SERVICE__BE_TA": "token"}
+    box = CompanyBox(tmp_path_factory.mktemp("company"), issuer.url, POLICY, ("alpha", "be-ta"), env=env)
     box.account("alpha/shared", "role:staff", FAKE_TOKEN="token-of-alpha")
     with box:
         yield box
@@ -78,6 +80,15 @@ def test_one_token_serves_many_calls_on_both_kinds_of_path(box, issuer):
     assert refusal(box.call_as(token, "be_ta_whoami"))["code"] == "no_credentials_profile"
     assert refusal(box.call_as(token, "gamma_whoami"))["code"] == "invalid_argument"
     assert token not in box.log()
+
+
+def test_a_refusal_has_a_link_only_for_whoever_may_connect(box, issuer):
+    staff, admin = (
+        refusal(box.call_as(issuer.token(groups=[group]), "be_ta_whoami"))
+        for group in ("staff", "Box Admins/EU")
+    )
+    assert staff["code"] == admin["code"] == "no_credentials_profile"
+    assert ("/creds/" in str(staff), "/creds/" in str(admin)) == (False, True)
 
 
 def _public_pem(issuer):
@@ -124,6 +135,15 @@ def test_a_providers_own_audience_opens_only_its_path(box, issuer):
     assert [box.ask(token, "ping", path=f"/mcp/{name}").status for name in ("alpha", "be-ta")] == [200, 401]
 
 
+def test_a_providers_audience_opens_no_other_path_where_it_is_listed():
+    listed = (f"{AUDIENCE}/alpha", f"{AUDIENCE}/beta", "app-id")
+    settings = Settings(
+        providers=("alpha", "beta"), public_base_url="https://box.example.com", oidc_audience=listed
+    )
+    assert audiences_at(settings, "/mcp/beta") == (f"{AUDIENCE}/beta", "app-id")
+    assert audiences_at(settings, "/mcp") == ("app-id",)
+
+
 def test_the_public_host_passes_and_the_doors_headers_count_for_nothing(box, issuer):
     call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "alpha_creds_whoami"}}
     headers = {"Authorization": f"Bearer {issuer.token()}", "Host": "box.example.com"}
@@ -143,7 +163,7 @@ def test_a_rotation_and_an_outage_lose_no_call_and_a_flood_causes_few_fetches(bo
     try:
         for number in range(100):
             assert box.ask(issuer.token(header={"kid": f"unknown-{number}"}), "ping").status == 401
-        assert issuer.fetches - before < 20
+        assert 0 < issuer.fetches - before < 20
         assert box.get("/healthz").json()["keys"] == "unreachable"
         assert not box.call_as(issuer.token(), "alpha_whoami").get("isError")
     finally:
@@ -226,11 +246,25 @@ def test_doctor_names_what_is_wrong_with_a_token(box, issuer, claims, verdict, t
     assert token not in done.stdout + done.stderr
 
 
+def test_doctor_finds_a_void_deny_and_blames_no_token_for_an_outage(box, issuer, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text(POLICY.replace("[alpha_echo]", "[alpha_echo, echo]"))
+    argv, env = [box.bin / "stdio-box", "doctor", "--token"], box.env | {"BOX_POLICY_FILE": str(policy)}
+    issuer.is_down = True
+    try:
+        told = commands.run(argv, issuer.token(), env=env).stdout
+    finally:
+        issuer.is_down = False
+    assert ("In deny, 'echo' matches nothing" in told, told.count("matches nothing")) == (True, 1)
+    assert "signature that cannot be checked" in told
+
+
 @pytest.mark.parametrize(
     ("claims", "subject_claim", "sub"),
     [
         ({"sub": "Job", "client_id": "Job", "email": "ann@example.com"}, "email", "svc:Job"),
         ({"sub": "1", "appid": "job", "idtyp": "app", "oid": "1"}, "oid", "svc:job"),
+        ({"sub": "1", "azp": "job", "oid": "1", "tid": "t"}, "oid", "svc:job"),
+        ({"sub": "pairwise", "azp": "job", "oid": "1", "tid": "t"}, "oid", "1"),
         ({"sub": "service-account-1", "azp": "job"}, "email", "svc:job"),
         ({"sub": "AbC", "cid": "job", "email": "a@b.example", "email_verified": False}, "sub", "AbC"),
         ({"https://x.example/email": "Ann@x.example"}, "https://x.example/email", "ann@x.example"),

@@ -59,6 +59,23 @@ async def test_a_flood_of_unknown_keys_causes_one_fetch_a_pause(autojump_clock):
     assert 60 / PAUSE_SECONDS <= owner.fetches <= 2 + signing_keys.BURST_FETCHES + 60 / PAUSE_SECONDS
 
 
+async def test_a_flood_of_unknown_keys_loses_no_call_of_a_rotation(autojump_clock):
+    async with running(owner := Owner()) as keys:
+        unknown = owner.token("unknown")
+
+        async def flood():
+            while True:
+                senders.start_soon(passes, keys, unknown)
+                await trio.sleep(0.25)
+
+        async with background() as senders:
+            senders.start_soon(flood)
+            for kid in "bcd":
+                await trio.sleep(PAUSE_SECONDS + 1)
+                owner.published[kid] = new_key()
+                assert await passes(keys, owner.token(kid))
+
+
 async def test_a_key_that_is_published_during_a_fetch_is_found(autojump_clock):
     async with running(owner := Owner()) as keys, trio.open_nursery() as senders:
         senders.start_soon(passes, keys, owner.token("unknown"))

@@ -6,9 +6,10 @@ from urllib.parse import urlencode, urlsplit
 import httpx
 import pytest
 
+from support.box import refusal
 from support.fake_issuer import fake_issuer, new_key
 from support.fake_oauth import query_of
-from support.several import SeveralBox
+from support.several import CompanyBox, SeveralBox
 from support.waiting import wait_for
 
 APP = "the-box"
@@ -117,3 +118,17 @@ def test_userinfo_names_the_person_only_if_it_is_about_them(box, issuer, sub, st
 def test_an_administrators_link_is_still_for_whoever_gets_it(box, issuer):
     made = box.call_at("beta", "creds_profile_create", {"name": "team", "variant": "token"})
     assert Browser(box, issuer).open(made["structuredContent"]["form_url"]).status_code == 200
+
+
+def test_a_subject_that_is_no_email_is_taken_exactly(tmp_path, issuer):
+    env = {"BOX_OIDC_CLIENT_ID": APP, "BOX_OIDC_CLIENT_SECRET": "secret", "BOX_OIDC_SUBJECT_CLAIM": "sub"}
+    policy = '{"version": "2.0.0", "roles": {"staff": {"allow": ["*"]}}}'
+    with CompanyBox(tmp_path, issuer.url, policy, ["beta"], env=env | {"BOX_SELF_SERVICE": "token"}) as box:
+        own, twin, browser = issuer.token(sub="AbC"), issuer.token(sub="abc"), Browser(box, issuer)
+        link = refusal(box.call_as(own, "beta_whoami"))["connect_url"]
+        assert [browser.sign_in(link, None, sub=sub).status_code for sub in ("abc", "AbC")] == [403, 303]
+        csrf = re.search(r'name="csrf" value="(\w+)"', browser.open(link).text)[1]
+        assert "Account connected" in browser.open(link, csrf=csrf, FAKE_TOKEN="token-of-abc").text
+        assert refusal(box.call_as(twin, "beta_whoami"))["code"] == "profile_is_personal"
+        assert refusal(box.call_as(twin, "beta_creds_disconnect"))["code"] == "profile_not_found"
+        assert not box.call_as(own, "beta_whoami").get("isError")

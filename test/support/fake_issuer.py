@@ -53,7 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
         metadata = {
             name: f"{issuer.url}/{path}" for name, path in {**endpoints, "userinfo_endpoint": "me"}.items()
         }
-        issuer.fetches += self.path == "/keys"
+        # After a failure, a fetch of the keys begins with discovery.
+        issuer.fetches += self.path in ("/keys", "/.well-known/openid-configuration")
         documents = {
             "/.well-known/openid-configuration": json.dumps({"issuer": issuer.url, **metadata}).encode(),
             "/keys": jwks(issuer.keys),

@@ -22,6 +22,9 @@ def clock():
 async def handle(exchange):
     if exchange.path == "/bug":
         raise KeyError("a-secret-in-an-error")
+    if exchange.path == "/unknown-key":
+        with exchange.as_stranger():
+            await trio.sleep_forever()
     if "sender" in exchange.headers:
         exchange.sent_by(exchange.headers["sender"])
     if exchange.path == "/slow":
@@ -188,7 +191,11 @@ async def test_steady_readers_are_not_cut_however_many_and_however_long_they_tak
     assert trio.current_time() > connection.REPLY_SECONDS
 
 
-@pytest.mark.parametrize("stalled", [b"", POST, POST + b"Content-Length: 5\r\n\r\nxx"], ids=len)
+@pytest.mark.parametrize(
+    "stalled",
+    [b"", POST, POST + b"Content-Length: 5\r\n\r\nxx", GET.replace(b"/ ", b"/unknown-key ")],
+    ids=len,
+)
 async def test_strangers_do_not_crowd_out_those_with_a_token(monkeypatch, clock, stalled):
     monkeypatch.setattr(server, "MAX_CONNECTIONS", 6)
     monkeypatch.setattr(waits, "STRANGERS_KEPT", 2)

@@ -47,9 +47,10 @@ def check_validity(claims: Claims, issuer: str, audiences: Collection[str], now:
             cure += " This is Entra's older form: set requestedAccessTokenVersion to 2 in the app's manifest."
         raise BadToken("is from another issuer", cure)
     if not any(each in audiences for each in _texts(claims.get("aud"))):
+        wanted = next(iter(audiences), "an audience for this path")
         raise BadToken(
             "is for another audience",
-            f"Have the issuer put {next(iter(audiences))} into aud (in Keycloak, with an audience mapper), "
+            f"Have the issuer put {wanted} into aud (in Keycloak, with an audience mapper), "
             "or add its aud to BOX_OIDC_AUDIENCE (Entra uses the id of the API's app).",
         )
     times = [claims.get("exp"), claims.get("nbf", 0), claims.get("iat", 0)]
@@ -81,7 +82,9 @@ def holder_of(claims: Claims, settings: Settings) -> Holder:
     roles = tuple(filter(names.is_role_name, groups))
     client = next((claims[name] for name in _CLIENT_CLAIMS if _texts(claims.get(name))), None)
     is_nameless = claim_at(claims, settings.oidc_subject_claim) is None
-    if claims.get("idtyp") == "app" or (client is not None and (claims.get("sub") == client or is_nameless)):
+    # Entra sends `idtyp` only on request. There an app's `sub` is its `oid`, and a person's never is.
+    is_app = claims.get("idtyp") == "app" or ("tid" in claims and claims.get("oid", "") == claims.get("sub"))
+    if is_app or (client is not None and (claims.get("sub") == client or is_nameless)):
         if not isinstance(client, str):
             raise BadToken("is an app's, and names no client", "Have the issuer add client_id or azp.")
         return Holder(Caller(_bindable(SERVICE + client), "service", roles, "enforce"), groups)

@@ -114,6 +114,12 @@ class ProtectedResource:
 
 
 def audiences_at(settings: Settings, path: str) -> tuple[str, ...]:
-    whole = settings.oidc_audience or (f"{settings.public_base_url}/mcp",)
+    base = settings.public_base_url
+    whole = settings.oidc_audience or (f"{base}/mcp",)
+    if settings.providers:
+        # One provider's address opens no other path, even where it is listed.
+        whole = tuple(
+            each for each in whole if each == base + path or not each.rstrip("/").startswith(f"{base}/mcp/")
+        )
     # A client asks for a token for the very address that it calls.
     return (*whole, *(each.removesuffix("/mcp") + path for each in whole if each.endswith("/mcp")))

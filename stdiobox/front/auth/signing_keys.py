@@ -22,7 +22,7 @@ REFRESH_SECONDS = 60
 # Tokens with an unknown key cause this many fetches at once, and then one in each pause.
 BURST_FETCHES = 3
 PAUSE_SECONDS = 5
-# A request is held for a fetch only so long, and only so many are: their senders are not known yet.
+# A request is held only so long after a fetch is due, and only so many are: their senders are not known yet.
 WAIT_SECONDS = 5
 MAX_WAITING = 512
 MAX_KEYS = 64
@@ -93,6 +93,8 @@ class SigningKeys:
         if not isinstance(algorithm, str) or algorithm not in algorithms or "crit" in token.header:
             cure = f"Have it signed with {', '.join(algorithms)}."
             raise BadToken("is not signed with an accepted algorithm", cure)
+        if not self._keys:
+            raise BadToken("has a signature that cannot be checked", "The keys have to be fetched first.")
         # A fetch that is under way may have begun before the key was published, so a second may be needed.
         for _ in range(1 + self._is_fetching):
             if self._accepts(token):
@@ -136,14 +138,16 @@ class SigningKeys:
             refilled = max(refilled, trio.current_time()) + PAUSE_SECONDS
 
     async def _wait_for_fetch(self) -> None:
-        """Join the fetch that is under way, or ask for one. Nobody is held while that waits its turn."""
+        """Join the fetch that is under way, or ask for one."""
         if not self._is_fetching:
             self._wanted.set()
-        if self._waiting >= MAX_WAITING or trio.current_time() < self._not_before:
+        # Forged tokens may have used the burst up, so a new key's token waits out the pause, but no outage.
+        pause = max(0, self._not_before - trio.current_time())
+        if self._waiting >= MAX_WAITING or (pause and self.fault):
             return
         self._waiting += 1
         try:
-            with trio.move_on_after(WAIT_SECONDS):
+            with trio.move_on_after(pause + WAIT_SECONDS):
                 await self._fetched.wait()
         finally:
             self._waiting -= 1
