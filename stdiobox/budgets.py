@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
+from collections.abc import Hashable
 from typing import Self
+from weakref import WeakValueDictionary
 
 import trio
 
@@ -21,7 +23,7 @@ class Budget:
         self.used = 0
         self._ratio = ratio
         self._each = each
-        self._held: Counter[str] = Counter()
+        self._held: Counter[Hashable] = Counter()
         self._freed = trio.lowlevel.ParkingLot()
 
     @property
@@ -29,10 +31,10 @@ class Budget:
         """Whether it is overdrawn, or someone waits for it."""
         return self.used > self.total or bool(self._freed)
 
-    def held(self, owner: str) -> int:
+    def held(self, owner: Hashable) -> int:
         return self._held[owner]
 
-    def fits(self, owner: str, amount: int) -> bool:
+    def fits(self, owner: Hashable, amount: int) -> bool:
         held = self._held[owner] + amount
         return held <= min(self._each, self._ratio * (self.total - self.used - amount))
 
@@ -40,7 +42,7 @@ class Budget:
         """One message counts as a quarter at most, so a raised BOX_MAX_MESSAGE_BYTES can be used."""
         return min(size, self.total // 4)
 
-    def add(self, owner: str, amount: int) -> None:
+    def add(self, owner: Hashable, amount: int) -> None:
         self.used += amount
         self._held[owner] += amount
         if not self._held[owner]:
@@ -58,7 +60,7 @@ class Hold:
 
     __slots__ = ("amount", "budget", "owner")
 
-    def __init__(self, budget: Budget, owner: str, amount: int = 0) -> None:
+    def __init__(self, budget: Budget, owner: Hashable, amount: int = 0) -> None:
         self.budget, self.owner, self.amount = budget, owner, 0
         self.resize(amount)
 
@@ -72,3 +74,14 @@ class Hold:
         if amount != self.amount:
             self.budget.add(self.owner, amount - self.amount)
             self.amount = amount
+
+
+class AtOnce:
+    """So many at once for each owner, and the rest in line. Nothing is kept of an owner who has none."""
+
+    def __init__(self, each: int) -> None:
+        self._each = each
+        self._of: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
+
+    def of(self, owner: str) -> trio.Semaphore:
+        return self._of.setdefault(owner, trio.Semaphore(self._each))

@@ -3,12 +3,13 @@
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import TypeVar
 
 import trio
 
 from stdiobox import slices
+from stdiobox.budgets import AtOnce
 from stdiobox.refusals import ungrouped
 
 T = TypeVar("T")
@@ -19,16 +20,22 @@ ON_LOOP_BYTES = 128 * 1024
 MEDIUM_BYTES = 2 * 1024 * 1024
 THREADS_A_SIZE = 2
 
-_lanes = trio.lowlevel.RunVar[dict[bool, trio.CapacityLimiter]]("lanes")
+_lanes = trio.lowlevel.RunVar[dict[bool, tuple[trio.CapacityLimiter, AtOnce]]]("lanes")
 
 
-async def aside(size: int, work: Callable[..., T], *arguments: object) -> T:
-    """Work on a text of this size, in a thread if it is large. The work must go by `slices`."""
+async def aside(size: int, work: Callable[..., T], *arguments: object, owner: str | None = None) -> T:
+    """Work on a text of this size, in a thread if it is large. The work must go by `slices`.
+
+    An `owner` gets one thread of a size at a time. Without one, the caller must see to that.
+    """
     if size <= ON_LOOP_BYTES:
         return work(*arguments)
     if not (lanes := _lanes.get({})):
-        _lanes.set(lanes := {is_huge: trio.CapacityLimiter(THREADS_A_SIZE) for is_huge in (False, True)})
-    return await trio.to_thread.run_sync(_pausing, work, arguments, limiter=lanes[size > MEDIUM_BYTES])
+        lanes = {is_huge: (trio.CapacityLimiter(THREADS_A_SIZE), AtOnce(1)) for is_huge in (False, True)}
+        _lanes.set(lanes)
+    threads, turns = lanes[size > MEDIUM_BYTES]
+    async with nullcontext() if owner is None else turns.of(owner):
+        return await trio.to_thread.run_sync(_pausing, work, arguments, limiter=threads)
 
 
 def _pausing(work: Callable[..., T], arguments: tuple[object, ...]) -> T:

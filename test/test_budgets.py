@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +22,7 @@ def test_no_owner_gets_more_than_half_and_a_newcomer_always_finds_room(wishes):
     assert budget.fits("newcomer", 1) or budget.used >= 999
 
 
-@pytest.mark.parametrize(("take", "most"), [(Load.of_caller, 819), (Load.of_account, 1092)])
+@pytest.mark.parametrize(("take", "most"), [(Load.of_caller, 819), (Load.of_account, 955)])
 def test_the_numbers_of_calls_are_those_of_the_manual(take, most):
     load = Load()
     for _ in range(most):
@@ -28,6 +30,21 @@ def test_the_numbers_of_calls_are_those_of_the_manual(take, most):
     with pytest.raises(Refusal, match="too many calls") as caught:
         take(load, "ann", 10)
     assert (caught.value.code, caught.value.extra["retryable"]) == ("instance_busy", True)
+
+
+def test_the_callers_of_a_provider_that_hangs_leave_room_for_another_providers():
+    def call(person, provider):
+        with ExitStack() as held:
+            held.enter_context(load.of_caller(person, 10))
+            held.enter_context(load.of_account(f"{provider}/{person}", 10))
+            held.pop_all()
+
+    load = Load()
+    with pytest.raises(Refusal, match="The provider hung has too many"):
+        for number in range(2000):
+            call(f"person{number}", "hung")
+    for number in range(200):
+        call(f"person{number}", "sound")
 
 
 def test_a_message_larger_than_the_budget_runs_beside_others():

@@ -1,11 +1,13 @@
 """Huge and awkward texts: the same result as in one piece, and the loop goes on meanwhile."""
 
 import json
+import threading
 import time
 from functools import partial
 
 import pytest
 import trio
+import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,6 +52,22 @@ def test_an_object_is_opened_up_to_its_limit_and_one_member_is_found_beyond_it()
         False,
         True,
     ]
+
+
+def test_values_that_are_nested_without_a_comma_count_too():
+    assert jsonrpc.is_wide(b'{"a":[%b0]}' % ((b"[" * 100 + b"]" * 100 + b",") * 1001))
+
+
+async def test_one_owners_large_messages_leave_a_thread_for_anothers():
+    go = threading.Event()
+    async with trio.open_nursery() as greedy:
+        for _ in range(4):
+            greedy.start_soon(partial(aside, 2**20, go.wait, 20, owner="greedy"))
+        await trio.testing.wait_all_tasks_blocked()
+        await aside(2**20, int, owner="quiet")
+        waiting = len(greedy.child_tasks)
+        go.set()
+    assert waiting == 4
 
 
 def test_the_framer_takes_no_step_for_a_blank_line(monkeypatch):

@@ -20,6 +20,7 @@ from stdiobox.provider.descriptor import Check, HttpCheck, ToolCheck, fill
 from stdiobox.provider.problems import Node
 from stdiobox.refusals import Failure, Refusal, ungrouped
 from stdiobox.store.records import LastCheck
+from stdiobox.wire import jsonrpc, results
 
 MAX_IDENTITY_CHARACTERS = 120
 MAX_REASON_CHARACTERS = 400
@@ -194,9 +195,11 @@ async def _by_tool(account: Account, check: ToolCheck, call_tool: CallTool | Non
     if call_tool is None:
         return Finding(Outcome.UNREACHABLE, reason="only a running box can call a tool; creds_check does")
     try:
-        result = _object(await call_tool(check))
+        raw = await call_tool(check)
     except Refusal as refusal:
         return Finding(Outcome.UNREACHABLE, reason=_reason(account, refusal.message))
+    # One with too many values to open still says whether it is an error.
+    result = {"isError": results.is_error(raw)} if jsonrpc.is_wide(raw) else _object(raw)
     if result.get("isError"):
         said = " ".join(filter(None, (part["text"].text for part in Node(result)["content"].each())))
         reason = f"the tool {check.name} answered with an error{': ' if said else ''}{said}"

@@ -9,10 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Literal
-from weakref import WeakValueDictionary
 
 import msgspec
-import trio
 
 from stdiobox import stamps
 from stdiobox.accounts import fields, revocation
@@ -20,6 +18,7 @@ from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.waiting import Candidate
+from stdiobox.budgets import AtOnce
 from stdiobox.provider.descriptor import Field, Variant
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
@@ -137,7 +136,7 @@ class FormLinks:
     ) -> None:
         self._context = context
         self._persons_link = persons_link
-        self._turns: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._turns = AtOnce(1)
 
     @property
     def available(self) -> bool:
@@ -210,7 +209,7 @@ class FormLinks:
             grant,
         )
         # The store alone decides who saves. Taking turns spares the vendor the checks of the losers.
-        async with self._turns.setdefault(post.token_hash, trio.Lock()):
+        async with self._turns.of(post.token_hash):
             live = await self.find(token)
             if live is None:
                 return await self._context.read(post.repeated)

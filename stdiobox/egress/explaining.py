@@ -3,10 +3,9 @@
 from collections import deque
 
 import trio
-from msgspec import Raw
 
 from stdiobox.egress.addresses import Blocked
-from stdiobox.wire import jsonrpc, results
+from stdiobox.wire import results
 
 REFUSALS_KEPT = 16
 REFUSALS_TOLD = 3
@@ -35,7 +34,4 @@ class RecentRefusals:
         """A tool's result, with the note after its content if it is an error."""
         if not self._kept or not (note := self.note(since)) or not results.is_error(result):
             return result
-        members = jsonrpc.members(result) or {}
-        content = jsonrpc.items(members.get("content") or b"[]") or []
-        block = Raw(jsonrpc.encode({"type": "text", "text": note}))
-        return jsonrpc.encode({**members, "content": [*content, block]})
+        return results.with_note(result, note)

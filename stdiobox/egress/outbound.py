@@ -6,7 +6,7 @@ import ssl
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
 
@@ -38,7 +38,7 @@ class Unreachable(Exception):
 class Outbound:
     def __init__(self, settings: Settings, resolver: Resolver | None = None) -> None:
         self._settings = settings
-        self._resolver = resolver or _system_resolver
+        self._resolver = resolver
         # The ports on which this process listens. They are never a destination.
         self.own_ports: set[int] = set()
         # Read now: `credsctl` gives up root before it connects.
@@ -75,10 +75,15 @@ class Outbound:
         await self._resolve(parsed.origin)
         return parsed
 
-    async def connect(self, origin: Origin, *, tunnel: bool = False) -> trio.abc.Stream:
-        """Connect to an address that was just judged. With `tunnel`, TLS is left to the caller's peer."""
+    async def connect(
+        self, origin: Origin, *, tunnel: bool = False, threads: trio.CapacityLimiter | None = None
+    ) -> trio.abc.Stream:
+        """Connect to an address that was just judged. With `tunnel`, TLS is left to the caller's peer.
+
+        The name is looked up in `threads`, or else in those that the whole daemon shares.
+        """
         self.check_origin(origin)
-        found = await self._resolve(origin)
+        found = await self._resolve(origin, threads)
         try:
             with trio.fail_after(CONNECT_SECONDS):
                 if self._uses_proxy(origin):
@@ -96,12 +101,13 @@ class Outbound:
             via = " through BOX_HTTPS_PROXY" if self._uses_proxy(origin) else ""
             raise Unreachable(f"{origin.authority} cannot be reached{via}: {explain(fault)}") from None
 
-    async def _resolve(self, origin: Origin) -> Sequence[str]:
+    async def _resolve(self, origin: Origin, threads: trio.CapacityLimiter | None = None) -> Sequence[str]:
         if addresses.is_address(origin.host):
             return [origin.host]
+        resolver = self._resolver or partial(_system_resolver, threads)
         try:
             with trio.fail_after(RESOLVE_SECONDS):
-                found = await self._resolver(origin.host, origin.port)
+                found = await resolver(origin.host, origin.port)
         except (OSError, trio.TooSlowError):
             return []
         for address in found:
@@ -177,8 +183,10 @@ def _read_private_ca(path: Path) -> bytes:
     return certificates
 
 
-async def _system_resolver(host: str, port: int) -> list[str]:
-    found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+async def _system_resolver(threads: trio.CapacityLimiter | None, host: str, port: int) -> list[str]:
+    # A look-up that is given up keeps its thread, and its place among `threads`, until it ends.
+    look_up = partial(socket.getaddrinfo, host.encode(), port, type=socket.SOCK_STREAM)
+    found = await trio.to_thread.run_sync(look_up, abandon_on_cancel=True, limiter=threads)
     return list(dict.fromkeys(str(each[4][0]) for each in found))
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+import trio
+
 from stdiobox.calls import Call, NotListed, Outcome
 from stdiobox.counters import Counters
 from stdiobox.front.auth import Principal
@@ -98,10 +100,10 @@ class Answer:
 
 async def answer(data: bytes, client: Client, offering: Offering) -> Answer:
     try:
-        data = await aside(len(data), repair.from_caller, data)
+        data = await aside(len(data), repair.from_caller, data, owner=client.principal.sender)
         if data.lstrip().startswith(b"["):
             return await _answer_batch(data, client, offering)
-        return await _answer_one(jsonrpc.decode(data), client, offering, alone=True)
+        return await _answer_one(jsonrpc.decode(data), client, offering, len(data), alone=True)
     except RpcError as error:
         return Answer(400, jsonrpc.error_response(error.id, error))
 
@@ -146,18 +148,22 @@ async def _answer_batch(data: bytes, client: Client, offering: Offering) -> Answ
         )
     bodies: list[bytes] = []
     for item in items:
+        # A list or a ping is answered without a wait, and each may have many keys.
+        await trio.lowlevel.checkpoint()
         try:
             message = jsonrpc.decode(item)
             if message.id and message.method and sum(map(len, bodies)) > MAX_BATCH_ANSWER_BYTES:
                 fault = "The array's answers are too large for this one too. It did not run; send it alone."
                 raise RpcError(jsonrpc.INVALID_REQUEST, fault, id=message.id)
-            bodies.append((await _answer_one(message, client, offering, alone=False)).body)
+            bodies.append((await _answer_one(message, client, offering, len(data), alone=False)).body)
         except RpcError as error:
             bodies.append(jsonrpc.error_response(error.id, error))
     return Answer(200, b"[%b]" % b",".join(filter(None, bodies))) if any(bodies) else Answer()
 
 
-async def _answer_one(message: Message, client: Client, offering: Offering, *, alone: bool) -> Answer:
+async def _answer_one(
+    message: Message, client: Client, offering: Offering, size: int, *, alone: bool
+) -> Answer:
     if not message.id and message.method == "notifications/cancelled":
         client.cancel(jsonrpc.members(message.params) or {})
     if client.back_channel and not message.method:
@@ -178,14 +184,16 @@ async def _answer_one(message: Message, client: Client, offering: Offering, *, a
             return Answer(
                 200, jsonrpc.response(request.id, offering.listed_for(client.principal).result(request))
             )
-        outcome = await _relay(request, client, offering, alone)
+        outcome = await _relay(request, client, offering, size, alone)
         return Answer() if outcome is None else Answer(200, render(request, outcome))
     except RpcError as error:
         id = jsonrpc.NULL if error.code == jsonrpc.INVALID_REQUEST else message.id
         return Answer(_status(request, error), jsonrpc.error_response(id, error))
 
 
-async def _relay(request: Request, client: Client, offering: Offering, alone: bool) -> Outcome | None:
+async def _relay(
+    request: Request, client: Client, offering: Offering, size: int, alone: bool
+) -> Outcome | None:
     target, arguments = RELAYED[request.method].read(request)
     try:
         identity = await client.principal.identify(request.method, target)
@@ -197,18 +205,18 @@ async def _relay(request: Request, client: Client, offering: Offering, alone: bo
     if alone and request.wants_progress:
         call.progress = partial(_report_progress, client, request)
     if RELAYED[request.method].may_ask:
-        call.round = _round(request, client.back_channel)
+        call.round = _round(request, client.back_channel, size)
     return await client.run(request, call, offering.run)
 
 
-def _round(request: Request, back_channel: BackChannel | None) -> Round | None:
+def _round(request: Request, back_channel: BackChannel | None, size: int) -> Round | None:
     """None for a caller who gets no questions. Over HTTP no session remembers what a handshake declared."""
     if request.era is Era.HANDSHAKE:
         return Round(back_channel=back_channel.ask) if back_channel and back_channel.takes_forms else None
     takes_forms = elicitation.takes_forms(request.meta[eras.CAPABILITIES_KEY])
     if (state := request.params.get("requestState", jsonrpc.NULL)) != jsonrpc.NULL:
-        return Round(state, request.params.get("inputResponses"), takes_forms)
-    return Round(None, request.params.get("inputResponses")) if takes_forms else None
+        return Round(state, request.params.get("inputResponses"), takes_forms, size=size)
+    return Round(None, request.params.get("inputResponses"), size=size) if takes_forms else None
 
 
 def _report_progress(client: Client, request: Request, params: Members) -> None:

@@ -12,6 +12,7 @@ import trio
 from msgspec import Raw
 
 from stdiobox import logs
+from stdiobox.budgets import Budget, Hold
 from stdiobox.instances.instance import lost
 from stdiobox.instances.mcp_client import ToolCall, Unanswered
 from stdiobox.instances.request_states import BadRound, RequestStates, refused
@@ -22,7 +23,7 @@ from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.jsonrpc import Members
 
 MAX_ROUNDS = 10
-# An open question takes one place, and one more for each this many bytes of its call.
+# An open question takes one place, and one more for each this many bytes that it keeps in memory.
 PLACE_BYTES = 64 * 1024
 PLACES = 1024
 PLACES_PER_CALLER = 32
@@ -41,6 +42,8 @@ class Round:
     takes_forms: bool = True
     # For a caller who can be asked in the middle of its request.
     back_channel: Ask | None = None
+    # Of the whole message, since a raw member keeps all of it in memory.
+    size: int = 0
 
 
 @dataclass(slots=True)
@@ -59,6 +62,8 @@ class _Dialogue:
 
     party: Party
     call: ToolCall
+    # Of the largest message so far, from the caller or the child.
+    size: int
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     # Set when there are new `forms`, or an `outcome`.
     news: trio.Event = field(default_factory=trio.Event)
@@ -69,8 +74,7 @@ class _Dialogue:
 
     @property
     def places(self) -> int:
-        held = [self.call.arguments or b"", *self.call.meta.values(), *self.forms.values()]
-        return 1 + sum(map(len, held)) // PLACE_BYTES
+        return 1 + (self.size + sum(map(len, self.forms.values()))) // PLACE_BYTES
 
     async def run(self) -> None:
         try:
@@ -96,8 +100,11 @@ class _Dialogue:
             raise Unanswered
         return {key: answer for key, answer in self._answers.items() if key in forms}
 
-    def _send(self, call: ToolCall) -> Awaitable[bytes]:
-        return self.party.send(replace(call, meta=self.call.meta, progress=call.progress and self._report))
+    async def _send(self, call: ToolCall) -> bytes:
+        call = replace(call, meta=self.call.meta, progress=call.progress and self._report)
+        result = await self.party.send(call)
+        self.size = max(self.size, len(result))
+        return result
 
     def _report(self, params: Members) -> None:
         # Between two rounds there is no request to report on.
@@ -110,7 +117,8 @@ class Questions:
         self._nursery = nursery
         self._states = states
         self._answer_seconds = answer_seconds
-        self._open: dict[str, tuple[_Dialogue, trio.CancelScope]] = {}
+        self._open: dict[str, tuple[_Dialogue, trio.CancelScope, Hold]] = {}
+        self._places = Budget(PLACES, each=PLACES_PER_CALLER)
 
     def was_paid_by(self, round: Round, jti: str) -> bool:
         """The door sends one assertion with every round that it drives itself."""
@@ -129,7 +137,7 @@ class Questions:
         if round.state is not None:
             dialogue = self._resume(round, party, call)
         else:
-            dialogue = _Dialogue(party, replace(call, answers=_answers(round)))
+            dialogue = _Dialogue(party, replace(call, answers=_answers(round)), round.size)
             self._nursery.start_soon(dialogue.run)
         try:
             await dialogue.news.wait()
@@ -150,7 +158,7 @@ class Questions:
         if fault := self.fault(round):
             raise fault.copy()
         state = jsonrpc.string(round.state) or ""
-        dialogue, expiry = self._open[state]
+        dialogue, expiry, places = self._open[state]
         if party.caller != dialogue.party.caller:
             raise refused("This question was put to another caller.")
         if party.account() != dialogue.party.account():
@@ -160,26 +168,26 @@ class Questions:
         answers = _answers(round)
         del self._open[state]
         expiry.cancel()
-        dialogue.party, dialogue.call = party, call
+        places.resize(0)
+        dialogue.party, dialogue.call, dialogue.size = party, call, max(dialogue.size, round.size)
         dialogue.answer(answers)
         return dialogue
 
     def _has_room(self, new: _Dialogue) -> bool:
-        dialogues = [new, *(dialogue for dialogue, _ in self._open.values())]
-        own = sum(each.places for each in dialogues if each.party.caller == new.party.caller)
-        if own <= PLACES_PER_CALLER and sum(each.places for each in dialogues) <= PLACES:
+        if self._places.fits(new.party.caller, new.places):
             return True
         log.warning("question_declined", reason="too many questions are open, or the call is too large")
         return False
 
     def _pose(self, dialogue: _Dialogue) -> bytes:
         state = self._states.new(self._answer_seconds)
-        self._open[state] = dialogue, trio.CancelScope()
+        places = Hold(self._places, dialogue.party.caller, dialogue.places)
+        self._open[state] = dialogue, trio.CancelScope(), places
         self._nursery.start_soon(self._expire, state, *self._open[state])
         return elicitation.input_required(dialogue.forms, state)
 
-    async def _expire(self, state: str, dialogue: _Dialogue, expiry: trio.CancelScope) -> None:
-        with expiry:
+    async def _expire(self, state: str, dialogue: _Dialogue, expiry: trio.CancelScope, places: Hold) -> None:
+        with expiry, places:
             await trio.sleep(self._answer_seconds)
         if self._open.pop(state, None):
             log.info("question_expired", seconds=self._answer_seconds)
@@ -223,6 +231,8 @@ async def _until_complete(send: Send, call: ToolCall, ask: Ask) -> bytes:
 
 
 def _answers(round: Round) -> Members:
+    if round.answers and jsonrpc.is_wide(bytes(round.answers)):
+        raise BadRound(f"inputResponses must be an object of {jsonrpc.MAX_VALUES} values at most.")
     given = jsonrpc.members(round.answers)
     answers = {key: answer for key, raw in (given or {}).items() if (answer := elicitation.answer_in(raw))}
     if given is None or len(answers) < len(given):

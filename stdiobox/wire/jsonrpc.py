@@ -159,7 +159,12 @@ def is_wide(raw: bytes | None) -> bool:
     if (found := members(raw)) is None:
         return True
     inner = (bytes(value) for value in found.values() if first_byte(value) in b"[{")
-    return sum(value.count(b",") for value in inner) > MAX_VALUES
+    return sum(map(most_values, inner)) > MAX_VALUES
+
+
+def most_values(text: bytes) -> int:
+    """At least as many as decoding makes, less one. Brackets count, since nested ones need no comma."""
+    return text.count(b",") + text.count(b"[") + text.count(b"{")
 
 
 def items(raw: bytes | Raw) -> list[Raw] | None:

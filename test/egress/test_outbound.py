@@ -1,19 +1,25 @@
 """The address policy and the checks' client. Addresses that are not loopback are only judged, never used."""
 
 import gzip
+import socket
+import threading
 from dataclasses import replace
 from ipaddress import IPv6Address
+from types import SimpleNamespace
 
 import pytest
+import trio
+import trio.testing
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stdiobox.egress.addresses import bypasses_proxy, is_public, parse_url
+from stdiobox.egress.addresses import Blocked, bypasses_proxy, is_public, parse_url
 from stdiobox.egress.client import MAX_FETCHED_BYTES, fetch
 from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
+from stdiobox.egress.shield import LOOKUPS_A_CHILD, open_shield
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
-from support.shielded import resolver
+from support.shielded import account_of, provider_of, resolver, spawner_facts
 from support.waiting import free_port
 from support.web_vendor import CompanyProxy, Vendor, write_ca
 
@@ -162,3 +168,31 @@ def test_a_ca_file_without_certificates_is_a_config_error(tmp_path):
     (tmp_path / "ca.pem").write_text("not a certificate")
     with pytest.raises(ConfigError, match="BOX_CA_FILE"):
         Outbound(Settings(ca_file=tmp_path / "ca.pem"))
+
+
+async def test_a_child_whose_names_resolve_slowly_takes_nobody_elses_threads(tmp_path, monkeypatch):
+    def no_address(host, *_, **__):
+        asked.append(host)
+        if host == b"slow.test":
+            answered.wait(20)
+        raise socket.gaierror
+
+    async def reach(relay, host):
+        with pytest.raises(Blocked, match="does not resolve"):
+            await relay.tunnel(SimpleNamespace(origin=parse_url(f"https://{host}").origin))
+
+    monkeypatch.setattr(socket, "getaddrinfo", no_address)
+    asked, answered, account = [], threading.Event(), account_of({"TOKEN": "a-token"})
+    async with (
+        open_shield(Settings(), spawner_facts(tmp_path), print) as shield,
+        shield.relay(provider_of(None, account), account) as greedy,
+        shield.relay(provider_of(None, account), account) as quiet,
+        trio.open_nursery() as connections,
+    ):
+        for _ in range(128):
+            connections.start_soon(reach, greedy, "slow.test")
+        await trio.testing.wait_all_tasks_blocked()
+        await reach(quiet, "quick.test")
+        so_far = list(asked)
+        answered.set()
+    assert b"quick.test" in so_far and so_far.count(b"slow.test") <= LOOKUPS_A_CHILD

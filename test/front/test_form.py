@@ -228,6 +228,12 @@ def test_the_sixty_first_post_of_a_minute_waits_and_keeps_its_link(box, visitor,
     assert_page(visitor.post("good-1"), 200)
 
 
+def test_one_link_cannot_use_up_the_posts_of_all(box, visitor, vendor):
+    assert [visitor.post("status-503").status_code for _ in range(22)] == [503] * 20 + [429] * 2
+    assert sql(box, "SELECT COUNT(*) FROM form_posts") == [(20,)]
+    assert_page(invite(box, vendor.url).post("good-1"), 200)
+
+
 def test_a_store_that_fails_gives_a_page_and_keeps_the_link(box, visitor):
     sql(box, "ALTER TABLE form_posts RENAME TO elsewhere")
     try:

@@ -57,6 +57,17 @@ def test_a_question_that_cannot_be_put_is_declined(box, todo, how):
     assert answers(ask(box, todo, **how)) == DECLINED
 
 
+def test_all_that_an_open_question_keeps_in_memory_counts(box):
+    assert answers(ask(box, {}, {"unknown": "x" * 2**21})) == DECLINED
+
+
+def test_answers_of_too_many_values_are_refused_and_leave_the_question_open(box):
+    reply = reply_to(ask(box, {}), "one")
+    wide = {"question": {"action": "accept", "content": {"many": [0] * 100_001}}}
+    assert "100000 values" in ask(box, {}, reply | {"inputResponses": wide})["message"]
+    assert answers(ask(box, {}, reply)) == [accept("one")]
+
+
 def test_a_state_works_once_and_only_for_its_caller_and_its_call(box):
     todo = {"tag": "mine"}
     reply = reply_to(ask(box, todo), "Ann")

@@ -105,6 +105,17 @@ def result_of(filling, before='"', after='"'):
     return {"raw": [head, filling, after + "}}}\n"], "repeat": [1, 15_000_000 // len(filling), 1]}
 
 
+def nested_lists():
+    call, headers = tool_request("creds_whoami", {"a": "HERE"})
+    lists = ",".join(["[" * 70 + "]" * 70] * 99_000)
+    return json.dumps(call).replace('"HERE"', f"[{lists}]").encode(), headers
+
+
+def pings_with_keys():
+    keys = {f"k{number}": 0 for number in range(9_999)}
+    return [{"jsonrpc": "2.0", "id": 1, "method": "ping", "params": {**keys, "_meta": keys}}] * 64, {}
+
+
 def million_keys():
     return {f"k{number}": 0 for number in range(1_000_000)}
 
@@ -116,6 +127,8 @@ AWKWARD = {
     "keys in arguments": lambda: tool_request("echo", million_keys(), stateless=True, token="none"),
     "keys in _meta": lambda: tool_request("whoami", meta=million_keys()),
     "keys for the box's own tool": lambda: tool_request("creds_whoami", million_keys()),
+    "nested lists for the box's own tool": nested_lists,
+    "an array of pings with keys": pings_with_keys,
 }
 
 

@@ -1,9 +1,12 @@
 """`/creds/`: where the owner of an account types its secrets, or signs in. A token is never logged."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from urllib.parse import parse_qsl
+
+import trio
 
 from stdiobox import logs, stamps
 from stdiobox.accounts import fields
@@ -18,14 +21,18 @@ from stdiobox.front.form.rules import FormRules, Unacceptable, checked
 from stdiobox.front.form.starter import StarterCheck
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
+from stdiobox.store.sql import unavailable
 from stdiobox.wire.http import JSON, Exchange, HttpError, PeerGone
 from stdiobox.wire.jsonrpc import encode
 
 PREFIX = "/creds/"
 MAX_BODY_BYTES = 16 * 1024
-# On administrators' links together. A person's posts count against their own share instead.
+# On administrators' links together. Each link also counts against its profile's own share.
 MAX_POSTS = 60
 POST_WINDOW_SECONDS = 60
+# Anyone can make a link be looked up, so that gets few of the store's threads.
+LOOKUPS_AT_ONCE = 2
+LOOKUP_WAIT_SECONDS = 10
 TOO_OFTEN = "This link was opened too often. Wait a minute and reload."
 CLIENT_METADATA_HEADERS = (*JSON, ("Cache-Control", "max-age=300"), ("X-Content-Type-Options", "nosniff"))
 
@@ -53,6 +60,7 @@ class Form:
         self._base_url = accounts.context.settings.public_base_url
         self._rules = FormRules(self._base_url, self._store.keys.form_csrf)
         self._starter = StarterCheck(accounts, issuer, self._rules) if issuer else None
+        self._lookups = trio.Semaphore(LOOKUPS_AT_ONCE)
 
     async def owns(self, exchange: Exchange) -> bool:
         """Whether the request is for a link or a sign-in of this provider's, in a box of several."""
@@ -62,7 +70,20 @@ class Form:
             return self._starter.owns(query, self._rules.nonce_for(exchange.headers))
         token = exchange.path.removeprefix(PREFIX)
         csrf = self._rules.csrf(token, self._rules.nonce_for(exchange.headers))
-        return bool(await self._links.find(token) or await self._links.ending(csrf))
+        async with self._as_stranger(exchange):
+            return bool(await self._links.find(token) or await self._links.ending(csrf))
+
+    @asynccontextmanager
+    async def _as_stranger(self, exchange: Exchange) -> AsyncIterator[None]:
+        """Around what the store is asked before a link is known. A full port may close the connection."""
+        with exchange.as_stranger(), trio.move_on_after(LOOKUP_WAIT_SECONDS) as waiting:
+            await self._lookups.acquire()
+        if waiting.cancelled_caught:
+            raise unavailable("too many links are being looked up", "Try again shortly.")
+        try:
+            yield
+        finally:
+            self._lookups.release()
 
     async def handle(self, exchange: Exchange) -> None:
         wants_metadata = exchange.path == self._oauth.client_metadata_path and exchange.method == "GET"
@@ -98,12 +119,14 @@ class Form:
         if self._starter and starter.is_callback(exchange.path, query := dict(parse_qsl(exchange.query))):
             return await self._starter.come_back(query, nonce)
         if exchange.path == self._oauth.callback_path and exchange.method == "GET":
-            return await self._callback(dict(parse_qsl(exchange.query)), nonce)
+            return await self._callback(exchange, nonce)
         token = exchange.path.removeprefix(PREFIX)
-        live = await self._links.find(token) if self._links.available else None
         csrf = self._rules.csrf(token, nonce)
+        async with self._as_stranger(exchange):
+            live = await self._links.find(token) if self._links.available else None
+            ending = None if live else await self._links.ending(csrf)
         if live is None:
-            return await self._again(exchange, token, csrf)
+            return await self._again(exchange, token, csrf, ending)
         if live.owner and self._starter and not self._starter.is_proven(token, nonce, exchange.headers):
             if exchange.method != "GET":
                 return starter.not_signed_in()
@@ -159,9 +182,8 @@ class Form:
             return replace(beside, sign_in_trouble=TOO_OFTEN)
         return replace(beside, sign_in=url)
 
-    async def _again(self, exchange: Exchange, token: str, csrf: str) -> Page:
+    async def _again(self, exchange: Exchange, token: str, csrf: str, ending: Submission | None) -> Page:
         """A reload, Back or a double click shows the browser that used a link up what it saw before."""
-        ending = await self._links.ending(csrf)
         if ending and exchange.method == "POST":
             try:
                 posted = await self._posted(exchange, token)
@@ -193,7 +215,8 @@ class Form:
         if before_sign_in:
             return Page(200, page.form(await self._entry(visit, typed)))
         # Counted last, so that someone without a link cannot use up anyone's allowance.
-        if not await (self._links.admit(live, "post") if live.owner else self._store.run(self._admit_post)):
+        admitted = await self._links.admit(live, "post")
+        if not (admitted and (live.owner or await self._store.run(self._admit_post))):
             return answers.too_fast()
         submission = await self._links.submit(visit.token, typed, visit.csrf, unchecked=unchecked)
         log.info("form_submitted", profile=live.profile_id, fate=submission.fate.name.lower())
@@ -206,11 +229,13 @@ class Form:
         with self._store.write() as tx:
             return tx.links.admit_post(time.time(), MAX_POSTS, POST_WINDOW_SECONDS)
 
-    async def _callback(self, query: Mapping[str, str], nonce: str) -> Page:
+    async def _callback(self, exchange: Exchange, nonce: str) -> Page:
+        query = dict(parse_qsl(exchange.query))
         try:
-            back = await self._sign_ins.spend(
-                query.get("state", ""), lambda token: self._rules.csrf(token, nonce)
-            )
+            async with self._as_stranger(exchange):
+                back = await self._sign_ins.spend(
+                    query.get("state", ""), lambda token: self._rules.csrf(token, nonce)
+                )
         except UnknownState:
             return answers.unknown_state()
         except OtherBrowser:
