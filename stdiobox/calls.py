@@ -131,7 +131,7 @@ class CallRecord:
     # A refusal's words, where the caller may never see them: of an error, the door shows only the code.
     cause: str | None = None
     keyring: Keyring | None = None
-    # The profile, if its last check did not pass or was never made.
+    # The profile, if this call can tell something new about it.
     doubted: Profile | None = None
     # An account change writes its own row, in its own transaction.
     written: bool = False
@@ -183,7 +183,8 @@ class CallPath:
             record.outcome = "error" if told.failed else "refused"
             record.code, record.reason = told.code, told.extra.get("reason")
             record.cause = told.message[:MAX_CAUSE_CHARS] if call.tool is None else None
-            return await self._advised(call, record, told) if record.doubted and told.failed else told
+            is_telling = record.doubted and self.kind.casts_doubt(told)
+            return await self._advised(call, record, told) if is_telling else told
         except Exception:
             record.code = "internal_error"
             raise
@@ -209,8 +210,8 @@ class CallPath:
         if refusal := tool_refusal(self.provider, tool, account=found.route.account):
             raise refusal.copy()
         record.edition, record.keyring = found.route.account.edition, found.route.account.keyring
-        # A held CLI minds its own login, with pauses that keep a vendor from locking the account.
-        if found.profile and not found.profile.last_check.ok and not self.kind.has_login:
+        # A rejected login is to a held CLI what a 401 is to the shield.
+        if found.profile and (self.kind.has_login or not found.profile.last_check.ok):
             record.doubted = found.profile
         await record.keyring.renew()
         return found.route.account, tool
@@ -227,7 +228,7 @@ class CallPath:
     async def _advised(self, call: Call, record: CallRecord, outcome: Outcome) -> Outcome:
         assert record.doubted is not None
         person = call.identity.caller if call.identity.may_get_link(self.provider.name) else None
-        advice = await self.health.after_call(record.doubted, person, failed=record.outcome == "error")
+        advice = await self.health.after_call(record.doubted, person, failed=record.outcome != "ok")
         if advice is None:
             return outcome
         if isinstance(outcome, bytes):

@@ -104,6 +104,10 @@ class Kind:
     async def check_login(self, send: Send, *, renew: bool) -> None:
         """Raises Refusal when a running child's login does not work."""
 
+    def casts_doubt(self, refusal: Refusal) -> bool:
+        """Whether bad secrets could be why a call ended so."""
+        return refusal.failed
+
     def job_definition(self, tool: Tool) -> Definition:
         return tool.definition
 

@@ -76,6 +76,10 @@ class HeldCli(Kind):
         if refusal := refusal_in(await send(held.REENROLL_TOOL if renew else held.HEALTH_TOOL, None)):
             raise refusal
 
+    def casts_doubt(self, refusal: Refusal) -> bool:
+        """After any other failure the runner has tried the login itself, or will at the next call."""
+        return isinstance(refusal, HeldRefusal) and refusal.reason is Reason.LOGIN_REJECTED
+
     def job_definition(self, tool: Tool) -> Definition:
         """A job names its files by path, where the door's callers send them inline."""
         operation = find_operation(self._server, tool.child_name)

@@ -198,6 +198,16 @@ def test_a_login_is_never_resumed_for_other_secrets(shared):
     assert "a-wrong-password" not in box.log()
 
 
+def test_a_rejected_login_marks_its_account_and_costs_no_further_login(shared):
+    box, vendor = shared
+    box.account("acme/eve", "user:eve@example.com", **vendor.fields | {"ACME_PASSWORD": "changed-since"})
+    logins = vendor.counts["login"]
+    assert box.refusal("whoami", sub="eve@example.com")["reason"] == "login_rejected"
+    wait_for(lambda: "acme/eve" in json.dumps(box.value("creds_profiles", {"state": "check_failed"})))
+    assert vendor.counts["login"] == logins + 1
+    assert "failed its last check" in box.refusal("whoami", sub="eve@example.com")["hint"]
+
+
 def test_a_killed_box_leaves_no_cli_running_and_keeps_its_login(shared):
     box, vendor = shared
     vendor.waiting.clear()
