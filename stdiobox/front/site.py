@@ -41,7 +41,8 @@ class Site:
         elif health := self._health_at(path):
             await _probe(exchange, 503 if health["status"] == "unavailable" else 200, health)
         elif path == "/readyz":
-            ready = await self.ready()
+            with exchange.as_stranger():
+                ready = await self.ready()
             await _probe(exchange, 200 if ready else 503, {"status": "ready" if ready else "not_ready"})
         else:
             await exchange.reply(404, b'{"error":"not_found"}', JSON)

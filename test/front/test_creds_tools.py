@@ -4,10 +4,14 @@ from argparse import Namespace
 
 import jsonschema
 import pytest
+import trio
 
 from stdiobox.accounts.routing import Caller
+from stdiobox.calls import Call, CallRecord, Identity
 from stdiobox.cli import box_tools
 from stdiobox.front.creds_tools import CHANGING, DEFINITIONS
+from stdiobox.front.creds_tools.dispatch import UNDER_WAY_A_CALLER
+from stdiobox.refusals import Refusal
 from stdiobox.store.records import Profile
 from support.desk import ADMIN
 
@@ -133,3 +137,29 @@ async def test_whoami_says_how_a_role_could_win_over_the_callers_own_binding(des
         await desk.tool("bind", subject=subject, profile="fake/a")
     hint = (await desk.tool("whoami", Caller("ann", "human", ("x",), "enforce")))["hint"]
     assert "creds_bind role:x fake/a --replace --position 1" in hint and "creds_unbind user:ann" in hint
+
+
+async def outcome_of(desk, sub, tool, arguments=None):
+    try:
+        await desk.tools.work(Call(Identity(Caller(sub)), "tools/call", tool, arguments), CallRecord())
+    except Refusal as refusal:
+        return f"{refusal.code}: {refusal.message}"
+    return "ok"
+
+
+async def test_one_caller_gets_only_a_share_of_the_line_for_the_store(desk):
+    async def call(sub):
+        outcomes.append((sub, (await outcome_of(desk, sub, "creds_whoami")).partition(":")[0]))
+
+    outcomes = []
+    async with trio.open_nursery() as callers:
+        for sub in ["greedy"] * (UNDER_WAY_A_CALLER + 5) + ["quiet"]:
+            callers.start_soon(call, sub)
+    assert [each for each in outcomes if each[1] != "ok"] == [("greedy", "instance_busy")] * 5
+    assert await outcome_of(desk, "greedy", "creds_whoami") == "ok"
+
+
+async def test_arguments_that_would_take_long_to_read_are_refused(desk):
+    text = json.dumps({"text": "a " * 2**17}).encode()
+    assert "larger than 262144 bytes" in await outcome_of(desk, "ann", "creds_unbind", text)
+    assert (await outcome_of(desk, "ann", "creds_desired_set", text)).startswith("desired_invalid")

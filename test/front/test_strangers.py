@@ -17,7 +17,7 @@ from support import providers
 from support.stores import KEY
 
 
-@pytest.mark.parametrize(("path", "forms"), [("/creds/guess", 1), ("/creds/guess", 2)])
+@pytest.mark.parametrize(("path", "forms"), [("/creds/guess", 1), ("/creds/guess", 2), ("/readyz", 1)])
 async def test_they_make_room_and_take_few_of_the_stores_threads(tmp_path, monkeypatch, path, forms):
     async def slow_store(*_):
         asked.append(path)

@@ -12,8 +12,9 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from itertools import count
+from itertools import cycle
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -130,6 +131,7 @@ def test_under_load_and_faults_every_call_ends_rightly_is_audited_and_leaves_not
     assert (box.process.returncode, box.log()) == (0, "")
 
 
+GREEDY_CALLER = [({"size": 15_000_000}, 16), ({"sleep": 1, "pad": "x" * 15_000_000}, 8), ({"sleep": 5}, 900)]
 GREEDY_CHILD = [
     {"raw": ["\n"], "repeat": [5_000_000], "answer": True},
     {"stderr": "x\n" * 1000, "times": 500},
@@ -140,21 +142,21 @@ GREEDY_CHILD = [
 
 
 class Neighbours:
-    """Each goes on until the time is up."""
+    """Each goes on until the time is up, and until it has tried all that it has."""
 
     def __init__(self, box, holder, vendor):
         self.box, self.holder, self.fetch = box, holder, {"fetch": f"{vendor.url}/me"}
         self.until = time.monotonic() + SECONDS
 
-    def rounds(self):
-        for number in count(1):
-            yield number
-            if time.monotonic() > self.until:
+    def rounds(self, kinds):
+        for number, kind in enumerate(cycle(kinds), 1):
+            yield kind
+            if time.monotonic() > self.until and number >= len(kinds):
                 return
 
     def keep_asking(self, value):
-        for _ in self.rounds():
-            found = value("act", self.fetch)
+        for size in self.rounds([0] * 8 + [100_000, 2 * greedy.MIB]):
+            found = value("act", {**self.fetch, "pad": "x" * size})
             assert (found["uid"] >= 20000, "token-of" in found["token_reversed"][::-1]) == (True, False)
             assert found["fetched"] == "quiet"
             time.sleep(0.05)
@@ -167,25 +169,26 @@ class Neighbours:
             self.keep_asking(job.value)
 
     def greedy_caller(self):
-        for _ in self.rounds():
+        # A round for each, since small calls leave its share no room for large ones.
+        for todo, times in self.rounds(GREEDY_CALLER):
             with ExitStack() as unread:
-                for todo in [{"sleep": 1}] * 900 + [{"pad": "x" * 15_000_000}, {"size": 15_000_000}] * 4:
+                for _ in range(times):
                     with suppress(ConnectionError):
                         request = tool_request("act", todo, sub="greedy", stateless=True)
                         unread.callback(self.box.send(*request).close)
                 time.sleep(2)
 
     def greedy_child(self):
-        for number in self.rounds():
-            self.box.call("act", GREEDY_CHILD[(number - 1) % len(GREEDY_CHILD)], sub="noisy")
+        for todo in self.rounds(GREEDY_CHILD):
+            self.box.call("act", todo, sub="noisy")
             time.sleep(0.2)
 
     def greedy_job(self):
         large = 16_000_000
         lines = greedy.call_line(size=large), greedy.call_line(sleep=1, pad="x" * large), b"x" * large
-        for number in self.rounds():
+        for line in self.rounds(lines):
             path = self.holder.attach("greedy", subject="greedy")["socket"]
-            with greedy.pushing(path, lines[(number - 1) % len(lines)], times=32, connections=4):
+            with greedy.pushing(path, line, times=32, connections=4):
                 time.sleep(3)
                 self.holder.detach("greedy")
 
@@ -224,9 +227,13 @@ def test_a_quiet_account_sees_no_refusal_beside_a_greedy_caller_job_and_child():
             for each in [pool.submit(part) for part in parts]:
                 each.result()
         peaks = [greedy.peak_mib(daemon) for daemon in (box, holder)]
-        codes = Counter((each["profile"], each["code"]) for d in (box, holder) for each in d.events("call"))
-        print(f"\n{dict(codes)}\npeaks {peaks} MiB")
+        calls = box.events("call") + holder.events("call")
+        codes = Counter((each["profile"], each["code"]) for each in calls)
+        waits = sorted(each["duration_ms"] for each in calls if each["profile"] == "fake/quiet")
+        print(f"\n{dict(codes)}\npeaks {peaks} MiB; quiet calls {median(waits)} ms, at most {waits[-1]}")
         assert {code for profile, code in codes if profile == "fake/quiet"} == {None}
-        assert {profile for profile, _ in codes} >= {"fake/greedy", "fake/noisy"}
+        # The greedy really met their bounds. A caller's share is judged before its account is known.
+        assert {(None, "instance_busy"), ("fake/noisy", "upstream_error")} <= codes.keys()
+        assert any(each.get("job") == "greedy" for each in calls)
         assert max(peaks) < 350
         assert (box.get("/readyz").status, '"ERROR"' in box.log() + holder.log()) == (200, False)
