@@ -23,11 +23,13 @@ from stdiobox.jobs.job import Job
 from stdiobox.jobs.message_filter import Outgoing
 from stdiobox.jobs.services import Service
 from stdiobox.provider.account import Account
+from stdiobox.provider.catalog import Tool
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.settings import Settings
 from stdiobox.tasks import aside, background
 from stdiobox.wire import eras, jsonrpc, sse
 from stdiobox.wire.eras import Request
+from stdiobox.wire.extras import TOOLS, Listing
 from stdiobox.wire.http import JSON, Exchange, HttpError, PeerGone
 from stdiobox.wire.jsonrpc import RpcError
 
@@ -189,9 +191,9 @@ class Forwarder:
     ) -> jsonrpc.Message | None:
         if reply.status < 200 or 300 <= reply.status < 400:
             raise vendor_failed(f"the vendor answered {reply.status}; give the provider the final URL")
-        # A resumed stream may carry the answer to an earlier tools/list.
-        may_list = request is None or request.method == "tools/list"
-        shown = partial(message_filter.only_tools, names=self._usable(account)) if may_list else bytes
+        # A resumed stream may carry the answer to an earlier list.
+        may_list = request is None or request.method.endswith("/list")
+        shown = partial(message_filter.only_usable, usable=self._usable(account)) if may_list else bytes
         limit, headers = self._settings.max_message_bytes, message_filter.to_job(reply.headers)
         if not reply.is_event_stream:
             body = await reply.read_all(limit)
@@ -213,13 +215,16 @@ class Forwarder:
         await exchange.end()
         return None
 
-    def _usable(self, account: Account) -> set[str]:
-        provider, tools, given = (
-            self._calls.provider,
-            self._calls.catalog.tools.values(),
-            self.job.order.tools,
-        )
-        return {tool.child_name for tool in tools if not tool_refusal(provider, tool, given, account)}
+    def _usable(self, account: Account) -> dict[Listing, set[str]]:
+        def is_given(tool: Tool) -> bool:
+            return not tool_refusal(self._calls.provider, tool, self.job.order.tools, account)
+
+        catalog = self._calls.catalog
+        usable = {TOOLS: {tool.child_name for tool in catalog.tools.values() if is_given(tool)}}
+        if catalog.pinned is not None:
+            for listing, entries in catalog.extras.lists.items():
+                usable[listing] = {each[listing.key] for each in entries if is_given(Tool.of_extra(each))}
+        return usable
 
     async def _relay_for(self, account: Account) -> relay.Relay:
         """Connections to the vendor are kept until the job's account changes."""

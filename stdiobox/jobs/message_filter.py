@@ -10,6 +10,7 @@ from msgspec import Raw
 from stdiobox.front.mcp import RELAYED
 from stdiobox.wire import eras, jsonrpc, mcp_headers, sse
 from stdiobox.wire.eras import Era, Request
+from stdiobox.wire.extras import Listing
 from stdiobox.wire.jsonrpc import RpcError
 
 _TO_VENDOR = ("accept", "last-event-id", "user-agent", "traceparent")
@@ -91,17 +92,23 @@ def _value(request_id: Raw) -> object:
     return msgspec.json.decode(request_id)
 
 
-def only_tools(data: bytes, names: Container[str]) -> bytes:
-    """A response to `tools/list` with the other tools left out. Any other message stays as it is."""
+def only_usable(data: bytes, usable: Mapping[Listing, Container[str]]) -> bytes:
+    """A response to one of these lists with the other entries left out. Any other message stays as it is."""
     with suppress(RecursionError):
         message = jsonrpc.members(data) or {}
         result = jsonrpc.members(message.get("result")) or {}
-        if tools := jsonrpc.items(result.get("tools", jsonrpc.NULL)):
-            kept = [
-                tool for tool in tools if jsonrpc.string((jsonrpc.members(tool) or {}).get("name")) in names
-            ]
-            return jsonrpc.encode({**message, "result": {**result, "tools": kept}})
+        kept = {
+            listing.member: [each for each in entries if _key(each, listing) in keys]
+            for listing, keys in usable.items()
+            if (entries := jsonrpc.items(result.get(listing.member, jsonrpc.NULL)))
+        }
+        if kept:
+            return jsonrpc.encode({**message, "result": {**result, **kept}})
     return data
+
+
+def _key(entry: Raw, listing: Listing) -> str | None:
+    return jsonrpc.string((jsonrpc.members(entry) or {}).get(listing.key))
 
 
 def event_bytes(event: sse.Event, data: bytes) -> bytes:

@@ -19,6 +19,7 @@ from support.waiting import wait_for
 from tools import build_bridges
 
 TOKEN = "the-vendors-real-token"
+RESOURCES = [{"uri": f"far://{name}", "name": name} for name in ("given", "kept", "unlisted")]
 
 
 class RemoteMcp(web_vendor.Vendor):
@@ -47,6 +48,7 @@ class RemoteMcp(web_vendor.Vendor):
         else:
             opened = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "far"}}
             results = {"initialize": opened, "tools/list": {"tools": child.TOOLS}}
+            results["resources/list"] = {"resources": RESOURCES}
             result = results.get(message["method"]) or child.text({"credential": credential})
             headers = {"Mcp-Session-Id": "session-1", "Set-Cookie": "login=cookie-of-the-operator"}
             exchange.reply({"jsonrpc": "2.0", "id": message["id"], "result": result}, headers=headers)
@@ -249,8 +251,7 @@ def test_a_rotated_token_applies_under_the_same_placeholder(holder, post):
 
 def test_with_a_second_snapshot_a_resource_is_judged_as_a_tool_is(vendor, post, tmp_path):
     directory = write_remote(tmp_path, url := f"{vendor.url}/v1/mcp")
-    resources = [{"uri": f"far://{name}", "name": name} for name in ("given", "kept")]
-    pinned = {"schema_version": 1, "server": {"url": url}, "resources": resources}
+    pinned = {"schema_version": 1, "server": {"url": url}, "resources": RESOURCES[:2]}
     (directory / "extras.snapshot.json").write_text(json.dumps(pinned))
     env = {"BOX_ALLOW_PRIVATE_URLS": "true", "BOX_CA_FILE": web_vendor.write_ca(tmp_path)}
     with Holder(directory, env=env) as holder:
@@ -260,5 +261,7 @@ def test_with_a_second_snapshot_a_resource_is_judged_as_a_tool_is(vendor, post, 
         asked.append({"uri": "far://given", "URI": "far://kept"})
         read = {"jsonrpc": "2.0", "id": 1, "method": "resources/read"}
         replies = [post(told, read | {"params": params}).json() for params in asked]
+        lists = [post(each, read | {"method": "resources/list"}) for each in (told, holder.attach("wide"))]
+    assert [each.json()["result"]["resources"] for each in lists] == [RESOURCES[:1], RESOURCES[:2]]
     assert [reply.get("error", {}).get("code") for reply in replies] == [None, 1003, -32002, -32602]
     assert sum(b"resources/read" in seen.body for seen in vendor.seen[before:]) == 1
