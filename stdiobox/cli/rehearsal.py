@@ -105,6 +105,9 @@ async def read_lists(
     child: ReadyChild, provider: Provider, account: Account, real: Mapping[str, str] | None
 ) -> tuple[list[Definition], Extras]:
     lists = await child.list_tools(), await child.list_extras()
+    for refused in child.client.refused_lists:
+        cure = " If it needs a working account, give one with --env-file." if real is None else ""
+        authoring.warn(f"{refused}, so that list is recorded as empty.{cure}")
     return lists if real is None else discovery.masked(provider, account, *lists)
 
 

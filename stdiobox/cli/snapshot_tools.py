@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
         build_catalog(provider, live["tools"])
     except ProviderError as error:
         # Still written: the author needs the names in order to write the rules for them.
-        print(*(f"warning: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
+        _warn(error)
     text = snapshot.render(live).encode()
     if args.out == STDOUT:
         sys.stdout.buffer.write(text)
@@ -78,7 +78,21 @@ def run(args: argparse.Namespace) -> int:
             print(f"error: cannot write {file}: {error.strerror}. Try --out -.", file=sys.stderr)
             return EXIT_FAILED
         print(f"wrote {what} to {file}", file=sys.stderr)
+    if not args.all and second.is_file() and second != path:
+        _warn_if_left_behind(second, provider)
     return 0
+
+
+def _warn_if_left_behind(path: Path, provider: Provider) -> None:
+    """The box would not start."""
+    try:
+        snapshot.check_origin(provider, extras_snapshot.read(path), path.name, extras_snapshot.COMMAND)
+    except ProviderError as error:
+        _warn(error)
+
+
+def _warn(error: ProviderError) -> None:
+    print(*(f"warning: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
 
 
 def _check(path: Path, live: dict[str, Any]) -> int:

@@ -30,6 +30,7 @@ from stdiobox.processes.install.resolver import resolve_lock
 from stdiobox.provider import (
     changes,
     door_edits,
+    door_limits,
     extras_snapshot,
     locks,
     naming,
@@ -100,7 +101,8 @@ def _upgrade(args: argparse.Namespace, settings: Settings, old: Provider, stagin
     # Not `load_catalog`: whoever has changed the command by hand gets the rest done.
     recorded = snapshot.read(old.directory / snapshot.FILE)
     pinned = old.directory / extras_snapshot.FILE
-    old_extras = extras_snapshot.extras_of(extras_snapshot.read(pinned) if pinned.exists() else {})
+    recorded_extras = extras_snapshot.read(pinned) if pinned.exists() else {}
+    old_extras = extras_snapshot.extras_of(recorded_extras)
     old_catalog, namespace = build_catalog(old, recorded["tools"], old_extras), door_edits.namespace(old)
     real = discovery.read_env_file(args.env_file, old, args.unquote) if args.env_file else None
     account = discovery.account_for(old, real)
@@ -119,7 +121,7 @@ def _upgrade(args: argparse.Namespace, settings: Settings, old: Provider, stagin
     live = snapshot.document(new, tools)
     differences = changes.describe(recorded | {"server": live["server"]}, live)
     differences += extras_snapshot.describe(old_extras, extras)
-    if differences or recorded["server"] != live["server"] or not pinned.exists():
+    if differences or any(doc.get("server") != live["server"] for doc in (recorded, recorded_extras)):
         rehearsal.write_snapshots(new, tools, extras)
 
     offer = offer_of(new, namespace)
@@ -194,7 +196,8 @@ def _hide_unusable(provider: Provider, tools: list[Definition], old: Catalog) ->
 
 
 def _tally(old: Catalog, new: Catalog) -> Iterator[str]:
-    added, gone = (sorted(one.tools.keys() - other.tools.keys()) for one, other in ((new, old), (old, new)))
+    before, after = ({*each.tools, *door_limits.grantable(each)} for each in (old, new))
+    added, gone = sorted(after - before), sorted(before - after)
     if added:
         yield f"Newly published: {', '.join(added)}. The example policy grants them; check its roles."
     if gone:

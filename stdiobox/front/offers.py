@@ -9,10 +9,12 @@ from stdiobox.calls import Call, NotListed, Outcome
 from stdiobox.counters import Counters
 from stdiobox.front import creds_tools
 from stdiobox.front.auth import Principal
+from stdiobox.front.auth.keystone import DoorRequest
 from stdiobox.front.auth.oidc import TokenHolder
 from stdiobox.front.mcp import Offering, Run
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.door_files import default_namespace
+from stdiobox.provider.door_limits import stops_the_door
 from stdiobox.refusals import invalid
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.wire import eras
@@ -62,11 +64,15 @@ class _PerCaller(Offering):
         tools, extras = shown(None)
         super().__init__(tools, run, counters, extras)
         self._listings_for = lru_cache(KEPT_LISTINGS)(lambda rights: eras.Listings(*shown(rights)))
+        self._for_the_door = self.listings
+        if any(map(stops_the_door, [*tools, *extras.resources])):
+            safe = [tool for tool in tools if not stops_the_door(tool)]
+            self._for_the_door = eras.Listings(safe, extras.only(lambda each: not stops_the_door(each)))
 
     def listed_for(self, principal: Principal) -> eras.Listings:
         if isinstance(principal, TokenHolder):
             return self._listings_for(principal.identity.rights)
-        return self.listings
+        return self._for_the_door if isinstance(principal, DoorRequest) else self.listings
 
 
 def alone(offer: Offer) -> Offering:

@@ -329,6 +329,8 @@ class McpClient(RpcPipe):
     era = eras.Era.HANDSHAKE
     # The child's answer to the handshake, unmasked.
     greeting = b"{}"
+    # Why lists of the last `list_extras` count as empty.
+    refused_lists: tuple[str, ...] = ()
 
     async def handshake(self) -> None:
         # `initialize` goes first: some servers fix their era on the first request, and others hate a probe.
@@ -380,7 +382,9 @@ class McpClient(RpcPipe):
             if kind != elicitation.INPUT_REQUIRED:
                 if kind != "complete" and _CALLS[call.method] not in found:
                     raise _unusable("has a resultType that the box does not know")
-                return results.mended(result, found) if call.method == eras.CALL_TOOL else result
+                if call.method == eras.CALL_TOOL:
+                    return results.mended(result, found)
+                return results.without_nulls(result, found)
             state, requests = found.get("requestState"), jsonrpc.members(found.get("inputRequests")) or {}
             can_answer = self.elicitation and all(map(elicitation.is_question, requests.values()))
             if not (can_answer if requests else state):
@@ -403,13 +407,15 @@ class McpClient(RpcPipe):
     async def list_extras(self) -> Extras:
         """Raises Refusal. A list that the child refuses is empty: many need a working account for it."""
         lists: dict[Listing, tuple[dict[str, Any], ...]] = dict.fromkeys(EXTRA_LISTINGS, ())
+        self.refused_lists = ()
         for listing in (each for each in EXTRA_LISTINGS if each.capability in self._declared()):
             try:
                 entries = await self._list(listing)
                 lists[listing] = tuple({**each, "name": _name(each, listing)} for each in entries)
             except RpcError as error:
                 if error.code != jsonrpc.METHOD_NOT_FOUND:
-                    self._log.warning(f"list_refused: {listing.method} gave the error {error.code}")
+                    self.refused_lists += (f"{listing.method} gave the error {error.code}",)
+                    self._log.warning(f"list_refused: {self.refused_lists[-1]}")
         instructions = jsonrpc.string((jsonrpc.members(self.greeting) or {}).get("instructions"))
         prompts, resources, templates = lists.values()
         return Extras(prompts, resources, templates, instructions or "", "completions" in self._declared())

@@ -28,6 +28,7 @@ from stdiobox.refusals import Refusal
 from stdiobox.store.records import AuditRow
 from stdiobox.store.store import Store
 from stdiobox.tasks import background
+from stdiobox.wire.extras import Entry
 
 IDLE_PASS_SECONDS = 30
 REVISION_WATCH_SECONDS = 2
@@ -371,19 +372,20 @@ class Supervisor:
                 await self._compare_tools(instance, running)
 
     async def _compare_tools(self, instance: Instance, running: ReadyChild) -> None:
+        # A server may list only what its account's variant can use.
+        def usable(entry: Entry) -> bool:
+            return instance.account.variant.allows(entry["name"])
+
         try:
-            pinned, live = list(self._catalog.listed), await running.list_tools()
-            instance.tools = len(live)
+            instance.tools = len(tools := await running.list_tools())
+            pinned, live = (list(filter(usable, each)) for each in (self._catalog.listed, tools))
             if self._catalog.pinned is not None:
-                pinned += extras_snapshot.labelled(self._catalog.pinned)
-                live += extras_snapshot.labelled(await running.list_extras())
+                pinned += extras_snapshot.labelled(self._catalog.pinned.only(usable))
+                live += extras_snapshot.labelled((await running.list_extras()).only(usable))
         except Refusal as refusal:
             log.warning("tools_list_failed", **_labels(instance), reason=refusal.message)
             raise
-        # A server may list only the tools that its account's variant can use.
-        allows = instance.account.variant.allows
-        found = snapshot.drift(*([t for t in tools if allows(t["name"])] for tools in (pinned, live)))
-        if found:
+        if found := snapshot.drift(pinned, live):
             instance.drift = snapshot.Drift(
                 *(tuple(map(running.mask.text, names)) for names in asdict(found).values())
             )

@@ -48,9 +48,9 @@ class Catalog:
     # Why each of these tools, by published name, cannot be served.
     left_out: Mapping[str, str] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def extras(self) -> Extras:
-        return self.pinned or NO_EXTRAS
+        return (self.pinned or NO_EXTRAS).each(definitions.mended_extra)
 
     def find(self, method: str, target: str) -> Tool | None:
         """What a call acts on. For a URI that is not listed, it is the first template that fits."""

@@ -1,10 +1,13 @@
-"""A server's definition of a tool, as it can be served. Clients reject a whole list for one bad one."""
+"""A server's tools, prompts and resources as they can be served. Clients reject a list for one bad entry."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from stdiobox.provider.snapshot import Definition
+from stdiobox.wire.extras import Entry
 
 
 class _Annotations(msgspec.Struct, rename="camel"):
@@ -26,14 +29,14 @@ class _Execution(msgspec.Struct, rename="camel"):
     task_support: Literal["forbidden", "optional", "required"] = "forbidden"
 
 
-_OPTIONAL = {
-    "title": str,
-    "description": str,
-    "annotations": dict,
-    "icons": list[_Icon],
-    "execution": _Execution,
-    "outputSchema": dict,
-    "_meta": dict,
+_OF_ALL = {"title": str, "description": str, "annotations": dict, "icons": list[_Icon], "_meta": dict}
+_OF_TOOL = {**_OF_ALL, "execution": _Execution, "outputSchema": dict}
+_OF_EXTRA = {**_OF_ALL, "arguments": list, "mimeType": str, "size": int}
+_OF_ARGUMENT = {"name": str, "title": str, "description": str, "required": bool}
+_OF_RESOURCE_HINTS = {
+    "audience": list[Literal["user", "assistant"]],
+    "priority": Annotated[float, msgspec.Meta(ge=0, le=1)],
+    "lastModified": Annotated[datetime, msgspec.Meta(tz=True)],
 }
 _OF_SCHEMA = {"$schema": str, "properties": dict, "required": list[str]}
 
@@ -52,7 +55,7 @@ def fault(definition: Definition) -> str | None:
 
 def mended(definition: Definition) -> Definition:
     """For one without a `fault`. An optional member of the wrong shape is left out; a sound one is kept."""
-    tool = {key: value for key, value in definition.items() if _fits(value, _OPTIONAL.get(key, Any))}
+    tool = _sound(definition, _OF_TOOL)
     schema = definition.get("inputSchema")
     tool["inputSchema"] = _object_schema(schema if isinstance(schema, dict) else {})
     if tool.get("outputSchema", {}).get("type") == "object":
@@ -62,8 +65,23 @@ def mended(definition: Definition) -> Definition:
     return tool
 
 
+def mended_extra(entry: Entry) -> Entry:
+    """The same for a prompt, a resource or a template."""
+    kept = _sound(entry, _OF_EXTRA)
+    if "arguments" in kept:
+        arguments = (_sound(each, _OF_ARGUMENT) for each in kept["arguments"] if isinstance(each, dict))
+        kept["arguments"] = [each for each in arguments if "name" in each]
+    if "annotations" in kept:
+        kept["annotations"] = _sound(kept["annotations"], _OF_RESOURCE_HINTS)
+    return kept
+
+
+def _sound(members: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in members.items() if key not in shapes or _fits(value, shapes[key])}
+
+
 def _object_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in schema.items() if _fits(value, _OF_SCHEMA.get(key, Any))}
+    kept = _sound(schema, _OF_SCHEMA)
     if "properties" in kept:
         # `true` and `false` are schemas too, but not to the TypeScript client.
         kept["properties"] = {
@@ -75,7 +93,8 @@ def _object_schema(schema: dict[str, Any]) -> dict[str, Any]:
 
 def _fits(value: object, shape: Any) -> bool:
     try:
-        msgspec.convert(value, shape)
+        # A snapshot keeps a number with a fraction as it was written.
+        msgspec.convert(float(bytes(value)) if isinstance(value, msgspec.Raw) else value, shape)
     except msgspec.ValidationError:
         return False
     return True

@@ -1,11 +1,13 @@
 """The two files that put a provider behind Keystone: an example policy and keystonectl's manifest."""
 
+import glob
 import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stdiobox import __version__
+from stdiobox.provider import door_limits
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.descriptor import Provider, StdioServer
 from stdiobox.provider.naming import RESERVED_PREFIX
@@ -19,6 +21,7 @@ MAX_MANIFEST_TOOLS = 200
 # tools/pin_digest.py replaces an all-zero digest at the next release.
 UNRELEASED_IMAGE = f"ghcr.io/keystone-codes/stdio-box:{__version__}@sha256:{'0' * 64}"
 
+_PLAIN = re.compile(r"[a-z0-9_*]+")
 _FOR_EVERYONE = ("creds_whoami", "creds_providers")
 
 
@@ -59,10 +62,14 @@ def default_namespace(provider_name: str) -> str:
 
 def policy(offer: Offer) -> str:
     ns, title = offer.namespace, offer.provider.title
+    unknown = {name for name, tool in offer.catalog.tools.items() if door_limits.is_unknown(tool.definition)}
 
     def listed(names: Iterable[str], indent: int) -> str:
-        return _items((f"{ns}_{name}" for name in names), indent)
+        named = (f"{ns}_{name}" for name in names if name not in unknown)
+        return _items((name if _PLAIN.fullmatch(name) else _quoted(name) for name in named), indent)
 
+    # Each entry is a pattern, and a resource's name may hold anything.
+    extras = [glob.escape(name) for name in door_limits.grantable(offer.catalog)]
     return f"""\
 # An example to merge into the door's policy, printed by `stdio-box policy-example`.
 # Roles list their tools because {ns}_* would also let them manage everyone's accounts.
@@ -72,11 +79,11 @@ roles:
   {ns}_reader:
     description: {_quoted(f"{title}: the tools that the server marks as read-only")}
     allow:
-{listed([*offer.marked("readOnlyHint"), *_FOR_EVERYONE, *offer.personal], 6)}
+{listed([*offer.marked("readOnlyHint"), *extras, *_FOR_EVERYONE, *offer.personal], 6)}
   {ns}_writer:
     description: {_quoted(f"{title}: every tool of the server")}
     allow:
-{listed([*offer.catalog.tools, *_FOR_EVERYONE, *offer.personal], 6)}
+{listed([*offer.catalog.tools, *extras, *_FOR_EVERYONE, *offer.personal], 6)}
   {ns}_box_admin:
     description: {_quoted(f"{title}: manages everyone's accounts in the box")}
     allow:

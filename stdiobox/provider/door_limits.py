@@ -1,14 +1,16 @@
 """What the Keystone door 0.6.1 leaves out of a box's lists, and why. It says so only in its own log."""
 
+import ipaddress
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from stdiobox.provider.catalog import Catalog
+from stdiobox.provider.naming import RESERVED_PREFIX
 from stdiobox.provider.problems import Node
 from stdiobox.wire import lossless_json
-from stdiobox.wire.extras import PROMPTS
+from stdiobox.wire.extras import PROMPTS, RESOURCES, TEMPLATES, Entry, Listing
 
 SCHEMA_BYTES = 64 * 1024
 SCHEMA_DEPTH = 64
@@ -17,6 +19,13 @@ LIST_ITEMS = 2000
 # The box lists tools of its own beside the provider's.
 OWN_TOOLS = 20
 
+_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
+# The hosts and ports that the door's URL parser, which is the browsers', surely takes.
+_AUTHORITY = re.compile(
+    r"((.*@)?(?P<host>[^\x00-\x20\x7f:<>@\[\\\]^|]+|\[[0-9A-Fa-f:.]+\])(:(?P<port>[0-9]{0,5}))?)?"
+)
+_WEB_SCHEMES = ("http", "https", "ws", "wss", "ftp", "file")
+_DOMAIN = re.compile(r"([\w-]+\.)*(?![0-9]+\.?$|0[xX])[\w-]+\.?")
 _HEADER_KEY = "x-mcp-header"
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 # Under these keywords stand values, not schemas. Under the next stand names.
@@ -33,19 +42,80 @@ def findings(catalog: Catalog) -> Iterator[str]:
     for tool in catalog.tools.values():
         for fault in dict.fromkeys(_tool_faults(tool.definition)):
             yield f"tools: the door leaves out {tool.name}, whose {fault}"
-    taken = {*catalog.tools, *(prompt["name"] for prompt in catalog.extras.prompts)}
     for listing, entries in catalog.extras.lists.items():
         if len(entries) > LIST_ITEMS:
             yield f"{listing.member}: the door takes no list of more than {LIST_ITEMS}"
-        for entry in entries if listing is not PROMPTS else ():
-            start = f"{listing.member}: the door leaves out {entry[listing.key]!r}"
-            if "://" not in entry[listing.key]:
-                yield f"{start}, which has no ://"
-            elif entry["name"] in taken:
-                yield f"{start}, whose name is also a tool's or a prompt's"
+    for listing, entry, why in _extras(catalog):
+        if why:
+            yield f"{listing.member}: the door leaves out {entry[listing.key]!r}, {why}"
+
+
+def grantable(catalog: Catalog) -> list[str]:
+    """The names of prompts and resources that a policy can hold: the door has them, and no tool does."""
+    extras, names = catalog.extras, []
+    most = max(len(extras.resources), len(extras.templates))
+    for listing, entry, why in _extras(catalog):
+        if not why and (len(extras.prompts) if listing is PROMPTS else most) <= LIST_ITEMS:
+            names.append(entry["name"])
+    # The door strips a pattern, and does not start with one that matches nothing.
+    names = [name for name in names if name.isprintable() and name == name.strip()]
+    return [name for name in dict.fromkeys(names) if not _is_a_tools(name, catalog)]
+
+
+def is_unknown(definition: dict[str, Any]) -> bool:
+    """The door never learns of such a tool, so it does not start with a policy that names it."""
+    return stops_the_door(definition) or any(_header_faults(definition["inputSchema"]))
+
+
+def stops_the_door(entry: Entry) -> bool:
+    """For one such tool or resource the door takes the whole box to be down, so it is never shown one."""
+    if "inputSchema" in entry:
+        schemas = (schema for _, schema in Node(entry)["inputSchema"]["properties"].pairs())
+        types = (choice["type"].value for schema in schemas for choice in schema["anyOf"].each())
+        listed = (each for type in types for each in (type if isinstance(type, list) else [type]))
+        return any(isinstance(each, dict | list) for each in listed)
+    return bool(_SCHEME.match(uri := Node(entry)[RESOURCES.key].text)) and not _is_url(uri)
+
+
+def _extras(catalog: Catalog) -> Iterator[tuple[Listing, Entry, str]]:
+    """Each prompt, resource and template, and why the door will not have it."""
+    prompts = {prompt["name"] for prompt in catalog.extras.prompts}
+    yield from ((PROMPTS, prompt, "") for prompt in catalog.extras.prompts)
+    for listing in RESOURCES, TEMPLATES:
+        for entry in catalog.extras.lists[listing]:
+            why = ""
+            if not _SCHEME.match(entry[listing.key]):
+                why = "which does not start with a scheme and ://"
+            elif stops_the_door(entry):
+                why = "whose host or port is not one that a URL can have"
+            elif entry["name"] in prompts or entry["name"] in catalog.tools:
+                why = "whose name is also a tool's or a prompt's"
+            yield listing, entry, why
+
+
+def _is_a_tools(name: str, catalog: Catalog) -> bool:
+    return name in catalog.tools or name.startswith(RESERVED_PREFIX)
+
+
+def _is_url(uri: str) -> bool:
+    scheme, _, rest = uri.lower().partition("://")
+    found = _AUTHORITY.fullmatch(re.split("[/?#]", rest)[0])
+    if found is None or int(found["port"] or 0) > 0xFFFF:
+        return False
+    host = found["host"] or ""
+    if scheme == "file" and found[0] != host:
+        return False
+    if not host.startswith("[") and (scheme not in _WEB_SCHEMES or _DOMAIN.fullmatch(host)):
+        return True
+    try:
+        return ipaddress.ip_address(host.strip("[]")).version == (6 if host.startswith("[") else 4)
+    except ValueError:
+        return scheme == "file" and not host
 
 
 def _tool_faults(definition: dict[str, Any]) -> Iterator[str]:
+    if stops_the_door(definition):
+        yield "schema has an anyOf with a type that is not a name"
     given = {"properties": {}, **definition["inputSchema"]}
     for what, schema in ("schema", given), ("output schema", definition.get("outputSchema", {})):
         # The door counts what Python's json writes, which is six bytes for a letter that is not ASCII.

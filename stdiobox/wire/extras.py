@@ -51,5 +51,9 @@ class Extras:
         prompts, resources, templates = (tuple(filter(keep, entries)) for entries in self.lists.values())
         return replace(self, prompts=prompts, resources=resources, templates=templates)
 
+    def each(self, change: Callable[[Entry], Entry]) -> Self:
+        prompts, resources, templates = (tuple(map(change, entries)) for entries in self.lists.values())
+        return replace(self, prompts=prompts, resources=resources, templates=templates)
+
 
 NO_EXTRAS = Extras()

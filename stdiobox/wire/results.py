@@ -1,4 +1,4 @@
-"""Tool results that the box writes itself, or mends."""
+"""Results that the box writes itself, or mends."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -52,6 +52,14 @@ def mended(result: bytes, found: Members) -> bytes:
     elif structured and first_byte(structured) != b"{" and not _is_said(structured, kept["content"]):
         kept["content"] = _with_text(kept["content"], structured)
     return result if kept == found else encode(kept)
+
+
+def without_nulls(result: bytes, found: Members) -> bytes:
+    """The same for a prompt, a resource or a completion. Go writes an empty list as null."""
+    if NULL not in found.values():
+        return result
+    empty = {key: () for key in ("messages", "contents") if key in found}
+    return encode({**empty, **{key: value for key, value in found.items() if value != NULL}})
 
 
 def with_note(result: bytes, text: str) -> bytes:

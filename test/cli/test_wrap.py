@@ -22,9 +22,13 @@ SECRET = "pasted-s3cret-value"
 SERVER = """
 import json, os, sys
 
+OFFERS = {"prompts": {}, "resources": {}} if "--flag" in sys.argv else {}
+
 def answer(method, params):
     if method == "initialize":
-        return {"protocolVersion": params["protocolVersion"], "capabilities": {}, "instructions": VERSION}
+        return {"protocolVersion": params["protocolVersion"], "capabilities": OFFERS, "instructions": VERSION}
+    if method == "prompts/list":
+        return {"prompts": [{"name": "Plan " + VERSION}]}
     if method == "tools/list":
         return {"tools": [{"inputSchema": {"type": "object"}, **tool} for tool in TOOLS]}
     if method == "tools/call" and params["name"] == "me":
@@ -45,8 +49,10 @@ def main():
         litter()
     for message in map(json.loads, sys.stdin):
         if "id" in message:
-            result = answer(message["method"], message.get("params"))
-            print(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}), flush=True)
+            reply = {"result": answer(message["method"], message.get("params"))}
+            if message["method"] == "resources/list":
+                reply = {"error": {"code": 401, "message": "Who are you?"}}
+            print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
 """
 OLD_ONLY = "  old_only: {allow: [acme_ol*]}\n"
 READS = {"annotations": {"readOnlyHint": True}}
@@ -187,7 +193,9 @@ def test_a_url_makes_a_remote_provider_with_a_secret_or_none(tmp_path, run, toke
 
 
 def test_an_upgrade_is_reviewed_and_keeps_hand_edits(tmp_path, run):
-    run("wrap", "acme", "uvx --with beside acme[more]@1.0 --flag", "--no-shield")
+    said = run("wrap", "acme", "uvx --with beside acme[more]@1.0 --flag", "--no-shield")
+    assert "It also offers 1 prompt, instructions" in said
+    assert "resources/list gave the error 401, so that list is recorded as empty" in said
     directory = tmp_path / "acme"
     policy, descriptor = directory / "policy.example.yaml", directory / "provider.yaml"
     edited = policy.read_text().replace("      - acme_save\n", "      # Nobody saves.\n")
@@ -204,11 +212,12 @@ def test_an_upgrade_is_reviewed_and_keeps_hand_edits(tmp_path, run):
         "acme==1.0 -> acme==2.0",
         "added new",
         "removed old",
+        "removed prompt Plan 1.0",
         "+ New words",
         "new package newcomer 1.0",
     ):
         assert f"{line}\n" in review
-    assert "changed the instructions" in review
+    assert "changed the instructions" in review and "No longer published: Plan 1.0, old." in review
 
     run("upgrade", "acme", "v2.0")
     assert load_provider(directory).command == "uvx acme==2.0 --flag"
@@ -216,8 +225,12 @@ def test_an_upgrade_is_reviewed_and_keeps_hand_edits(tmp_path, run):
     assert descriptor.read_text().startswith("# Ours.") and "# Nobody saves." in policy.read_text()
     data = yamlfile.read(policy).data
     roles = {name: {t for t in role["allow"] if "creds" not in t} for name, role in data["roles"].items()}
-    assert roles["ours"] == {"acme_me", "other_old"} and roles["acme_reader"] == {"acme_me", "acme_new"}
-    assert roles["acme_writer"] == {"acme_me", "acme_new", "acme_turned"}
+    assert roles["ours"] == {"acme_me", "other_old"} and roles["acme_reader"] == {
+        "acme_me",
+        "acme_new",
+        "acme_Plan 2.0",
+    }
+    assert roles["acme_writer"] == {*roles["acme_reader"], "acme_turned"}
     assert data["roles"]["old_only"]["allow"] == ["acme_creds_whoami"]
     assert "acme_turned" in data["critical_tools"]
     assert "note: the server is unshielded" in run("validate-provider", "--strict", "acme")
@@ -254,6 +267,10 @@ def test_a_program_is_pinned_and_upgraded_where_it_lies(tmp_path, run):
     program.write_text(f"{program.read_text()}\n# Another build.\n")
     assert "not the program that was reviewed" in run("install", "--provider-dir", "acme", status=3)
     assert "Wrote provider.yaml.\n" in run("upgrade", "acme")
+    # As after a change of the server by hand, with only the tools recorded again.
+    extras = tmp_path / "acme/extras.snapshot.json"
+    extras.write_text(extras.read_text().replace(str(program), "/usr/bin/older"))
+    assert "Wrote extras.snapshot.json" in run("upgrade", "acme")
     run("install", "--provider-dir", "acme")
 
 

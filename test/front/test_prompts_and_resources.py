@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from support import asking_child, commands
+from support import asking_child, commands, providers
 from support.box import Box, sign
 from support.holding import Holder, JobSocket
 from support.relaying import post, write_asking
@@ -100,6 +100,18 @@ def test_a_variant_with_a_list_of_tools_covers_only_what_it_names(box):
     assert error["data"]["code"] == "tool_not_in_profile"
 
 
+def test_drift_is_found_for_an_account_whose_variant_lists_its_tools(box):
+    post(box, "prompts/get", {"name": "whose"}, sub="bob@example.com")
+    (drift,) = wait_for(lambda: box.events("tools_snapshot_drift"))
+    assert (drift["profile"], drift["changed"]) == ("fake/reader", ["the instructions"])
+
+
+def test_null_members_of_a_result_do_not_reach_a_strict_client(box):
+    assert post(box, "resources/read", {"uri": "fake://notes/none"}, stateless=False)["result"] == {
+        "contents": []
+    }
+
+
 def test_snapshot_tools_writes_the_second_file_and_finds_its_drift(tmp_path):
     directory, env = write_asking(tmp_path, pinned=False)
     box, path = Box(tmp_path, provider_dir=directory, env=env), directory / "extras.snapshot.json"
@@ -122,6 +134,9 @@ def test_snapshot_tools_writes_the_second_file_and_finds_its_drift(tmp_path):
         post(box, "prompts/get", GREET)
         (drift,) = wait_for(lambda: box.events("tools_snapshot_drift"))
         assert (drift["added"], drift["changed"]) == (["prompt whose"], ["the instructions"])
+
+    path.write_text(path.read_text().replace(providers.COMMAND, "uvx older==1"))
+    assert "write it again with stdio-box snapshot-tools --all" in run().stderr
 
 
 def test_without_the_second_file_a_provider_offers_tools_only(tmp_path):

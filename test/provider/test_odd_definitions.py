@@ -2,10 +2,12 @@
 
 import pytest
 
-from stdiobox.provider import held, review
+from stdiobox.accounts.policy import read_policy
+from stdiobox.cli.policy_example import offer_of
+from stdiobox.provider import door_files, held, review
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.loading import load_provider
-from support import child, providers
+from support import child, odd_tools, providers
 from support.odd_tools import DROPPED_BY_THE_DOOR, MENDED, UNSERVABLE
 
 
@@ -29,6 +31,36 @@ def test_validation_names_each_tool_that_will_be_missing(tmp_path):
     lines = [line for line in review.findings(provider) if line.startswith("tools")]
     assert [line.split()[5].rstrip(":,") for line in lines] == [*UNSERVABLE, *DROPPED_BY_THE_DOOR]
     assert not UNSERVABLE.keys() & load_catalog(provider).tools.keys()
+
+
+@pytest.fixture
+def with_extras(tmp_path):
+    provider = provider_with(tmp_path, {})
+    odd_tools.write_extras(provider.directory)
+    return provider
+
+
+def test_misshapen_members_of_prompts_and_resources_are_left_out_and_sound_ones_kept(with_extras):
+    catalog = load_catalog(with_extras)
+    (sound, null, odd, *_), resources = catalog.extras.prompts, catalog.extras.resources
+    assert (sound, resources[0]) == (catalog.pinned.prompts[0], catalog.pinned.resources[0])
+    assert (null, odd["arguments"]) == ({"name": "null_prompt"}, [{"name": "a"}])
+    assert (resources[1].keys(), resources[2]["annotations"]) == ({"name", "uri"}, {})
+
+
+def test_validation_names_each_resource_that_the_door_will_lack(with_extras):
+    named = [line.split("'")[1] for line in review.findings(with_extras) if line.startswith("resources")]
+    assert named == [each["uri"] for each in odd_tools.RESOURCES_DROPPED_BY_THE_DOOR.values()]
+
+
+def test_the_example_policy_grants_prompts_and_resources_and_no_tool_through_them(with_extras):
+    path = with_extras.directory / door_files.POLICY_FILE
+    path.write_text(door_files.policy(offer_of(with_extras, "fake")))
+    rights = read_policy(path).rights(["fake_reader"], is_person=True)
+    granted = [*odd_tools.PROMPTS, *odd_tools.RESOURCES, "page"]
+    asked = [*granted, *odd_tools.PROMPTS_LIKE_TOOLS, "spaced_host", "Notes: d and more"]
+    assert [name for name in asked if rights.refusal("fake", name) is None] == granted
+    assert not [line for line in review.findings(with_extras) if line.startswith(path.name)]
 
 
 def published(pattern):

@@ -4,14 +4,16 @@ import json
 
 import pytest
 
+from stdiobox.cli.policy_example import offer_of
+from stdiobox.provider import door_files
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.door_limits import findings
 from stdiobox.provider.loading import load_provider
-from support import child
+from support import child, odd_tools
 from support.box import AUDIENCE, BEARER, IDENTITY_SECRET, Box
 from support.odd_tools import DROPPED_BY_THE_DOOR, MENDED, UNSERVABLE
-from support.real_clients import python_client, typescript_client
-from support.real_door import Upstream, allowing_all, real_door
+from support.real_clients import python_client, relay_client, typescript_client
+from support.real_door import Upstream, real_door
 
 ODD = MENDED | UNSERVABLE | DROPPED_BY_THE_DOOR
 RESULTS = [
@@ -27,7 +29,9 @@ RESULTS = [
 @pytest.fixture(scope="module")
 def box(tmp_path_factory):
     tools = [*child.TOOLS, *({"name": name, **rest} for name, rest in ODD.items())]
-    with Box(tmp_path_factory.mktemp("box"), tools=tools) as running:
+    box = Box(tmp_path_factory.mktemp("box"), tools=tools)
+    odd_tools.write_extras(box.home / "fake")
+    with box as running:
         running.account("fake/shared", "default", FAKE_TOKEN="unused-token")
         yield running
 
@@ -35,8 +39,9 @@ def box(tmp_path_factory):
 @pytest.fixture(scope="module")
 def door(box, tmp_path_factory):
     upstream = Upstream(AUDIENCE, "odd", f"{box.url}/mcp", BEARER, IDENTITY_SECRET)
-    with real_door(tmp_path_factory.mktemp("door"), upstream, allowing_all("odd")) as running:
-        yield running.url, running.service_account("agent", "agent")
+    policy = door_files.policy(offer_of(load_provider(box.home / "fake"), "odd"))
+    with real_door(tmp_path_factory.mktemp("door"), upstream, policy) as running:
+        yield running.url, running.service_account("agent", "odd_writer")
 
 
 @pytest.mark.parametrize("client", [python_client, typescript_client])
@@ -51,6 +56,20 @@ def test_the_door_lists_every_tool_but_those_that_validation_names_and_passes_ea
 
 def test_the_typescript_client_takes_the_boxs_own_list(box):
     assert MENDED.keys() <= set(typescript_client(f"{box.url}/mcp", BEARER)["tools"])
+
+
+def test_odd_prompts_and_resources_are_listed_and_the_example_policy_grants_them(box, door):
+    def names(url, token):
+        report = relay_client(
+            "typescript", {"url": url, "token": token, "prompts": [], "uris": [], "calls": []}
+        )
+        return {each["name"] for kind in ("prompts", "resources", "templates") for each in report[kind]}
+
+    granted = {*odd_tools.PROMPTS, *odd_tools.RESOURCES, "page"}
+    others = {*odd_tools.PROMPTS_LIKE_TOOLS, *odd_tools.RESOURCES_DROPPED_BY_THE_DOOR}
+    # The writer has the tool admin_wipe, and with it the prompt.
+    assert {name.removeprefix("odd_") for name in names(*door)} == {*granted, "admin_wipe"}
+    assert names(f"{box.url}/mcp", BEARER) == (granted | others) - {"spaced_host", "named_port"}
 
 
 def test_a_large_result_after_progress_is_refused_in_words(door):

@@ -11,7 +11,7 @@ from support.box import AUDIENCE, BEARER, IDENTITY_SECRET, Box
 from support.dev import RUN_TIMEOUT_SECONDS, Dev
 from support.holding import Holder
 from support.real_clients import relay_client
-from support.real_door import Upstream, allowing_all, real_door
+from support.real_door import Upstream, real_door
 from tools import testbed
 
 PACKAGE = "@modelcontextprotocol/server-everything@2026.8.31"
@@ -46,8 +46,9 @@ def door(dev, env, tmp_path_factory):
     with Box(tmp_path_factory.mktemp("box"), provider_dir=dev.home / "everything", env=env) as box:
         box.account("everything/shared", "default")
         upstream = Upstream(AUDIENCE, "ev", f"{box.url}/mcp", BEARER, IDENTITY_SECRET)
-        with real_door(tmp_path_factory.mktemp("door"), upstream, allowing_all("ev")) as running:
-            yield {"url": running.url, "token": running.service_account("agent", "agent")}
+        policy = (dev.home / "everything/policy.example.yaml").read_text().replace("everything_", "ev_")
+        with real_door(tmp_path_factory.mktemp("door"), upstream, policy) as running:
+            yield {"url": running.url, "token": running.service_account("agent", "ev_writer")}
 
 
 @pytest.fixture(scope="module")

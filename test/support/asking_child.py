@@ -74,6 +74,8 @@ def result_of(method, params):
     if method == "prompts/get":
         text = f"Hello {params['arguments'].get('who')}, with {TOKEN}"
         return {"messages": [{"role": "user", "content": {"type": "text", "text": text}}]}
+    if params.get("uri") == "fake://notes/none":
+        return {"contents": None, "_meta": None}
     if method == "resources/read":
         uri, blob = params["uri"], base64.b64encode(b"\xff token=" + TOKEN.encode() + b" end").decode()
         contents = [{"uri": uri, "text": f"token={TOKEN}"}, {"uri": uri, "blob": blob}]
