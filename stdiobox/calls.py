@@ -92,7 +92,8 @@ class Call:
 
     @property
     def size(self) -> int:
-        return len(self.target) + len(self.arguments or b"") + sum(map(len, self.meta.values()))
+        answers = self.round.answers if self.round else None
+        return sum(map(len, (self.target, self.arguments or b"", answers or b"", *self.meta.values())))
 
     @property
     def tool(self) -> str | None:
