@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import accumulate, count
 
 import trio
 from trio.lowlevel import FdStream
@@ -98,15 +98,19 @@ class World:
     started: list = field(default_factory=list)
     alive: list = field(default_factory=list)
     most_alive: int = 0
-    # Without those that are being stopped.
-    most_serving: int = 0
-    dying: int = 0
+    # When a child began (+1), and when it was told to stop (-1).
+    changes: list = field(default_factory=list)
     slots: Slots = field(default_factory=Slots)
     counters: Counters = field(default_factory=Counters)
     pids: count = field(default_factory=lambda: count(1))
     supervisor: object = None
     run_dir: str = "/"
     last_words: str = ""
+
+    @property
+    def most_serving(self):
+        """A child that is told to stop in the instant in which another begins does not count beside it."""
+        return max(accumulate(step for _, step in sorted(self.changes)))
 
     async def prepare(self, _provider):
         pass
@@ -124,15 +128,14 @@ class World:
         self.started.append(child)
         self.alive.append(child)
         self.most_alive = max(self.most_alive, len(self.alive))
-        self.most_serving = max(self.most_serving, len(self.alive) - self.dying)
+        self.changes.append((trio.current_time(), 1))
         try:
             async with background(child.run):
                 yield child
         finally:
-            self.dying += 1
+            self.changes.append((trio.current_time(), -1))
             with trio.CancelScope(shield=True):
                 await trio.sleep(STOP_SECONDS)
-            self.dying -= 1
             child.close()
             self.alive.remove(child)
 
