@@ -37,6 +37,8 @@ Progress = Callable[[Members], None]
 MAX_STATE_ROUNDS = 10
 STATE_ROUND_SECONDS = 0.05
 MAX_LIST_PAGES = 10_000
+# They all become Python's, on the event loop. The largest shipped list has a fiftieth of this.
+MAX_LIST_VALUES = 250_000
 # The methods that run for a caller, each with the member that its result must have.
 _CALLS = {
     eras.CALL_TOOL: "content",
@@ -246,6 +248,8 @@ class RpcPipe:
             why = f"the server has {len(calls)} calls in flight"
         elif calls[0].ask is None or len(calls[0].questions) >= MAX_WAITING_QUESTIONS:
             why = "the caller takes no question"
+        elif jsonrpc.most_values(bytes(question.params)) > jsonrpc.MAX_VALUES:
+            why = f"it has over {jsonrpc.MAX_VALUES} values"
         elif not elicitation.is_form(elicitation.request(question.params)):
             why = "it is not a form"
         elif self._abandoned:
@@ -385,6 +389,8 @@ class McpClient(RpcPipe):
                 if call.method == eras.CALL_TOOL:
                     return results.mended(result, found)
                 return results.without_nulls(result, found)
+            if jsonrpc.most_values(bytes(found.get("inputRequests", b""))) > jsonrpc.MAX_VALUES:
+                raise _unusable(f"has questions of over {jsonrpc.MAX_VALUES} values")
             state, requests = found.get("requestState"), jsonrpc.members(found.get("inputRequests")) or {}
             can_answer = self.elicitation and all(map(elicitation.is_question, requests.values()))
             if not (can_answer if requests else state):
@@ -428,9 +434,11 @@ class McpClient(RpcPipe):
         entries: list[dict[str, Any]] = []
         cursors: set[str] = set()
         params: dict[str, object] = {}
-        size = 0
+        size = values = 0
         while len(cursors) < MAX_LIST_PAGES and size <= self._max_line_bytes:
             raw = await self.request(listing.method, self._params(params))
+            if (values := values + jsonrpc.most_values(raw)) > MAX_LIST_VALUES:
+                raise _unusable(f"to {listing.method} has over {MAX_LIST_VALUES} values")
             listed, cursor = _page(listing, raw)
             entries += listed
             size += len(raw)

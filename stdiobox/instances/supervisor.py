@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import trio
 
 from stdiobox import logs
+from stdiobox.budgets import AtOnce
 from stdiobox.instances import host_faults
 from stdiobox.instances.instance import Instance, InstanceState, InstanceView, ReadyChild, unavailable
 from stdiobox.instances.mcp_client import ToolCall
@@ -75,7 +76,7 @@ class Supervisor:
         self._turns: WeakValueDictionary[tuple[str, str], Turns] = WeakValueDictionary()
         self._stopping = False
         self._one_offs = trio.Semaphore(ONE_OFFS_AT_ONCE)
-        self._one_offs_of: WeakValueDictionary[str, trio.Semaphore] = WeakValueDictionary()
+        self._own_one_offs = AtOnce(ONE_OFFS_AN_ACCOUNT)
         self._generations = count(1)
 
     async def call(self, account: Account, call: ToolCall, waiter: Waiter | None = None) -> bytes:
@@ -128,7 +129,7 @@ class Supervisor:
     async def one_off(self, account: Account) -> AsyncIterator[ReadyChild]:
         """A child of its own for a check or a snapshot. It serves no caller."""
         await account.keyring.renew()
-        own = self._one_offs_of.setdefault(account.profile, trio.Semaphore(ONE_OFFS_AN_ACCOUNT))
+        own = self._own_one_offs.of(account.profile)
         with ExitStack() as held:
             with trio.move_on_after(ONE_OFF_WAIT_SECONDS) as waiting:
                 for room in (own, self._one_offs):

@@ -1,7 +1,7 @@
 """The HTTP endpoint at which a job's placeholder stands in for a remote provider's secret."""
 
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -40,6 +40,8 @@ EXCHANGES_PER_JOB = 128
 # Of all jobs together. It is less than the server's connections, so that a refusal always finds one.
 MAX_EXCHANGES = 1536
 BINDING_WATCH_SECONDS = 1
+# The stateless era's request for what a GET is to the other: a stream that stays open.
+LISTEN = "subscriptions/listen"
 
 
 class Forwarder:
@@ -64,23 +66,34 @@ class Forwarder:
         outgoing = Outgoing(b"", None)
         if exchange.method == "POST":
             body = await exchange.body(self._settings.max_message_bytes)
-            outgoing = await aside(len(body), message_filter.read_outgoing, body, exchange.headers)
+            outgoing = await aside(
+                len(body), message_filter.read_outgoing, body, exchange.headers, owner=self.job.sender
+            )
         if outgoing.request and outgoing.request.method in self._judged:
             with self.job.calling():
                 await self._call(exchange, outgoing, outgoing.request)
             return
         account = await self._account()
+        # An answer or a cancellation is for a call that has its turn, and a stream would keep one for good.
+        takes_turn = outgoing.request is not None and outgoing.request.method != LISTEN
         with exchange.cancel_on_hangup():
             async with AsyncExitStack() as stack:
-                # An answer or a cancellation is for a call that has its turn, and must not wait for another.
-                if outgoing.request:
+                if takes_turn:
                     waiter = Waiter(self.job.sender, self._account, exchange.reader)
                     account = await stack.enter_async_context(self._calls.supervisor.turn(account, waiter))
-                async with self._while_bound(account, same_edition=outgoing.request is None):
+                    stack.enter_context(self._in_time())
+                async with self._while_bound(account, same_edition=not takes_turn):
                     await self._forward(exchange, outgoing, account)
 
     async def aclose(self) -> None:
         await self._closing.aclose()
+
+    @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        with trio.move_on_after(seconds := self._settings.call_timeout_seconds):
+            yield
+            return
+        raise vendor_failed(f"the vendor did not answer within {seconds} seconds")
 
     async def _account(self) -> Account:
         route = await self._calls.router.route(self.job.caller, await self._calls.replay_guard.revision())
@@ -195,9 +208,10 @@ class Forwarder:
         may_list = request is None or request.method.endswith("/list")
         shown = partial(message_filter.only_usable, usable=self._usable(account)) if may_list else bytes
         limit, headers = self._settings.max_message_bytes, message_filter.to_job(reply.headers)
+        sender = self.job.sender
         if not reply.is_event_stream:
             body = await reply.read_all(limit)
-            await exchange.reply(reply.status, shown(body), headers)
+            await exchange.reply(reply.status, await aside(len(body), shown, body, owner=sender), headers)
             return message_filter.answer_in(body, request)
         await exchange.begin(reply.status, [*headers, ("X-Accel-Buffering", "no")])
         parser = sse.EventParser(limit)
@@ -207,7 +221,8 @@ class Forwarder:
             except sse.EventTooLarge as fault:
                 raise vendor_failed(str(fault)) from None
             for event in events:
-                data = message_filter.event_bytes(event, shown(event.data))
+                kept = await aside(len(event.data), shown, event.data, owner=sender)
+                data = message_filter.event_bytes(event, kept)
                 if answer := message_filter.answer_in(event.data, request):
                     await exchange.end(data)
                     return answer

@@ -17,6 +17,7 @@ from stdiobox.wire.jsonrpc import (
     first_byte,
     member,
     members,
+    most_values,
     string,
 )
 
@@ -82,7 +83,7 @@ def _is_said(structured: msgspec.Raw, content: msgspec.Raw) -> bool:
     for block in batch(content) or ():
         text = string(member(block, "text"))
         # Too much to compare without holding up everyone. A text of the same kind is taken for it.
-        if text and max(text.count(","), bytes(structured).count(b",")) > MAX_VALUES:
+        if text and max(most_values(text.encode()), most_values(bytes(structured))) > MAX_VALUES:
             return text.lstrip()[:1].encode() == first_byte(structured) or text == value
         with suppress(ValueError):
             if text and (

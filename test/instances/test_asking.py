@@ -50,9 +50,9 @@ class AskingChild(simulated.SimulatedChild):
         elif method and id:
             self.say(id=id, result={"tools": []})
 
-    async def _call(self, params, tag, before=0, times=1, patience=10_000):
+    async def _call(self, params, tag, before=0, times=1, patience=10_000, choices=0):
         await trio.sleep(before)
-        form = {"message": tag, "requestedSchema": {"type": "object"}}
+        form = {"message": tag, "requestedSchema": {"type": "object", "enum": [0] * choices}}
         answers = [*json.loads(params.get("requestState", "[]")), *params.get("inputResponses", {}).values()]
         while len(answers) < times:
             if self.is_stateless:
@@ -200,3 +200,19 @@ async def test_one_callers_open_questions_leave_room_for_anothers(autojump_clock
             assert "requestState" in await world.ask("ann")
         assert (await world.ask("ann"))["answers"] == [DECLINED]
         assert "requestState" in await world.ask("bob")
+
+
+@pytest.mark.parametrize("is_stateless", [False, True])
+async def test_a_question_of_too_many_values_is_not_opened(autojump_clock, monkeypatch, is_stateless):
+    monkeypatch.setattr("stdiobox.wire.jsonrpc.MAX_VALUES", 100)
+    async with asking(is_stateless) as world:
+        outcome = await world.ask("ann", {"choices": 101})
+        assert "over 100 values" in outcome["message"] if is_stateless else outcome["answers"] == [DECLINED]
+        assert "requestState" in await world.ask("ann", {"choices": 10})
+
+
+async def test_a_list_of_too_many_values_is_not_opened(autojump_clock, monkeypatch):
+    monkeypatch.setattr("stdiobox.instances.mcp_client.MAX_LIST_VALUES", 1)
+    async with asking(False) as world:
+        with pytest.raises(Refusal, match="to tools/list has over 1 values"):
+            await world.supervisor.probe(SHARED)

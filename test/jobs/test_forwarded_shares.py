@@ -26,7 +26,8 @@ class SlowMcp(web_vendor.Vendor):
 
     def _answer(self, exchange):
         message = json.loads(exchange.seen.body or "{}")
-        if exchange.command == "GET" or message.get("params", {}).get("name") == "echo":
+        listens = exchange.command == "GET" or message["method"] in ("subscriptions/listen", "tasks/result")
+        if listens or message.get("params", {}).get("name") == "echo":
             exchange.begin({"Content-Type": "text/event-stream"})
             self.streams.append(message)
             exchange.wait_for_hang_up()
@@ -92,3 +93,21 @@ def test_streams_end_with_the_binding(holder, vendor, send):
         last = json.loads(calling.result().text.rpartition("data: ")[2])
     assert "taken from this job" in refusal(last["result"])["message"]
     wait_for(lambda: vendor.hang_ups == hang_ups + 2)
+
+
+def test_no_request_keeps_the_accounts_turn_for_good(vendor, send, tmp_path):
+    env = {"BOX_ALLOW_PRIVATE_URLS": "true", "BOX_CA_FILE": web_vendor.write_ca(tmp_path)}
+    provider, before = write_remote(tmp_path, f"{vendor.url}/mcp"), len(vendor.streams)
+    with (
+        ThreadPoolExecutor(12) as pool,
+        Holder(provider, env=env | {"BOX_CALL_TIMEOUT_SECONDS": 1}) as holder,
+    ):
+        holder.account("far/main", "default", FAKE_TOKEN="the-token")
+        told = holder.attach("listening")
+        listen = CALL | {"method": "subscriptions/listen", "params": {}}
+        streams = [pool.submit(send, told, listen) for _ in range(CALLS_AT_ONCE + 1)]
+        wait_for(lambda: len(vendor.streams) == before + len(streams))
+        with pytest.raises(httpx.RemoteProtocolError):
+            send(told, listen | {"method": "tasks/result"})
+        assert not any(each.done() for each in streams)
+        holder.detach("listening")

@@ -116,6 +116,12 @@ def pings_with_keys():
     return [{"jsonrpc": "2.0", "id": 1, "method": "ping", "params": {**keys, "_meta": keys}}] * 64, {}
 
 
+def nested_text():
+    lists = ",".join(["[" * 30 + "]" * 30] * 99_000)
+    head = '{"jsonrpc":"2.0","id":$ID,"result":{"content":[{"type":"text","text":"['
+    return tool_request("act", {"raw": [head, lists, ']"}],"structuredContent":[1]}}\n']})
+
+
 def million_keys():
     return {f"k{number}": 0 for number in range(1_000_000)}
 
@@ -128,6 +134,7 @@ AWKWARD = {
     "keys in _meta": lambda: tool_request("whoami", meta=million_keys()),
     "keys for the box's own tool": lambda: tool_request("creds_whoami", million_keys()),
     "nested lists for the box's own tool": nested_lists,
+    "nested lists in a result's text": nested_text,
     "an array of pings with keys": pings_with_keys,
 }
 
