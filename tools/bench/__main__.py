@@ -9,11 +9,13 @@ import tempfile
 from pathlib import Path
 
 from tools import testbed
-from tools.bench import contenders, growth, peers, shield, trips
+from tools.bench import contenders, day, first_call, growth, peers, real_servers, shield, trips
 
 PARTS = {
     "peers": peers.compare,
-    "first-call": peers.first_call,
+    "identities": peers.identities,
+    "first-call": first_call.compare,
+    "day": day.play,
     "trips": trips.count,
     "growth": growth.growth,
     "postgres": growth.databases,
@@ -34,6 +36,7 @@ def main() -> None:
         testbed.apt("iproute2", "postgresql")
         os.environ["BENCH_BIN"] = str(testbed.system_box())
         contenders.peer_commands(Path())
+        real_servers.install()
         os.execvp(
             "unshare", ["unshare", "--net", sys.executable, "-m", "tools.bench", "--inside", *args.parts]
         )

@@ -8,7 +8,7 @@ import socket
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
@@ -18,10 +18,12 @@ from support import providers
 from support.box import BEARER, Box, tool_request
 from support.waiting import free_port, wait_for
 from tools import testbed
-from tools.bench import child
+from tools.bench import child, load
+from tools.bench.accounts import person
 from tools.bench.load import Request
 
 VERSION = "2025-06-18"
+OPENING = {"protocolVersion": VERSION, "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
 USUAL = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
 FASTMCP = """
 import sys
@@ -45,6 +47,9 @@ class Contender:
 
     def requests(self, tool: str, number: int, *, as_the_door: bool = False) -> list[Request]:
         return [self._request(tool, next(_ids), as_the_door) for _ in range(number)]
+
+    def run(self, requests: list[Request], callers: int, seconds: float, reconnect: bool) -> load.Result:
+        return load.run(self.port, requests, callers, seconds, reconnect=reconnect)
 
     def memory_mib(self) -> float:
         """PSS of its own processes: all but the child, and a shell that only waits for the child."""
@@ -71,6 +76,27 @@ class Contender:
         }
         head = "POST /mcp HTTP/1.1\r\n" + "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         return Request(head.encode() + b"\r\n" + data, mark.encode(), 10**6 if tool == "large" else 0)
+
+
+@dataclass
+class _ChildAlone(Contender):
+    """The limit: no HTTP, and nothing in between."""
+
+    process: subprocess.Popen[bytes] | None = None
+
+    def run(self, requests: list[Request], callers: int, seconds: float, reconnect: bool) -> load.Result:
+        return load.over_pipes(self.process.stdin, self.process.stdout, requests, callers, seconds)
+
+    def _request(self, tool: str, id: int, as_the_door: bool) -> Request:
+        request = super()._request(tool, id, as_the_door)
+        return replace(request, data=request.data.partition(b"\r\n\r\n")[2] + b"\n")
+
+
+@contextmanager
+def child_alone(program: Path) -> Iterator[Contender]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1 << 18}
+    with subprocess.Popen([program], start_new_session=True, **pipes) as process:
+        yield _ChildAlone("The child alone", 0, process.pid, {}, process=process)
 
 
 def peer_commands(program: Path) -> dict[str, list[str]]:
@@ -116,16 +142,19 @@ class _OwnSession(Box):
         return super().start(start_new_session=True, **popen)
 
 
-def new_box(home: Path, program: Path, tools: list[dict] = child.TOOLS, **env: object) -> Box:
+def launched(home: Path, provider_dir: Path, env: dict[str, object]) -> Box:
     """As the image runs it: `launch`, a uid for each child, a log line and an audit row for each call."""
-    override = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program, "BOX_REPLAY_MAX_ENTRIES": 5_000_000}
-    directory = providers.write_provider(home, tools=tools)
     return _OwnSession(
-        home, provider_dir=directory, argv=["launch"], bin=Path(os.environ["BENCH_BIN"]), env=override | env
+        home, provider_dir=provider_dir, argv=["launch"], bin=Path(os.environ["BENCH_BIN"]), env=env
     )
 
 
-def contender(name: str, box: Box, subjects: Sequence[str] = ("ann@example.com",)) -> Contender:
+def new_box(home: Path, program: Path, tools: list[dict] = child.TOOLS, **env: object) -> Box:
+    override = {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": program}
+    return launched(home, providers.write_provider(home, tools=tools), override | env)
+
+
+def contender(name: str, box: Box, subjects: Sequence[str] = (person(0),)) -> Contender:
     headers = {"Authorization": f"Bearer {BEARER}", "MCP-Protocol-Version": VERSION}
     return Contender(name, box.port, box.process.pid, headers, subjects)
 
@@ -138,14 +167,9 @@ def _listens(port: int) -> bool:
 
 def _open_session(port: int) -> dict[str, str]:
     """One session, and so one child, for all callers: the peers' cheapest way."""
-    opening = {
-        "protocolVersion": VERSION,
-        "capabilities": {},
-        "clientInfo": {"name": "bench", "version": "1"},
-    }
     headers = {}
     for message in (
-        {"id": 0, "method": "initialize", "params": opening},
+        {"id": 0, "method": "initialize", "params": OPENING},
         {"method": "notifications/initialized"},
     ):
         with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:

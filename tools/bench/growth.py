@@ -11,13 +11,12 @@ from statistics import median
 import psutil
 
 from stdiobox import settings, stamps
-from stdiobox.secret import Secret
-from stdiobox.store.records import AuditRow, Profile, ProfileState
+from stdiobox.store.records import AuditRow
 from stdiobox.store.store import open_store
 from support.box import Box, tool_request
 from tools import postgres
-from tools.bench import child, contenders, load
-from tools.bench.peers import TOKEN
+from tools.bench import accounts, child, contenders, load
+from tools.bench.accounts import TOKEN, person
 from tools.bench.rounds import SMALL, heading, rates, row
 
 PROFILES = 10_000
@@ -25,6 +24,7 @@ AUDIT_ROWS = 1_000_000
 EXPIRED_ROWS = 300_000
 TOOLS = 2_000
 CHILDREN = 128
+USUAL_PROFILES = 10
 USUAL_CHILDREN = 8
 DAY_SECONDS = 86_400
 
@@ -33,14 +33,14 @@ def growth(home: Path, program: Path) -> None:
     more = [{**child.TOOLS[0], "name": f"tool_{number}"} for number in range(TOOLS - len(child.TOOLS))]
     small = contenders.new_box(home / "small", program)
     large = contenders.new_box(home / "large", program, child.TOOLS + more, BOX_MAX_INSTANCES=CHILDREN)
-    _fill(small, USUAL_CHILDREN, 0)
+    _fill(small, USUAL_PROFILES, 0)
     bytes_per_profile = _fill(large, PROFILES, 0) / PROFILES
     bytes_per_row = (_fill(large, 0, AUDIT_ROWS) - bytes_per_profile * PROFILES) / AUDIT_ROWS
     # Or the kernel would still be writing those stores while calls are timed.
     os.sync()
     with small, large:
         pair = [
-            contenders.contender(name, box, [_subject(number) for number in range(count)])
+            contenders.contender(name, box, [person(number) for number in range(count)])
             for name, box, count in (("usual", small, USUAL_CHILDREN), ("large", large, CHILDREN))
         ]
         before = _wrapper_mib(large)
@@ -73,40 +73,25 @@ def databases(home: Path, program: Path) -> None:
         shared = contenders.new_box(home / "postgres", program, BOX_STORE_URL=url)
         with contenders.new_box(home / "sqlite", program) as local, shared:
             for box in (local, shared):
-                box.account("fake/shared", "default", FAKE_TOKEN=TOKEN)
+                _fill(box, 1, 0)
             pair = [contenders.contender("SQLite", local), contenders.contender("PostgreSQL", shared)]
             on_sqlite, on_postgres = rates(SMALL, pair).values()
     heading("Store", "SQLite", "PostgreSQL", "Ratio")
     row("Calls a second, 8 callers", on_sqlite, on_postgres, f"{on_postgres / on_sqlite:.2f} x")
 
 
-def _subject(number: int) -> str:
-    return f"user{number}@example.com"
-
-
 def _fill(box: Box, profiles: int, audit_rows: int, age_days: int = 1) -> int:
     """Returns the store's size in bytes."""
+    accounts.connect(box, "fake", "token", map(person, range(profiles)), {"FAKE_TOKEN": TOKEN})
     at = stamps.stamp(time.time() - age_days * DAY_SECONDS)
     with open_store(settings.load(box.env)) as store:
-        with store.write() as tx:
-            for number in range(profiles):
-                profile = Profile(
-                    provider="fake",
-                    name=f"user{number}",
-                    variant="token",
-                    created_by="bench",
-                    state=ProfileState.READY,
-                )
-                tx.profiles.add(profile)
-                tx.secrets.save(profile.id, {"FAKE_TOKEN": Secret(TOKEN)})
-                tx.bindings.put("fake", f"user:{_subject(number)}", profile.id, "bench")
         for start in range(0, audit_rows, 10_000):
             with store.append() as tx:
                 rows = (
                     AuditRow(
                         "call",
                         "ok",
-                        _subject(n),
+                        person(n),
                         f"{start + n:032x}",
                         "echo",
                         f"fake/user{n}",
@@ -123,7 +108,7 @@ def _fill(box: Box, profiles: int, audit_rows: int, age_days: int = 1) -> int:
 
 def _list(box: Box, tool: str) -> None:
     # Not parsed: that would hold up the load generator, which shares this process.
-    assert _subject(PROFILES - 1).encode() in box.request(*tool_request(tool)).body
+    assert person(PROFILES - 1).encode() in box.request(*tool_request(tool)).body
 
 
 def _expired_rows(box: Box) -> int:
@@ -134,7 +119,7 @@ def _expired_rows(box: Box) -> int:
 
 
 def _beside(box: Box, title: str, work: Callable[[], object]) -> None:
-    caller = contenders.contender(title, box, [_subject(0)])
+    caller = contenders.contender(title, box, [person(0)])
     load.run(box.port, caller.requests("echo", 1), 1, 60)
     latencies: list[float] = []
     with ThreadPoolExecutor(1) as pool:

@@ -4,7 +4,9 @@ import re
 import select
 import socket
 import time
+from collections import deque
 from dataclasses import dataclass, field
+from typing import IO
 
 STALL_SECONDS = 30
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
@@ -16,6 +18,10 @@ class Request:
     # What the answer must hold, and how long it must be at least.
     expect: bytes
     least_bytes: int = 0
+
+    def check(self, reply: bytes | bytearray) -> None:
+        if self.expect not in reply or len(reply) < self.least_bytes:
+            raise RuntimeError(f"a wrong answer: {bytes(reply[:600])!r}")
 
 
 @dataclass
@@ -50,8 +56,7 @@ class _Caller:
             self.total, self.chunked = (end + 4 + int(length[1]), False) if length else (None, True)
         if not (self.reply.endswith(b"\r\n0\r\n\r\n") if self.chunked else len(self.reply) == self.total):
             return False
-        if self.request.expect not in self.reply or len(self.reply) < self.request.least_bytes:
-            raise RuntimeError(f"a wrong answer: {bytes(self.reply[:600])!r}")
+        self.request.check(self.reply)
         return True
 
 
@@ -87,3 +92,23 @@ def run(
                     go_on(caller)
     result.seconds = time.perf_counter() - began
     return result
+
+
+def over_pipes(
+    stdin: IO[bytes], stdout: IO[bytes], requests: list[Request], callers: int, seconds: float
+) -> Result:
+    """As `run`, for a child that answers in order."""
+    result, asked, todo, began = Result(), deque(), iter(requests), time.perf_counter()
+    while True:
+        while (
+            len(asked) < callers and time.perf_counter() - began < seconds and (request := next(todo, None))
+        ):
+            asked.append((request, time.perf_counter()))
+            stdin.write(request.data)
+            stdin.flush()
+        if not asked:
+            result.seconds = time.perf_counter() - began
+            return result
+        request, at = asked.popleft()
+        request.check(stdout.readline())
+        result.latencies.append(time.perf_counter() - at)

@@ -24,7 +24,7 @@ class Work:
     def run(self, contender: Contender, seconds: float) -> load.Result:
         number = int(seconds * (MOST_CALLS_PER_SECOND if self.tool == "echo" else 600))
         requests = contender.requests(self.tool, number, as_the_door=self.as_the_door)
-        return load.run(contender.port, requests, self.callers, seconds, reconnect=self.as_the_door)
+        return contender.run(requests, self.callers, seconds, self.as_the_door)
 
 
 SMALL = Work("Small calls, 8 callers")

@@ -6,7 +6,8 @@ from pathlib import Path
 from support import providers
 from support.box import BIN, Box
 from tools.bench import child, contenders, load
-from tools.bench.peers import TOKEN, WORKS
+from tools.bench.accounts import TOKEN
+from tools.bench.peers import WORKS
 from tools.bench.rounds import heading, row
 
 CALLS = 3000

@@ -27,6 +27,7 @@ from stdiobox.settings import Settings
 from support.box import Box
 from support.child_memory import places_holding
 from support.shielded import resolver
+from support.shipped_vendor import WORDS, answer
 from support.waiting import wait_for
 from support.web_vendor import CompanyProxy, Vendor, write_ca
 from tools import testbed
@@ -34,23 +35,7 @@ from tools import testbed
 TOKEN = "Real0Token1For2The3Vendor"
 USER = "ann@example.com"
 BASIC = base64.b64encode(f"{USER}:{TOKEN}".encode()).decode()
-WORDS = "from the vendor"
 FILE = b"\x89PNG the bytes of an attachment"
-
-
-def answer(exchange):
-    """One reply that each server can parse. It echoes the credential, as a careless vendor would."""
-    said = f"{WORDS}: {exchange.headers['Authorization']}"
-    if "/issue/OLD-1" in exchange.path:
-        exchange.reply(status=302, headers={"Location": exchange.path.replace("OLD-1", "AB-1")})
-    elif exchange.path == "/api/graphql":
-        exchange.reply({"data": {"ciCatalogResources": {"nodes": [{"name": said}]}}})
-    elif "/rest/api/2/field" in exchange.path:
-        exchange.reply([])
-    else:
-        about = {"id": 1, "key": "AB-1", "name": said, "title": said, "username": "ann", "state": "active"}
-        found = [{"id": "1", "name": said, "title": said, "url": "https://a.test", "content": said}]
-        exchange.reply(about | {"fields": {"summary": said}, "results": found})
 
 
 def launched(home, name, shield):
