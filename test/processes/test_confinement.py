@@ -68,7 +68,7 @@ REDIRECTED = [
     "dial(socket(AF_INET, SOCK_STREAM, IPPROTO_TCP))",
     "redial()",
     "[t := threading.Thread(target=lambda: r.append(dial())), r := [], t.start(), t.join(), r[0]][-1]",
-    f"['proxy', 'elsewhere'][PORT == int(subprocess.check_output([sys.executable, '-c', {GRANDCHILD!r}, sys.argv[1]]))]",
+    f"['proxy', 'elsewhere'][PORT == int(subprocess.check_output([sys.executable, '-c', {GRANDCHILD!r}, sys.argv[1]]))]",  # noqa: E501
 ]
 UNCHANGED = [
     "attempt(socketpair)",
