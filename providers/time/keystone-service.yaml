@@ -9,7 +9,7 @@ compat:
   contracts: [upstream-registry/1, identity-assertion/1]
 containers:
   mcp:
-    image: ghcr.io/keystone-codes/stdio-box:0.4.0@sha256:0000000000000000000000000000000000000000000000000000000000000000
+    image: ghcr.io/keystone-codes/stdio-box:0.5.0@sha256:0000000000000000000000000000000000000000000000000000000000000000
     port: 8081
     env:
       - {name: BOX_PROVIDER, default: "time"}
