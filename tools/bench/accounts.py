@@ -21,9 +21,9 @@ def connect(box: Box, provider: str, variant: str, people: Iterable[str], fields
     with open_store(settings.load(box.env)) as store, store.write() as tx:
         for owner in people:
             profile = Profile(
-                provider,
-                personal_id(provider, owner).partition("/")[2],
-                variant,
+                provider=provider,
+                name=personal_id(provider, owner).partition("/")[2],
+                variant=variant,
                 created_by=owner,
                 public_fields={
                     name: each.format(person=owner) for name, each in fields.items() if each != TOKEN
