@@ -1,3 +1,4 @@
+import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
 
 from stdiobox.front.auth import signing_keys
 from stdiobox.front.auth.keystone import HEADER, Keystone
+from stdiobox.front.auth.oidc import Issuer
 from stdiobox.front.auth.signing_keys import PAUSE_SECONDS, REFRESH_SECONDS, BadToken, Jws, SigningKeys
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
@@ -92,6 +94,23 @@ async def test_keys_outlast_an_outage_but_not_their_withdrawal(autojump_clock):
         owner.published, owner.is_down = {"b": new_key()}, False
         await trio.sleep(REFRESH_SECONDS + 1)
         assert not await passes(keys, token)
+
+
+async def test_a_token_that_has_passed_outlives_neither_its_time_nor_its_key(autojump_clock, monkeypatch):
+    issuer = Issuer(replace(Settings(), oidc_issuer="https://id.example.com"))
+    claims = {"iss": issuer.url, "aud": "box", "email": "ann@example.com", "exp": time.time() + 600}
+    async with running(owner := Owner()) as issuer.keys:
+        token = jwt.encode(claims, owner.published["a"], "ES256", {"kid": "a"})
+        assert await issuer.holder(token, ("box",)) is await issuer.holder(token, ("box",))
+        with pytest.raises(BadToken, match="another audience"):
+            await issuer.holder(token, ("another",))
+        with monkeypatch.context() as later, pytest.raises(BadToken, match="expired"):
+            later.setattr(time, "time", lambda: claims["exp"])
+            await issuer.holder(token, ("box",))
+        owner.published = {"b": new_key()}
+        await trio.sleep(REFRESH_SECONDS + 1)
+        with pytest.raises(BadToken, match="not published"):
+            await issuer.holder(token, ("box",))
 
 
 async def test_an_owner_that_starts_after_the_box_is_waited_for(autojump_clock):

@@ -1,5 +1,6 @@
 """Callers from an identity provider. The box is an OAuth resource server: it issues no token."""
 
+import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
 
 METADATA_PATH = "/.well-known/oauth-protected-resource"
+# A client sends one token with every request. Past these bounds its signature is only checked again.
+MAX_VERIFIED_TOKENS = 1024
+MAX_VERIFIED_TOKEN_CHARS = 4096
 
 # Not a 401: that would have the client sign in again, and its token may be good.
 _NO_KEYS = Denial(503, "issuer_unavailable", (*JSON, ("Retry-After", str(PAUSE_SECONDS))))
@@ -32,16 +36,29 @@ class Issuer:
         self.outbound = outbound_to(self.url, settings)
         self.keys = SigningKeys(self._download_keys)
         self._keys_url = ""
+        # By the token's digest. Every fetch of the keys forgets them, so none outlives its key.
+        self._verified: dict[bytes, tuple[claims.Claims, claims.Holder]] = {}
+        self._verified_at_fetch = 0
 
     async def holder(self, text: str, audiences: tuple[str, ...]) -> claims.Holder:
         """Of an access token. Raises BadToken."""
+        digest = hashlib.sha256(text.encode()).digest()
+        if self._verified_at_fetch == self.keys.fetches and digest in self._verified:
+            found, holder = self._verified[digest]
+            claims.check_validity(found, self.url, audiences, time.time())
+            return holder
         token = Jws.parse(text)
         found = claims.claims_of(token)
         # Before the signature, so that a token that is not meant for us causes no fetch of keys.
         claims.check_is_access_token(token.header, found)
         claims.check_validity(found, self.url, audiences, time.time())
         await self.keys.verify(token)
-        return claims.holder_of(found, self.settings)
+        holder = claims.holder_of(found, self.settings)
+        if self._verified_at_fetch != self.keys.fetches or len(self._verified) >= MAX_VERIFIED_TOKENS:
+            self._verified, self._verified_at_fetch = {}, self.keys.fetches
+        if len(text) <= MAX_VERIFIED_TOKEN_CHARS:
+            self._verified[digest] = found, holder
+        return holder
 
     async def _download_keys(self) -> bytes:
         # After a failure the keys may have moved.
@@ -65,6 +82,8 @@ class TokenHolder:
 
 class ProtectedResource:
     """One MCP path. The audience of `/mcp` opens every path; that of a provider's path only its own."""
+
+    may_wait = True
 
     def __init__(self, issuer: Issuer, policy: PolicyFile, settings: Settings, path: str) -> None:
         self._issuer = issuer

@@ -80,6 +80,8 @@ class SigningKeys:
         self._not_before = -math.inf
         self._waiting = 0
         self.fault: Refusal | None = None
+        # Those that brought keys.
+        self.fetches = 0
 
     async def known(self) -> bool:
         """Whether there have ever been keys. Without any, no token can be judged."""
@@ -118,6 +120,7 @@ class SigningKeys:
             if self.fault:
                 log.info("keys_fetched", keys=len(keys))
             self._keys, self.fault = keys, None
+            self.fetches += 1
         except Refusal as fault:
             if self.fault is None:
                 log.warning("keys_unavailable", message=fault.message, known_keys=len(self._keys))
