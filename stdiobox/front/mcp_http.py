@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
@@ -39,7 +40,7 @@ class McpEndpoint:
     max_body_bytes: int
 
     async def handle(self, exchange: Exchange) -> None:
-        with exchange.as_stranger():
+        with exchange.as_stranger() if self.authenticator.may_wait else nullcontext():
             admitted = await self.authenticator.admit(exchange.headers)
         if isinstance(admitted, Denial):
             self.offering.counters.refusals_total[admitted.code] += 1

@@ -19,5 +19,9 @@ class Principal(Protocol):
 
 
 class Authenticator(Protocol):
+    @property
+    def may_wait(self) -> bool:
+        """Whether `admit` can. A full server may then take the connection of a request that waits."""
+
     async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
         """Asked of every HTTP request, before its body is read."""

@@ -13,6 +13,7 @@ from stdiobox.front.auth.gate import Denial, Gate
 class FixedCaller:
     gate: Gate
     caller: Caller
+    may_wait = False
 
     async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
         return self.gate.denial(headers) or self

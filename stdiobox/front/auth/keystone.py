@@ -1,5 +1,6 @@
 """The Keystone door: its bearer on every request, and its signed identity on every call."""
 
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Annotated, Literal
 
 import jwt
 import msgspec
+from jwt.utils import base64url_decode, base64url_encode
 
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Assertion, Identity
@@ -22,6 +24,9 @@ HEADER = "x-keystone-identity"
 TOKEN_TYPE = "keystone-identity+jwt"
 RECENT_TOKENS = 64
 CLOCK_SKEW_SECONDS = 30
+
+_COMPACT = re.compile(r"(?P<signed>(?P<header>[\w-]*)\.(?P<payload>[\w-]*))\.(?P<signature>[\w-]*)", re.ASCII)
+_HS256 = jwt.get_algorithm_by_name("HS256")
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
 # Up to the year 9999, the last that a stamp can hold.
@@ -50,9 +55,7 @@ _decode_claims = msgspec.json.Decoder(_Claims).decode
 class Verifier:
     def __init__(self, settings: Settings) -> None:
         secrets = (settings.identity_secret, settings.identity_secret_previous)
-        # As a JWK, a secret is taken whatever it looks like, and is not examined anew for each call.
-        encoded = [jwt.utils.base64url_encode(each.reveal().encode()).decode() for each in secrets if each]
-        self._keys = [jwt.PyJWK({"kty": "oct", "k": each}, "HS256") for each in encoded]
+        self._keys = [each.reveal().encode() for each in secrets if each]
         self._audience = settings.identity_audience
         self._issuer = settings.identity_issuer
         # A token is looked at before its body is read, and again after.
@@ -99,22 +102,22 @@ class Verifier:
         return caller, Assertion(Secret(token), claims.jti, claims.exp + CLOCK_SKEW_SECONDS)
 
     def _signed_claims(self, token: str) -> _Claims:
-        # PyJWT takes padding, which would give one assertion several spellings.
-        if "=" in token:
-            raise _rejected("is not a JWT", "Call through the Keystone door.")
-        for key in self._keys:
-            try:
-                signed = jwt.api_jws.decode_complete(token, key, algorithms=["HS256"])
-                break
-            except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError):
-                continue
-            except (jwt.PyJWTError, ValueError, RecursionError):
-                raise _rejected("is not a JWT", "Call through the Keystone door.") from None
-        else:
+        # PyJWT's `decode` would examine the secret and every character in Python, for a sixth of a call.
+        try:
+            if (parts := _COMPACT.fullmatch(token)) is None:
+                raise ValueError
+            header = _header_in(parts["header"])
+            payload, signature = _unpadded(parts["payload"]), _unpadded(parts["signature"])
+        except (jwt.PyJWTError, ValueError, RecursionError):
+            raise _rejected("is not a JWT", "Call through the Keystone door.") from None
+        signed = parts["signed"].encode()
+        if header.get("alg") != "HS256" or not any(
+            _HS256.verify(signed, key, signature) for key in self._keys
+        ):
             raise _rejected(
                 "has a wrong signature", "BOX_IDENTITY_SECRET must be the door's secret for this box."
             )
-        return _claims_in(signed["header"], signed["payload"])
+        return _claims_in(header, payload)
 
 
 class Keystone:
@@ -124,6 +127,7 @@ class Keystone:
         self._gate = Gate(settings)
         self._verifier = Verifier(settings)
         self._keys = keys
+        self.may_wait = keys is not None
 
     async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
         if denial := self._gate.denial(headers):
@@ -179,6 +183,18 @@ async def _claims_signed_with(keys: SigningKeys, token: str) -> _Claims:
         hint = "The door must have identity_alg: ES256 for this box, and its keys at BOX_IDENTITY_JWKS_URL."
         raise _rejected(bad.fault, hint) from None
     return _claims_in(signed.header, signed.payload)
+
+
+@lru_cache(maxsize=4)
+def _header_in(segment: str) -> Mapping[str, object]:
+    return jwt.get_unverified_header(f"{segment}..")
+
+
+def _unpadded(segment: str) -> bytes:
+    """Raises ValueError for all but the one spelling, so that an assertion has no second."""
+    if base64url_encode(data := base64url_decode(segment)).decode() != segment:
+        raise ValueError
+    return data
 
 
 def _claims_in(header: Mapping[str, object], payload: bytes) -> _Claims:
