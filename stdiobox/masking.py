@@ -93,9 +93,9 @@ class Mask:
         for anchor in self._anchors:
             if anchor in data:
                 return True
-        return bool(
-            self._anchors and b"\\" in data and slices.search(self._anchor_escape, data, len(rb"\u0000"))
-        )
+        if not (self._anchors and b"\\" in data and slices.has(data, rb"\u00")):
+            return False
+        return slices.search(self._anchor_escape, data, len(rb"\u0000")) is not None
 
     def _scalar(self, token: bytes) -> bytes:
         text = json.loads(token) if token.startswith(b'"') else token.decode()

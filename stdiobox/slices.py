@@ -16,6 +16,11 @@ def pause() -> None:
         own()
 
 
+def has(text: bytes, word: bytes) -> bool:
+    """As `in`, for a word of a few bytes. In a long text Python finds those thrice as fast from the end."""
+    return text.rfind(word) >= 0
+
+
 def search(pattern: re.Pattern[AnyStr], text: AnyStr, reach: int, start: int = 0) -> re.Match[AnyStr] | None:
     """As `pattern.search`, for a pattern that looks at most `reach` ahead and matches no empty text."""
     while (end := start + SLICE) + reach < len(text):

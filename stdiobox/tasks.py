@@ -19,6 +19,8 @@ ON_LOOP_BYTES = 128 * 1024
 # Texts up to this size have threads of their own, and never wait behind a huge one.
 MEDIUM_BYTES = 2 * 1024 * 1024
 THREADS_A_SIZE = 2
+# A pause itself takes longer than most slices do.
+PAUSE_EVERY_SECONDS = 0.001
 
 _lanes = trio.lowlevel.RunVar[dict[bool, tuple[trio.CapacityLimiter, AtOnce]]]("lanes")
 
@@ -39,9 +41,14 @@ async def aside(size: int, work: Callable[..., T], *arguments: object, owner: st
 
 
 def _pausing(work: Callable[..., T], arguments: tuple[object, ...]) -> T:
+    paused_at = time.monotonic()
+
     def pause() -> None:
+        nonlocal paused_at
         trio.from_thread.check_cancelled()
-        time.sleep(0)  # Hands the interpreter to the loop at once, if it waits for it.
+        if time.monotonic() - paused_at > PAUSE_EVERY_SECONDS:
+            time.sleep(0)  # Hands the interpreter to the loop at once, if it waits for it.
+            paused_at = time.monotonic()
 
     slices.worker.pause = pause
     try:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import trio
 from msgspec import Raw
 
-from stdiobox import logs, stamps
+from stdiobox import logs, slices, stamps
 from stdiobox.egress.explaining import RecentRefusals
 from stdiobox.instances.mcp_client import McpClient, Progress, ToolCall
 from stdiobox.instances.rules import MAX_MISSED_PINGS, Silence
@@ -158,7 +158,7 @@ class ReadyChild:
 
 def _masked_result(method: str, result: bytes, mask: Mask) -> bytes:
     result = mask.json(result)
-    return blobs.masked(result, mask) if method != eras.CALL_TOOL or b'"blob"' in result else result
+    return blobs.masked(result, mask) if method != eras.CALL_TOOL or slices.has(result, b'"blob"') else result
 
 
 def masked_error(error: RpcError, mask: Mask) -> RpcError:
