@@ -1,4 +1,4 @@
-"""The MCP conformance suite's server scenarios, by name. docs/protocol.md says why the others cannot pass."""
+"""The MCP conformance suite's server scenarios, by name. docs/tested.md says why the others cannot pass."""
 
 import json
 import re
