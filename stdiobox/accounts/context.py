@@ -119,20 +119,11 @@ class AccountStore:
         return self.settings.public_base_url not in ("", PENDING_BASE_URL)
 
     async def read(self, work: Callable[[Transaction], Result]) -> Result:
-        def in_thread() -> Result:
-            with self.store.read() as tx:
-                return work(tx)
-
-        return await self.store.run(in_thread)
+        return await self.store.reading(work)
 
     async def write(self, work: Callable[[Transaction], Result]) -> Result:
         """For bookkeeping that changes no account, and so has no audit row."""
-
-        def in_thread() -> Result:
-            with self.store.write() as tx:
-                return work(tx)
-
-        return await self.store.run(in_thread)
+        return await self.store.writing(work)
 
     async def change(self, actor: Actor, work: Callable[[Change], Result]) -> Result:
         """All of `work` or none of it; on disk, with its audit rows, before this returns."""

@@ -70,7 +70,7 @@ class Router:
 
     async def resolve(self, caller: Caller) -> Resolution:
         """Ask the store, and refuse nothing."""
-        found = await self._store.run(self._read, caller, lane=self._lane)
+        found = await self._store.reading(lambda tx: self._read(tx, caller), self._lane)
         if found.revision == self._revision:
             if len(self._known) >= CACHED_CALLERS:
                 del self._known[next(iter(self._known))]
@@ -79,24 +79,20 @@ class Router:
 
     async def editions(self, profile_ids: Collection[str]) -> tuple[int, dict[str, str]]:
         """The revision, and the edition of each of those profiles that can still be used."""
+        return await self._store.reading(
+            lambda tx: (tx.revision, tx.secrets.editions(profile_ids)), self._lane
+        )
 
-        def read() -> tuple[int, dict[str, str]]:
-            with self._store.read() as tx:
-                return tx.revision, tx.secrets.editions(profile_ids)
-
-        return await self._store.run(read, lane=self._lane)
-
-    def _read(self, caller: Caller) -> Resolution:
-        with self._store.read() as tx:
-            if tx.blocks.has(names.user_subject(caller.sub)):
-                return Resolution(tx.revision, blocked=True)
-            choice = choose(tx.bindings.of_subjects(self.provider.name, subjects_of(caller)), caller)
-            profile = tx.profiles.get(choice.profile) if choice else None
-            if choice and profile and profile.owner not in (None, caller.sub):
-                return Resolution(tx.revision, replace(choice, foreign=True), profile)
-            account = self.open(tx, profile) if profile else None
-            route = Route(choice.profile, choice.tier, account) if choice and account else None
-            return Resolution(tx.revision, choice, profile, route)
+    def _read(self, tx: Transaction, caller: Caller) -> Resolution:
+        if tx.blocks.has(names.user_subject(caller.sub)):
+            return Resolution(tx.revision, blocked=True)
+        choice = choose(tx.bindings.of_subjects(self.provider.name, subjects_of(caller)), caller)
+        profile = tx.profiles.get(choice.profile) if choice else None
+        if choice and profile and profile.owner not in (None, caller.sub):
+            return Resolution(tx.revision, replace(choice, foreign=True), profile)
+        account = self.open(tx, profile) if profile else None
+        route = Route(choice.profile, choice.tier, account) if choice and account else None
+        return Resolution(tx.revision, choice, profile, route)
 
 
 def open_account(tx: Transaction, provider: Provider, profile: Profile) -> Account | None:

@@ -17,7 +17,7 @@ from stdiobox.calls import CallPath
 from stdiobox.counters import Counters
 from stdiobox.daemon.spawning import NOT_LAUNCHED, Inherited, open_spawner
 from stdiobox.egress.shield import Shield, open_shield
-from stdiobox.instances.instance import InstanceState, InstanceView
+from stdiobox.instances.instance import InstanceState
 from stdiobox.instances.load import Load
 from stdiobox.instances.questions import open_questions
 from stdiobox.instances.starter import Starter
@@ -182,7 +182,7 @@ class Daemon:
         yield from ((name, fault.code) for name, fault in self.faults.items() if name not in proven)
 
     async def write_status(self) -> None:
-        # The journal reports a store that is full or away; a missed status reads as "not running".
+        # The audit writer reports a store that is full or away; a missed status reads as "not running".
         with suppress(Refusal):
             await self.store.run(write_status, self.store, self.status())
 
@@ -193,13 +193,8 @@ class Daemon:
             await self.write_status()
 
 
-def _views(host: ServedProvider) -> dict[str, InstanceView]:
-    supervisor = host.supervisor
-    return {profile: view for profile in supervisor.profiles() if (view := supervisor.view(profile))}
-
-
 def _activity(hosts: Sequence[ServedProvider], *more: Counters) -> dict[str, Any]:
-    views = {profile: view for host in hosts for profile, view in _views(host).items()}
+    views = {profile: view for host in hosts for profile, view in host.supervisor.views().items()}
     by_state = Counter(view.state.value for view in views.values())
     spares = {host.provider.name: host.supervisor.spares for host in hosts}
     counters = Counters.total([*(host.calls.counters for host in hosts), *more])

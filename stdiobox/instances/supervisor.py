@@ -151,6 +151,9 @@ class Supervisor:
             )
         return next((self._view(each) for each in self._alive if each.account.profile == profile), None)
 
+    def views(self) -> dict[str, InstanceView]:
+        return {profile: view for profile in sorted(self.profiles()) if (view := self.view(profile))}
+
     def profiles(self) -> set[str]:
         """Those with a child, or with a failure on record."""
         return {instance.account.profile for instance in self._alive} | self._backoffs.keys()

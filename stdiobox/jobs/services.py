@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import trio
@@ -19,7 +19,7 @@ from stdiobox.processes.children import Spawner
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Tool
 from stdiobox.refusals import Refusal
-from stdiobox.store.store import Store
+from stdiobox.store.store import Store, Transaction
 
 CHECKS_AT_ONCE = 4
 
@@ -93,7 +93,7 @@ class Service:
         """Try one account, or each one that is bound to anybody."""
         try:
             await self._prepare()
-            profiles = [profile] if profile else await self.store.run(self._bound_profiles)
+            profiles = [profile] if profile else await self.store.reading(self._bound_profiles)
         except Refusal as refusal:
             return self._remember(verdict(refusal))
         accounts = await self._check_each(profiles, reenroll)
@@ -101,9 +101,7 @@ class Service:
         return report if profile else self._remember(report)
 
     def status(self) -> Report:
-        supervisor = self.calls.supervisor
-        views = {profile: supervisor.view(profile) for profile in sorted(supervisor.profiles())}
-        instances = {profile: asdict(view) for profile, view in views.items() if view}
+        instances = {profile: asdict(view) for profile, view in self.calls.supervisor.views().items()}
         return {"kind": self.kind.name, "tools": len(self.tools), **self.last_check, "instances": instances}
 
     async def _prepare(self) -> None:
@@ -115,23 +113,19 @@ class Service:
         self.last_check = {**report, "checked_at": stamps.now()}
         return report
 
-    def _bound_profiles(self) -> list[str]:
-        with self.store.read() as tx:
-            profiles = sorted({binding.profile_id for binding in tx.bindings.all(self.name)})
+    def _bound_profiles(self, tx: Transaction) -> list[str]:
+        profiles = sorted({binding.profile_id for binding in tx.bindings.all(self.name)})
         if not profiles:
             hint = "Add one with `credsctl profile import`, then `credsctl bind default PROFILE`."
             raise Refusal("no_credentials_profile", f"No account of {self.name} is bound to anybody.", hint)
         return profiles
 
-    def _account(self, profile_id: str) -> Account:
-        with self.store.read() as tx:
-            if (profile := tx.profiles.get(profile_id)) is None:
-                raise Refusal(
-                    "profile_not_found", "There is no such profile.", "See `credsctl profile list`."
-                )
-            if (account := self.calls.router.open(tx, profile)) is None:
-                raise needs_reentry(profile_id)
-            return account
+    def _account(self, profile_id: str, tx: Transaction) -> Account:
+        if (profile := tx.profiles.get(profile_id)) is None:
+            raise Refusal("profile_not_found", "There is no such profile.", "See `credsctl profile list`.")
+        if (account := self.calls.router.open(tx, profile)) is None:
+            raise needs_reentry(profile_id)
+        return account
 
     async def _check_each(self, profiles: Iterable[str], reenroll: bool) -> dict[str, Report]:
         reports: dict[str, Report] = {profile: {} for profile in profiles}
@@ -140,7 +134,7 @@ class Service:
         async def work() -> None:
             for profile in waiting:
                 try:
-                    await self._try(await self.store.run(self._account, profile), reenroll)
+                    await self._try(await self.store.reading(partial(self._account, profile)), reenroll)
                     reports[profile] = verdict(None)
                 except Refusal as refusal:
                     reports[profile] = verdict(refusal)

@@ -24,7 +24,7 @@ _WRITTEN = {
     "duration_ms": int,
     "detail": str,
 }
-COLUMNS = ("id", *_WRITTEN)
+COLUMNS = {"id": int, **_WRITTEN}
 
 StoredRow = dict[str, Any]
 

@@ -1,6 +1,7 @@
 """Who receives which profile. Role positions are always 1, 2, 3 with no holes."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 
 from stdiobox import stamps
 from stdiobox.store.blocks import Blocks, blocked
@@ -44,15 +45,7 @@ class Bindings:
         else:
             position = None
         binding = Binding(subject, profile_id, position, by, stamps.now())
-        self._sql.insert(
-            "bindings",
-            provider=provider,
-            subject=subject,
-            profile_id=profile_id,
-            position=position,
-            created_at=binding.created_at,
-            created_by=by,
-        )
+        self._sql.insert("bindings", provider=provider, **asdict(binding))
         self._meta.raise_revision()
         return binding
 

@@ -3,7 +3,7 @@
 No token, state or code is stored in the clear, and nothing here raises the revision.
 """
 
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 
 from stdiobox import stamps
 from stdiobox.store.keys import Keys, Sealed
@@ -60,7 +60,7 @@ class ConnectLinks:
 
     def add(self, link: ConnectLink) -> None:
         self._sql.run("DELETE FROM connect_links WHERE expires_at <= ?", stamps.now())
-        self._sql.run(f"INSERT INTO connect_links ({_LINK}) VALUES ({marks(astuple(link))})", *astuple(link))
+        self._sql.insert("connect_links", **asdict(link))
 
     def get(self, provider: str, token_hash: str) -> ConnectLink | None:
         """None when unknown, expired or used up."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stdiobox.refusals import invalid
 from stdiobox.secret import Secret
+from stdiobox.store import audit
 from stdiobox.store.records import AuditRow
 from stdiobox.store.sql import Row, Sql, marks, storable, unavailable
 from stdiobox.store.sqlite import Sqlite, whole_file
@@ -16,7 +17,7 @@ from stdiobox.store.store import Store, open_sqlite
 
 PAGE_ROWS = 2000
 
-_INTEGERS = {"version", "last_check_ok", "position", "attempts", "duration_ms", "restored_from"}
+_INTEGERS = {"version", "last_check_ok", "position", "attempts", "restored_from"}
 _BLOBS = {"nonce", "ciphertext"}
 
 
@@ -64,12 +65,7 @@ def tables(now: int) -> list[Table]:
         _table("blocked_subjects", "subject", "created_at created_by"),
         _table("tool_snapshots", "id", "sha256 taken_at profile variant subject body"),
         _table("desired_sets", "version", "provider body sha256 created_at created_by restored_from"),
-        _table(
-            "audit",
-            "id",
-            "at event sub jti tool profile_id tier outcome code duration_ms detail",
-            integers="id",
-        ),
+        Table("audit", ("id",), audit.COLUMNS),
         _table("spent_ids", "expires_at digest", "", integers="expires_at", condition=f"expires_at >= {now}"),
     ]
 

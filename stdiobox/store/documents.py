@@ -1,6 +1,7 @@
 """Texts that administrators keep in the store: tool snapshots and desired sets."""
 
 import hashlib
+from dataclasses import asdict
 
 from stdiobox import stamps
 from stdiobox.store.records import DesiredSet, ToolSnapshot
@@ -31,16 +32,8 @@ class Snapshots:
         """Keeps the newest five of each provider. Returns the new one's id."""
         older = self.all(profile.partition("/")[0])
         snapshot_id = str(1 + max((int(each.id) for each in self.all() if each.id.isdecimal()), default=0))
-        self._sql.insert(
-            "tool_snapshots",
-            id=snapshot_id,
-            sha256=sha256,
-            taken_at=taken_at,
-            profile=profile,
-            variant=variant,
-            subject=subject,
-            body=body,
-        )
+        added = ToolSnapshot(snapshot_id, sha256, taken_at, profile, variant, subject, body)
+        self._sql.insert("tool_snapshots", **asdict(added))
         for surplus in older[SNAPSHOTS_KEPT - 1 :]:
             self._sql.run("DELETE FROM tool_snapshots WHERE id = ?", surplus.id)
         return snapshot_id
@@ -70,14 +63,5 @@ class DesiredSets:
         version = 1 + (self._sql.value("SELECT MAX(version) FROM desired_sets") or 0)
         sha256 = hashlib.sha256(body.encode(errors="replace")).hexdigest()
         added = DesiredSet(version, body, sha256, stamps.now(), by, restored_from)
-        self._sql.insert(
-            "desired_sets",
-            version=version,
-            provider=provider,
-            body=body,
-            sha256=sha256,
-            created_at=added.created_at,
-            created_by=by,
-            restored_from=restored_from,
-        )
+        self._sql.insert("desired_sets", provider=provider, **asdict(added))
         return added

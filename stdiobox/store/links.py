@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import asdict
 
 from stdiobox import stamps
 from stdiobox.store.records import FormLink
@@ -21,20 +22,9 @@ class Links:
 
     def put(self, link: FormLink) -> None:
         """One profile has one link: this one replaces any before it."""
-        pending = link.pending_public_fields
+        pending = None if link.pending_public_fields is None else to_json(link.pending_public_fields)
         self.revoke(link.profile_id)
-        self._sql.insert(
-            "form_links",
-            token_hash=link.token_hash,
-            profile_id=link.profile_id,
-            purpose=link.purpose,
-            pending_public_fields=None if pending is None else to_json(pending),
-            expires_at=link.expires_at,
-            consumed_at=link.consumed_at,
-            attempts=link.attempts,
-            created_by=link.created_by,
-            created_at=link.created_at,
-        )
+        self._sql.insert("form_links", **asdict(link) | {"pending_public_fields": pending})
 
     def live(self, token_hash: str) -> FormLink | None:
         """None when unknown, expired or used up."""

@@ -1,10 +1,12 @@
-"""Deleting what has been kept long enough, a page at a time so that other writers get their turn."""
+"""Deleting what has been kept long enough, a page at a time so that other writers get their turn.
+
+It takes the write lock, since replicas that delete the same rows at once could deadlock.
+"""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
 
 import trio
 
@@ -23,8 +25,6 @@ SECONDS_A_DAY = 86400
 # A replica whose clock is ahead must not delete an id that another would still accept.
 CLOCK_MARGIN_SECONDS = 60
 
-Result = TypeVar("Result")
-
 log = logs.get("store")
 
 
@@ -32,7 +32,7 @@ async def expire_audit(store: Store, days: int) -> None:
     """A wrong clock must not cost the whole audit, so an hour takes the oldest day's rows at most."""
     while True:
         with _logging_faults():
-            if before := await store.run(_write, store, partial(_begin_sweep, days)):
+            if before := await store.writing(partial(_begin_sweep, days)):
                 await _sweep_audit(store, before, days)
         await trio.sleep(AUDIT_EVERY_SECONDS)
 
@@ -47,7 +47,7 @@ async def expire_spent_ids(store: Store) -> None:
     while True:
         with _logging_faults():
             page = partial(delete_page, int(clock.now()) - CLOCK_MARGIN_SECONDS)
-            while await store.run(_write, store, page):
+            while await store.writing(page):
                 await trio.sleep(PAUSE_SECONDS)
         await trio.sleep(SPENT_EVERY_SECONDS)
 
@@ -71,19 +71,13 @@ def _begin_sweep(days: int, tx: Transaction) -> str | None:
 async def _sweep_audit(store: Store, before: str, days: int) -> None:
     rows = 0
     try:
-        while deleted := await store.run(_write, store, lambda tx: tx.audit.delete_page(before)):
+        while deleted := await store.writing(lambda tx: tx.audit.delete_page(before)):
             rows += deleted
             if deleted < audit.PAGE_ROWS:
                 break
             await trio.sleep(PAUSE_SECONDS)
     finally:
         log.info("audit_rows_deleted", rows=rows, before=before, retention_days=days)
-
-
-def _write(store: Store, work: Callable[[Transaction], Result]) -> Result:
-    # `write`, not `append`: replicas that delete the same rows at once could deadlock.
-    with store.write() as tx:
-        return work(tx)
 
 
 @contextmanager

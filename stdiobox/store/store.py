@@ -62,8 +62,11 @@ class Transaction:
         return self.meta.revision
 
 
+Work = Callable[[Transaction], Result]
+
+
 class Store:
-    """Everything here blocks except `run`. Any fault of the database is `Refusal("store_unavailable")`."""
+    """What is not `async` here blocks. Any fault of the database is `Refusal("store_unavailable")`."""
 
     def __init__(self, database: Database, store_key: Secret) -> None:
         self.database = database
@@ -104,6 +107,12 @@ class Store:
         """Like `write`, for audit rows and spent ids only: replicas do not take turns."""
         return self._transaction(Access.APPEND)
 
+    async def reading(self, work: Work[Result], lane: trio.CapacityLimiter | None = None) -> Result:
+        return await self.run(self._within, Access.READ, work, lane=lane)
+
+    async def writing(self, work: Work[Result], lane: trio.CapacityLimiter | None = None) -> Result:
+        return await self.run(self._within, Access.WRITE, work, lane=lane)
+
     async def run(
         self,
         operation: Callable[[*Arguments], Result],
@@ -124,6 +133,10 @@ class Store:
             f"the database did not answer within {patience} s",
             "Try again shortly. If you asked for a change, look first whether it was made.",
         )
+
+    def _within(self, access: Access, work: Work[Result]) -> Result:
+        with self._transaction(access) as tx:
+            return work(tx)
 
     @contextlib.contextmanager
     def _transaction(self, access: Access) -> Iterator[Transaction]:

@@ -72,11 +72,7 @@ class Lease:
         await self._pass_on(None)
 
     async def write(self, work: Callable[[Transaction], Result]) -> Result:
-        def in_thread() -> Result:
-            with self._store.write() as tx:
-                return work(tx)
-
-        return await self._store.run(in_thread, lane=self._lane)
+        return await self._store.writing(work, self._lane)
 
     async def _pass_on(self, value: str | None) -> None:
         def write(tx: Transaction) -> None:
@@ -88,12 +84,8 @@ class Lease:
             await self.write(write)
 
     async def _read(self) -> StoredGrant | None:
-        def in_thread() -> StoredGrant | None:
-            with self._store.read() as tx:
-                return self._load(tx)
-
         try:
-            return await self._store.run(in_thread, lane=self._lane)
+            return await self._store.reading(self._load, self._lane)
         except Refusal:
             # While the store is away the holder cannot show that it lives.
             self._watched = None, 0

@@ -272,15 +272,12 @@ class OAuth:
             known = tx.grants.learned(topic).split()
             return known, known + [each for each in more if each not in known][: max(0, limit - len(known))]
 
-        def in_thread() -> list[str]:
-            with self._store.read() as tx:
-                known, words = with_more(tx)
-            if words != known:
-                with self._store.write() as tx:
-                    tx.grants.learn(topic, " ".join(words := with_more(tx)[1]))
+        def learn(tx: Transaction) -> list[str]:
+            tx.grants.learn(topic, " ".join(words := with_more(tx)[1]))
             return words
 
-        return await self._store.run(in_thread)
+        known, words = await self._store.reading(with_more)
+        return words if words == known else await self._store.writing(learn)
 
     async def _require_first_issuer(self, url: str, issuer: str) -> None:
         """A remote server must not be able to send the company's client secret elsewhere."""

@@ -81,7 +81,7 @@ class Metrics(Collector):
         for code, count in counters.refusals_total.items():
             refusals.add_metric([code], count)
         yield refusals
-        states = Count(view.state for view in map(supervisor.view, supervisor.profiles()) if view)
+        states = Count(view.state for view in supervisor.views().values())
         instances = GaugeMetricFamily("stdiobox_instances", "Instances by state.", labels=["state"])
         for state in InstanceState:
             instances.add_metric([state.value], states[state])

@@ -119,7 +119,7 @@ class _Keeper:
         self._changed = trio.Event()
 
     async def load(self) -> SavedLogin:
-        saved = await self._store.run(self._read)
+        saved = await self._store.reading(lambda tx: tx.logins.load(self._profile, self._edition))
         return msgspec.json.decode(saved, type=SavedLogin) if saved else SavedLogin()
 
     def note(self, params: bytes) -> None:
@@ -142,18 +142,10 @@ class _Keeper:
         if state is None:
             return True
         try:
-            await self._store.run(self._write, state)
+            await self._store.writing(lambda tx: tx.logins.save(self._profile, self._edition, state))
         except Refusal as refusal:
             log.warning("held_login_not_saved", profile=self._profile, cause=refusal.message)
             return False
         if self._unsaved is state:
             self._unsaved = None
         return True
-
-    def _read(self) -> bytes | None:
-        with self._store.read() as tx:
-            return tx.logins.load(self._profile, self._edition)
-
-    def _write(self, state: bytes) -> None:
-        with self._store.write() as tx:
-            tx.logins.save(self._profile, self._edition, state)
