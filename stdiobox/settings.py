@@ -16,8 +16,10 @@ T = TypeVar("T")
 
 PACKAGES_DIR = Path("/opt/box/packages")
 PENDING_BASE_URL = "https://public-domain-pending.invalid"
-FIRST_SLOT_UID = 20000
-LAST_SLOT_UID = 59999
+# As in processes/root/uids.py, which can import nothing from here. A test holds the two together.
+SLOT_UIDS = range(20000, 60000)
+# Where this machine reaches a listener on all addresses.
+LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 FIELD_PREFIX = "BOX_FIELD_"
 MIN_KEY_BYTES = 32
 MAX_SECRET_FILE_BYTES = 64 * 1024
@@ -403,8 +405,7 @@ def _slot_could_read(path: Path) -> bool:
 
 def _open_to_slots(path: Path, other_bit: int) -> bool:
     found = path.stat()
-    slot_ids = range(FIRST_SLOT_UID, LAST_SLOT_UID + 1)
     # A box that is run by a user from that range has no slot uids: it cannot change uid.
-    as_owner = found.st_uid in slot_ids and found.st_uid != os.geteuid()
-    as_group = found.st_gid in slot_ids and found.st_gid != os.getegid() and found.st_mode & other_bit << 3
+    as_owner = found.st_uid in SLOT_UIDS and found.st_uid != os.geteuid()
+    as_group = found.st_gid in SLOT_UIDS and found.st_gid != os.getegid() and found.st_mode & other_bit << 3
     return bool(as_owner or as_group or found.st_mode & other_bit)

@@ -27,7 +27,7 @@ from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.served import load_settings, served_providers
 from stdiobox.refusals import Refusal
-from stdiobox.settings import FIRST_SLOT_UID, PENDING_BASE_URL, ConfigError, Settings, unknown_names
+from stdiobox.settings import PENDING_BASE_URL, SLOT_UIDS, ConfigError, Settings, unknown_names
 from stdiobox.store import damage
 from stdiobox.store.sqlite import FILE_NAME
 
@@ -90,7 +90,7 @@ def _examine(*, wants_token: bool) -> Iterator[Finding]:
         )
         yield from _named(settings, provider, [_cache(settings.of(provider.name), provider)])
     yield (isolation := _isolation())
-    yield from _passwd(FIRST_SLOT_UID if isolation.verdict is Verdict.OK else os.geteuid())
+    yield from _passwd(SLOT_UIDS[0] if isolation.verdict is Verdict.OK else os.geteuid())
     for provider in selection.providers:
         shield = _shield(settings.of(provider.name), provider, isolated=isolation.verdict is Verdict.OK)
         yield from _named(settings, provider, shield)
@@ -138,7 +138,7 @@ def _cache(settings: Settings, provider: Provider) -> Finding:
 
 def _isolation() -> Finding:
     try:
-        for uid in (owners.WRAPPER_UID, FIRST_SLOT_UID):
+        for uid in (owners.WRAPPER_UID, SLOT_UIDS[0]):
             owners.check_reach(uid, owners.our_code())
     except owners.Unreachable as reason:
         fault, _, cure = str(reason).partition(". ")

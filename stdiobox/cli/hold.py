@@ -138,9 +138,9 @@ def _seconds(text: str) -> float:
 
 def _uid(text: str) -> int:
     uid = int(text) if re.fullmatch(r"[0-9]{1,9}", text) else -1
-    taken = uid == INSTALLER_UID or table.FIRST_SLOT_UID <= uid <= table.LAST_SLOT_UID
+    taken = uid == INSTALLER_UID or uid in table.SLOT_UIDS
     if uid < 0 or (taken and os.geteuid() == 0):
-        children = f"{table.FIRST_SLOT_UID} to {table.LAST_SLOT_UID}"
+        children = f"{table.SLOT_UIDS[0]} to {table.SLOT_UIDS[-1]}"
         raise argparse.ArgumentTypeError(f"must be a number, but not {INSTALLER_UID} or {children}")
     return uid
 

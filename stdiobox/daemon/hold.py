@@ -21,14 +21,13 @@ from stdiobox.jobs.runtime import Runtime
 from stdiobox.jobs.services import Service
 from stdiobox.provider.served import ProviderSelection
 from stdiobox.refusals import Refusal
-from stdiobox.settings import ConfigError, Settings
+from stdiobox.settings import LOOPBACK_OF, ConfigError, Settings
 from stdiobox.tasks import background, on_signal
 from stdiobox.wire.server import Server, listen
 
 # How long a provider that is not required may keep jobs from the others.
 OPTIONAL_START_SECONDS = 10
 
-_EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 log = logs.get("hold")
 
@@ -155,7 +154,7 @@ async def _open_site(
         listener = listen(host, port)
     except OSError as error:
         raise ConfigError([f"--proxy-listen: cannot listen on {host}:{port}: {error.strerror}"]) from None
-    host, port = _EVERY_ADDRESS.get(host, host), listener.getsockname()[1]
+    host, port = LOOPBACK_OF.get(host, host), listener.getsockname()[1]
     daemon.shield.own_ports.add(port)
     own_url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     site = PlaceholderSite(options.proxy_url or own_url, daemon.shield, daemon.settings)

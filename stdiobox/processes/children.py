@@ -12,10 +12,11 @@ import trio
 from stdiobox import logs
 from stdiobox.processes.confinement_relay import relay_sockets
 from stdiobox.processes.handover import Install, Isolation
+from stdiobox.processes.root import uids
 from stdiobox.refusals import Refusal
 from stdiobox.tasks import background
 
-SLOT_COUNT = 1024
+SLOT_COUNT = uids.RANGE_SIZE
 
 log = logs.get("slots")
 __all__ = ["Child", "ChildLaunch", "Install", "Isolation", "Spawner"]

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 
 import trio
 
+from stdiobox.budgets import MIB
 from stdiobox.processes.children import Child
 
 LOOK_EVERY_SECONDS = 0.25
-MIB = 1024 * 1024
 
 # What cannot be given back by dropping a cache, so no program text.
 _USED_KIB = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+([0-9]+)", re.M)

@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import sqlite3
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import trio
 
@@ -19,6 +20,7 @@ from stdiobox.store.sql import LOCK_WAIT_SECONDS, Access, Dialect, DiskFull, Sql
 
 FILE_NAME = "box.sqlite3"
 BACKUPS_KEPT = 3
+HEADER_BYTES = 100
 PAGE_CACHE_KIB = 256
 WAL_KEPT_BYTES = 8 * 1024 * 1024
 # SQLite's own wait for a lock cannot be interrupted, so it is short and repeated.
@@ -210,6 +212,19 @@ def whole_file(destination: Path) -> Iterator[Path]:
             raise Sqlite(destination).explain(fault) from None
         finally:
             draft.unlink(missing_ok=True)
+
+
+def write_header_last(draft: BinaryIO, file: BinaryIO) -> int:
+    """So that a backup that was interrupted is no database at all, and not one with rows missing."""
+    header = draft.read(HEADER_BYTES)
+    file.seek(len(header))
+    shutil.copyfileobj(draft, file)
+    size = file.tell()
+    file.flush()
+    os.fsync(file.fileno())
+    os.pwrite(file.fileno(), header, 0)
+    os.fsync(file.fileno())
+    return size
 
 
 @contextlib.contextmanager

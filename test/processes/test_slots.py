@@ -4,6 +4,7 @@ from stdiobox.processes import children
 from stdiobox.processes.children import Slots
 from stdiobox.processes.root import uids
 from stdiobox.refusals import Refusal
+from stdiobox.settings import SLOT_UIDS
 
 
 def test_the_lowest_free_number_is_given_out_again():
@@ -23,6 +24,10 @@ def test_a_quarantined_slot_never_comes_back():
     with pytest.raises(Refusal, match="quarantined") as caught, pool.claim():
         pass
     assert caught.value.code == "instances_exhausted"
+
+
+def test_the_settings_guard_files_against_the_very_uids_that_slots_can_have():
+    assert range(uids.FIRST_UID, uids.END_UID) == SLOT_UIDS
 
 
 def test_every_slot_has_a_uid_and_nothing_else_has():

@@ -1,7 +1,7 @@
 """What it takes to get from the store's state to a desired set. No I/O."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from stdiobox.accounts import fields, names, ownership
@@ -126,6 +126,11 @@ def role_positions(bindings: Mapping[str, str]) -> dict[str, int]:
     return {subject: position for position, subject in enumerate(roles, start=1)}
 
 
+def is_in_place(wanted: Wanted, known: Profile, stored: Unsealed | None) -> bool:
+    present = (known.variant, known.public_fields, stored and stored.values)
+    return present == (wanted.variant.name, wanted.public, wanted.secrets)
+
+
 def _profile_step(provider: Provider, wanted: Wanted, state: StoredState, from_chat: bool) -> ProfileStep:
     known, stored = state.profiles.get(wanted.id), state.secrets.get(wanted.id)
     if known and known.owner is not None:
@@ -142,8 +147,7 @@ def _profile_step(provider: Provider, wanted: Wanted, state: StoredState, from_c
         return ProfileStep(wanted, Action.CREATED, values)
     # A form that is still open would put back fields that the set no longer wants.
     stale_form = state.forms.get(wanted.id, wanted.public) != wanted.public
-    present = (known.variant, known.public_fields, stored and stored.values)
-    if present != (wanted.variant.name, wanted.public, secrets):
+    if not is_in_place(replace(wanted, secrets=secrets), known, stored):
         action = Action.UPDATED if from_chat else Action.ROTATED
         return ProfileStep(wanted, action, values, revoke_link=True)
     action = Action.UPDATED if stale_form or _redescribed(wanted, known) else Action.UNCHANGED

@@ -16,7 +16,7 @@ from stdiobox.accounts.fields import Values
 from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.sync.parse import Wanted
-from stdiobox.accounts.sync.plan import MANAGER
+from stdiobox.accounts.sync.plan import MANAGER, Action, is_in_place
 from stdiobox.provider import textfile
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal, invalid
@@ -106,7 +106,7 @@ async def import_accounts(
     context: AccountStore, actor: Actor, data: bytes, *, dry_run: bool, overwrite: bool
 ) -> dict[str, Any]:
     """All or nothing. What is here already and differs stops the import, unless `overwrite` is set."""
-    provider = context.provider
+    provider, name = context.provider, context.provider.name
     contents = _open(data, context.store.keys, provider)
     profiles = [_validated(provider, each) for each in contents.profiles]
     bindings = {names.subject(subject): profile for subject, profile in contents.bindings}
@@ -126,12 +126,8 @@ async def import_accounts(
                 {"profile": each.id, "action": _profile_action(tx, each, overwrite)} for each in profiles
             ],
             "bindings": [
-                {
-                    "subject": subject,
-                    "profile": to,
-                    "action": _binding_action(tx, provider, subject, to, overwrite),
-                }
-                for subject, to in bindings.items()
+                {"subject": who, "profile": to, "action": _binding_action(tx, name, who, to, overwrite)}
+                for who, to in bindings.items()
             ],
             **({"blocked": blocked} if blocked else {}),
             "notice": UNPROVEN,
@@ -140,16 +136,16 @@ async def import_accounts(
     def write(change: Change) -> dict[str, Any]:
         planned = plan(change.tx)
         for wanted, row in zip(profiles, planned["profiles"], strict=True):
-            if row["action"] in ("created", "rotated"):
+            if row["action"].changes:
                 with revocation.of_lost_grant(context, change, wanted.id):
                     _write_profile(context, change, wanted)
                 change.note("import_profile", wanted.id, result=row["action"])
         for row in planned["bindings"]:
-            if row["action"] != "unchanged":
-                change.tx.bindings.put(provider.name, row["subject"], row["profile"], actor.sub)
+            if row["action"].changes:
+                change.tx.bindings.put(name, row["subject"], row["profile"], actor.sub)
                 change.note("import_binding", row["profile"], subject=row["subject"], result=row["action"])
         for subject in blocked:
-            blocking.block(change, subject, [provider.name])
+            blocking.block(change, subject, [name])
         change.record("import", profiles=len(profiles), bindings=len(bindings))
         return planned
 
@@ -235,29 +231,27 @@ def _grant(wanted: Wanted, data: bytes | None) -> Grant | None:
     raise invalid("Its OAuth grant is damaged, or is another account's.", "Export again on the old box.")
 
 
-def _profile_action(tx: Transaction, imported: _Imported, overwrite: bool) -> str:
+def _profile_action(tx: Transaction, imported: _Imported, overwrite: bool) -> Action:
     wanted = imported.wanted
-    known, stored = tx.profiles.get(wanted.id), tx.secrets.open(wanted.id)
-    if known is None:
-        return "created"
-    present = (known.variant, known.public_fields, stored and stored.values, known.owner)
-    if present == (wanted.variant.name, wanted.public, wanted.secrets, imported.owner):
-        return "unchanged"
+    if (known := tx.profiles.get(wanted.id)) is None:
+        return Action.CREATED
+    if known.owner == imported.owner and is_in_place(wanted, known, tx.secrets.open(wanted.id)):
+        return Action.UNCHANGED
     if known.owner is not None or imported.owner is not None:
         raise ownership.is_personal(wanted.id)
     if not overwrite:
         raise _conflict("profile_exists", f"The profile {wanted.id} exists here with other values.")
     # Without secrets of its own it would point the stored ones at its address.
-    return "kept" if wanted.secrets is None else "rotated"
+    return Action.KEPT if wanted.secrets is None else Action.ROTATED
 
 
-def _binding_action(tx: Transaction, provider: Provider, subject: str, profile: str, overwrite: bool) -> str:
-    known = tx.bindings.get(provider.name, subject)
+def _binding_action(tx: Transaction, provider: str, subject: str, profile: str, overwrite: bool) -> Action:
+    known = tx.bindings.get(provider, subject)
     if known is None:
-        return "bound"
+        return Action.BOUND
     if known.profile_id != profile and not overwrite:
         raise _conflict("binding_exists", f"{subject} is bound to {known.profile_id} here.")
-    return "unchanged" if known.profile_id == profile else "rebound"
+    return Action.UNCHANGED if known.profile_id == profile else Action.REBOUND
 
 
 def _write_profile(context: AccountStore, change: Change, imported: _Imported) -> None:

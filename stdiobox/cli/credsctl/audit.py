@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from argparse import ArgumentTypeError, Namespace
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import get_args
 
@@ -14,19 +14,13 @@ from stdiobox.accounts import names
 from stdiobox.cli.credsctl.output import Subparsers, add_command, table
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.refusals import Refusal, invalid
-from stdiobox.store.audit import AuditFilter, StoredRow
+from stdiobox.store.audit import AuditFilter
+from stdiobox.store.audit_pages import Pages, by_id, by_time
 from stdiobox.store.records import AuditEvent
-from stdiobox.store.sql import unavailable
-from stdiobox.store.store import Store
 
 EVENTS = get_args(AuditEvent)
-FOLLOW_SECONDS = 0.5
-SETTLE_SECONDS = 90
-SETTLE_POLL_SECONDS = 0.02
 UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 SHOWN = ("at", "event", "outcome", "code", "sub", "profile_id", "tool", "duration_ms", "detail")
-
-Pages = Iterator[Sequence[StoredRow]]
 
 
 def add_commands(subparsers: Subparsers) -> None:
@@ -55,9 +49,7 @@ def list_audit(args: Namespace, session: Session) -> None:
     wanted = _filter(args, session)
     with session.open_store() as store:
         exports = args.jsonl or args.follow or args.after is not None
-        pages = (
-            _pages_by_id(store, wanted, args.after or 0, args.follow) if exports else _pages(store, wanted)
-        )
+        pages = by_id(store, wanted, args.after or 0, args.follow) if exports else by_time(store, wanted)
         # Before anything is printed, so that a store that fails at once gives a clean error.
         pages = chain([next(pages, [])], pages)
         show = _as_lines if args.jsonl else _as_json if session.as_json else _as_tables
@@ -84,49 +76,6 @@ def _ago(age: str) -> str:
     if match is None:
         raise invalid("--since is not an age.", "Write a number and s, m, h or d, such as 30m or 7d.")
     return stamps.stamp(max(0, time.time() - float(match[1]) * UNIT_SECONDS[match[2]]))
-
-
-def _pages(store: Store, wanted: AuditFilter) -> Pages:
-    """A transaction each: a slow reader of the output must not pin the database's log."""
-    after, began = None, stamps.now()
-    while True:
-        with store.read() as tx:
-            page = tx.audit.page(wanted, after)
-        if not page:
-            return
-        yield page
-        # Or a busy box and a slow reader would keep the listing going for ever.
-        if page[0]["at"] > began:
-            return
-        after = page[-1]
-
-
-def _pages_by_id(store: Store, wanted: AuditFilter, after: int, follow: bool) -> Pages:
-    """No row is passed while one with a lower id may still be committed, so any id is safe to resume from."""
-    while True:
-        settled = _settled_id(store)
-        while after < settled:
-            with store.read() as tx:
-                page = tx.audit.page_by_id(wanted, after, settled)
-            after = page[-1]["id"] if page else settled
-            if page:
-                yield page
-        if not follow:
-            return
-        time.sleep(FOLLOW_SECONDS)
-
-
-def _settled_id(store: Store) -> int:
-    with store.read() as tx:
-        last, writers = tx.audit.last_id(), tx.audit.writers()
-    deadline = time.monotonic() + SETTLE_SECONDS
-    while writers:
-        if time.monotonic() > deadline:
-            raise unavailable(f"a writer of the audit has not committed in {SETTLE_SECONDS} s", "Try again.")
-        time.sleep(SETTLE_POLL_SECONDS)
-        with store.read() as tx:
-            writers &= tx.audit.writers()
-    return last
 
 
 def _id(text: str) -> int:

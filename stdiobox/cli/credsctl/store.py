@@ -21,12 +21,11 @@ from stdiobox.settings import MAX_SECRET_FILE_BYTES, UNSET, Settings
 from stdiobox.store import copying, damage, schema
 from stdiobox.store.records import AuditRow, ProfileState
 from stdiobox.store.sql import unavailable
-from stdiobox.store.sqlite import FILE_NAME
+from stdiobox.store.sqlite import FILE_NAME, write_header_last
 from stdiobox.store.status import live_replicas
 from stdiobox.store.store import open_postgres
 
 STDOUT = "-"
-SQLITE_HEADER_BYTES = 100
 
 _CURE_MISMATCH = (
     "Set the key that sealed them, or run `credsctl store rekey --old-key-file FILE`, "
@@ -101,7 +100,7 @@ def backup(args: Namespace, session: Session) -> Output | None:
         return None
     path = Path(args.file).absolute()
     with _new_file(path) as file, _backup_draft(session, path.parent, settings.data_dir) as draft:
-        size = _write_header_last(draft, file)
+        size = write_header_last(draft, file)
     return Output({"file": str(path), "bytes": size}, f"Wrote {size} bytes to {path}.")
 
 
@@ -174,16 +173,3 @@ def _backup_draft(session: Session, *places: Path) -> Iterator[BinaryIO]:
             copying.back_up(store, path, session.settings.store_key)
             with path.open("rb") as draft:
                 yield draft
-
-
-def _write_header_last(draft: BinaryIO, file: BinaryIO) -> int:
-    """So that a backup that was interrupted is no database at all, and not one with rows missing."""
-    header = draft.read(SQLITE_HEADER_BYTES)
-    file.seek(len(header))
-    shutil.copyfileobj(draft, file)
-    size = file.tell()
-    file.flush()
-    os.fsync(file.fileno())
-    os.pwrite(file.fileno(), header, 0)
-    os.fsync(file.fileno())
-    return size

@@ -15,7 +15,6 @@ from stdiobox.settings import Settings
 from stdiobox.store.records import AuditRow
 
 _SHOWN = ("at", "event", "outcome", "tool", "profile_id", "sub_hash", "code", "detail")
-_OWN_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def add_commands(commands: Subparsers) -> None:
@@ -38,7 +37,7 @@ def watch(args: argparse.Namespace, session: Session) -> Output | None:
 async def _follow(settings: Settings, provider: str | None, count: int | None, *, as_json: bool) -> None:
     from trio_websocket import ConnectionClosed, ConnectionRejected, HandshakeError, open_websocket
 
-    host, port = _OWN_ADDRESS.get(settings.host, settings.host), settings.ops_port or 0
+    host, port = box_settings.LOOPBACK_OF.get(settings.host, settings.host), settings.ops_port or 0
     headers = [(b"Authorization", b"Bearer " + settings.ops_token.reveal().encode())]
     try:
         async with open_websocket(host, port, "/events", use_ssl=False, extra_headers=headers) as socket:
