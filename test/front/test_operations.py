@@ -56,7 +56,7 @@ def test_metrics_count_calls_by_tool_and_outcome_and_name_nobody(box):
 
 
 def test_metrics_count_each_request_that_the_shield_refuses():
-    supervisor = SimpleNamespace(view=None, profiles=list, limit=1, spares=SimpleNamespace(ready=0))
+    supervisor = SimpleNamespace(views=dict, limit=1, spares=SimpleNamespace(ready=0))
     parts = {"catalog": SimpleNamespace(tools={}), "replay_guard": SimpleNamespace(remembered=0)}
     metrics = Metrics(SimpleNamespace(**parts, supervisor=supervisor, counters=Counters()), (), 1)
     refusals = RefusalLog(metrics.observe)
