@@ -23,8 +23,8 @@ NAMES_SHOWN = 20
 _NOT_ONE_LINE = re.compile("[\x00-\x08\x0a-\x1f\x7f\x85\u2028\u2029\ud800-\udfff]")
 # White space, and the invisible marks that chats and wikis put around a word.
 _AROUND_A_PASTE = "".join(
-    letter for letter in map(chr, (*range(0x3001), 0xFEFF)) if letter.isspace() or category(letter) == "Cf"
-)
+    letter for letter in map(chr, range(0x3001)) if letter.isspace() or category(letter) == "Cf"
+) + ("\u034f\u2800\u3164\ufe0e\ufe0f\ufeff\uffa0\ufffc")
 _LOOKS_LIKE_A_NAME = re.compile(r"[A-Za-z][A-Za-z_ -]{0,40}|[A-Z][A-Z0-9_]{0,63}|[a-z][a-z0-9_]{0,24}")
 
 

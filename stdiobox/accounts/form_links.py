@@ -31,6 +31,8 @@ MAX_ATTEMPTS = 5
 # On the links of one person, or of one profile. Every preview of a link begins a sign-in.
 MAX_STEPS = {"post": 20, "sign-in": 100}
 STEP_WINDOW_SECONDS = 60
+# A check can fail for a reason that has passed, and calls on such an account still run.
+_SERVING = (ProfileState.READY, ProfileState.CHECK_FAILED)
 
 
 class SubmitResult(Enum):
@@ -124,10 +126,18 @@ class _Post:
     unchecked: bool
     grant: Grant | None
 
+    @property
+    def key(self) -> str:
+        """Of the receipt for these very values. The browser's own says how it used the link up."""
+        return f"{self.browser}|{self.typed}"
+
     def repeated(self, tx: Transaction) -> Submission:
-        """For a link that is not live."""
-        last = _receipt(tx, self.browser, self.typed)
-        return last if last and last.fate.ends_link else Submission(SubmitResult.NOT_LIVE)
+        """For a link that is not live. Back sends again whatever the browser sent on its way to the end."""
+        ending = _receipt(tx, self.browser) if _receipt(tx, self.key) else None
+        return ending or Submission(SubmitResult.NOT_LIVE)
+
+    def was_rejected(self, tx: Transaction) -> bool:
+        return (before := _receipt(tx, self.key)) is not None and before.fate is SubmitResult.REJECTED
 
 
 class FormLinks:
@@ -176,7 +186,7 @@ class FormLinks:
     async def ending(self, browser: str) -> Submission | None:
         """How this browser used its link up, if it did."""
         last = await self._context.read(lambda tx: _receipt(tx, browser))
-        return last if last and last.fate.ends_link and last.provider == self._context.provider.name else None
+        return last if last and last.provider == self._context.provider.name else None
 
     async def admit(self, live: LiveLink, step: Literal["post", "sign-in"]) -> bool:
         """Count a step against the share of this link's profile alone."""
@@ -236,12 +246,12 @@ class FormLinks:
         live = self._live(change.tx, post.token_hash)
         if live is None:
             return post.repeated(change.tx)
+        serves = live.profile is not None and live.profile.state in _SERVING
         if verdict.worst.vendor_in_trouble:
-            return Submission(SubmitResult.VENDOR_IN_TROUBLE, verdict)
-        works = live.profile is not None and live.profile.state is ProfileState.READY
-        if verdict.outcome is Outcome.UNREACHABLE and works and not post.unchecked:
-            return Submission(SubmitResult.KEPT_OLD_SECRETS, verdict)
-        if verdict.outcome is Outcome.REJECTED:
+            submission = Submission(SubmitResult.VENDOR_IN_TROUBLE, verdict)
+        elif verdict.outcome is Outcome.UNREACHABLE and serves and not post.unchecked:
+            submission = Submission(SubmitResult.KEPT_OLD_SECRETS, verdict)
+        elif verdict.outcome is Outcome.REJECTED:
             submission = self._reject(change, post, live, verdict)
         else:
             # Read again, because a field that names no address may have changed during the check.
@@ -251,14 +261,20 @@ class FormLinks:
         if submission.fate.ends_link:
             live.use_up(change.tx)
         if post.browser:
-            until = stamps.stamp(time.time() + self._context.settings.form_ttl_seconds)
-            receipt = msgspec.json.encode(replace(submission, provider=self._context.provider.name))
-            change.tx.links.put_receipt(post.browser, post.typed, receipt.decode(), until)
+            self._keep_receipts(change.tx, post, submission)
         return submission
+
+    def _keep_receipts(self, tx: Transaction, post: _Post, submission: Submission) -> None:
+        until = stamps.stamp(time.time() + self._context.settings.form_ttl_seconds)
+        receipt = msgspec.json.encode(replace(submission, provider=self._context.provider.name)).decode()
+        if not post.was_rejected(tx):
+            tx.links.put_receipt(post.key, post.typed, receipt, until)
+        if submission.fate.ends_link:
+            tx.links.put_receipt(post.browser, post.typed, receipt, until)
 
     def _reject(self, change: Change, post: _Post, live: LiveLink, verdict: Verdict) -> Submission:
         attempts = live.attempts
-        if _receipt(change.tx, post.browser, post.typed) is None:
+        if not post.was_rejected(change.tx):
             live.count_attempt(change.tx)
             attempts += 1
             change.rows.append(_row(live, "rejected", verdict))
@@ -297,9 +313,9 @@ def form_unavailable(profile_id: str) -> Refusal:
     )
 
 
-def _receipt(tx: Transaction, browser: str, typed: str | None = None) -> Submission | None:
-    row = tx.links.receipt(browser)
-    return msgspec.json.decode(row[1], type=Submission) if row and typed in (None, row[0]) else None
+def _receipt(tx: Transaction, key: str) -> Submission | None:
+    row = tx.links.receipt(key)
+    return msgspec.json.decode(row[1], type=Submission) if row else None
 
 
 def _values(live: LiveLink, typed: Mapping[str, Secret], grant: Grant | None) -> fields.Values:

@@ -54,7 +54,7 @@ class Links:
         self._sql.run("DELETE FROM form_links WHERE LOWER(created_by) = ?", sub)
 
     def put_receipt(self, browser: str, typed: str, body: str, expires_at: str) -> None:
-        """What one browser's last post of one link came to. `typed` is a keyed digest of its values."""
+        """What one browser's post of one link came to. `typed` is a keyed digest of its values."""
         key = hash_token(browser)
         self._sql.run("DELETE FROM form_receipts WHERE browser = ? OR expires_at <= ?", key, stamps.now())
         self._sql.insert("form_receipts", browser=key, typed=typed, body=body, expires_at=expires_at)

@@ -296,8 +296,10 @@ def test_a_vendor_in_trouble_saves_nothing_and_costs_no_attempt(box, visitor, st
     assert "4 attempts are left" in visitor.post("wrong").text
 
 
-def test_an_unchecked_token_replaces_a_working_one_only_by_choice(box, visitor):
+@pytest.mark.parametrize("state", ["ready", "check_failed"])
+def test_an_unchecked_token_replaces_a_working_one_only_by_choice(box, visitor, state):
     visitor.post("good-old")
+    sql(box, "UPDATE profiles SET state = ? WHERE id = ?", state, visitor.profile)
     again = Visitor(box.value("creds_profile_rotate", {"profile": visitor.profile})["form_url"], box.port)
     assert 'type="checkbox"' not in again.page.text
     assert_page(again.post("silent-typo"), 503, '<input type="checkbox" name="unchecked"')
@@ -323,6 +325,16 @@ def test_a_repeated_post_costs_no_second_attempt(visitor):
     assert all("4 attempts are left" in visitor.post("wrong").text for _ in range(3))
     statuses = [visitor.post(f"wrong-{number}").status_code for number in (1, 2, 3, 4, 4)]
     assert statuses == [422, 422, 422, 410, 410]
+
+
+def test_back_to_an_earlier_post_costs_no_attempt_and_after_saving_shows_the_confirmation(visitor):
+    earlier = ("wrong-1", "wrong-2", "status-503", " ", "x" * 65, "x" * 20_000)
+    assert [visitor.post(each).status_code for each in earlier] == [422, 422, 503, 400, 400, 400]
+    assert "3 attempts are left" in visitor.post("wrong-1").text
+    saved = visitor.post("\ufeffgood-1\ufe0f\u2060")
+    assert_page(saved, 200, "Account connected")
+    assert {visitor.post(each).text for each in (*earlier, "good-1")} == {saved.text}
+    assert_page(visitor.post("wrong-3"), 404)
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_a_double_click_a_reload_and_back_end_on_the_confirmation(site):
 
 def test_the_first_tab_outlives_a_second_click_and_input_that_no_field_takes(site):
     link = site.link("bob")
-    untouched, *refused, saved, second_tab = browse(
+    untouched, *refused, saved, back, second_tab = browse(
         link,
         ("click_in_chat", link),
         ("click_in_chat", link),
@@ -100,9 +100,11 @@ def test_the_first_tab_outlives_a_second_click_and_input_that_no_field_takes(sit
         *site.look("blank"),
         *enter("x" * 65),
         *site.look("long"),
-        *enter("x" * 20_000),
+        *enter("x" * 200_000),
         *site.look("huge"),
         *enter("good-first-tab"),
+        ("look",),
+        ("back",),
         ("look",),
         ("tab", 2),
         ("reload",),
@@ -111,7 +113,7 @@ def test_the_first_tab_outlives_a_second_click_and_input_that_no_field_takes(sit
     assert untouched["has_form"] and "could not be accepted" not in untouched["text"]
     for page, words in zip(refused, ("is empty", "longer than 64", "far too long"), strict=True):
         assert page["has_form"] and words in page["text"]
-    assert saved["heading"] == second_tab["heading"] == CONNECTED
+    assert saved["heading"] == back["heading"] == second_tab["heading"] == CONNECTED
     assert site.token_of("bob") == "good-first-tab"
 
 

@@ -70,10 +70,12 @@ def rejection(entry: Entry, verdict: Verdict, attempts_left: int) -> Problem:
     failed = [f"What failed is: {each.title}." for each in entry.variant.fields if each.name == finding.field]
     if finding.http_status == 403:
         cure = "It may lack a permission or a scope; make a new one that has it."
-    elif finding.http_status in (None, 200, 400, 401):
+    elif finding.http_status is None or finding.http_status in (200, 400, 401):
         cure = (
             "Check that you copied all of it, that it has not expired, and that it is for the account shown."
         )
+    elif finding.http_status < 400:
+        cure = "Check that you copied all of it. If so, tell the administrator: the address may be wrong."
     else:
         cure = "The address shown may be wrong; if so, tell the administrator."
     left = f"{attempts_left} attempts are left." if attempts_left > 1 else "One attempt is left."
@@ -157,6 +159,9 @@ def grant_not_accepted(title: str, submission: Submission, link: str) -> Page:
     verdict = submission.verdict
     if submission.fate is SubmitResult.VENDOR_IN_TROUBLE:
         status, message, advice = 503, verdict.trouble(title), "Try again in a few minutes."
+    elif submission.fate is SubmitResult.KEPT_OLD_SECRETS:
+        message = f"You signed in, but {title} could not be reached to check that, so nothing was replaced."
+        status, advice = 503, "Try again in a few minutes."
     else:
         status, message = 422, f"You signed in, but {verdict.rejection(title)}"
         advice = "Your account, or the company's app, may lack a permission. Tell the administrator."

@@ -9,7 +9,6 @@ from urllib.parse import parse_qsl
 import trio
 
 from stdiobox import logs, stamps
-from stdiobox.accounts import fields
 from stdiobox.accounts.form_links import LiveLink, Submission, SubmitResult
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.sign_ins import OtherBrowser, UnknownState
@@ -140,7 +139,7 @@ class Form:
         try:
             return await self._post(exchange, visit)
         except Unacceptable as fault:
-            if fault.reason not in ("value", "body"):
+            if not fault.is_about_a_value:
                 raise
             log.info("form_not_accepted", reason=fault.reason)
             problem = Problem(fault.advice, f"The form could not be accepted. {NO_ATTEMPT_LOST}", fault.field)
@@ -187,10 +186,12 @@ class Form:
         if ending and exchange.method == "POST":
             try:
                 posted = await self._posted(exchange, token)
-            except Unacceptable:
-                return answers.not_valid()
-            posted.pop(page.UNCHECKED, None)
-            typed = {name: Secret(fields.trimmed(text)) for name, text in posted.items()}
+                posted.pop(page.UNCHECKED, None)
+                values = checked((each for each in self._provider.fields if each.name in posted), posted)
+            except Unacceptable as fault:
+                # Back to the page that asked for a better value sends that value again.
+                return await self._ended(ending, csrf) if fault.is_about_a_value else answers.not_valid()
+            typed = {name: Secret(text) for name, text in values.items()}
             ending = await self._links.submit(token, typed, csrf)
         return await self._ended(ending, csrf) if ending else answers.not_valid()
 

@@ -292,7 +292,7 @@ _HELP = """
 <p class="quiet"><a href="{url}" target="_blank" rel="noreferrer">Make one at {host}</a></p>"""
 
 _UNCHECKED = """<label class="choice"><input type="checkbox" name="{name}" value="yes">
-Save without a check, in place of the token that works now</label>
+Save without a check, in place of the token that is in use now</label>
 """
 
 _FACT = """<div><dt>{name}</dt><dd><strong>{value}</strong></dd><dd class="quiet">{note}</dd></div>

@@ -28,6 +28,11 @@ class Unacceptable(Exception):
         self.advice = advice
         self.field = field
 
+    @property
+    def is_about_a_value(self) -> bool:
+        """Its person can mend it by typing something else."""
+        return self.reason in ("value", "body")
+
 
 class FormRules:
     def __init__(self, public_base_url: str, csrf_key: bytes) -> None:

@@ -56,7 +56,8 @@ class Person:
             self.click()
 
     def double_click(self):
-        with self._page.expect_navigation():
+        # The second click aborts the navigation of the first.
+        with self._page.expect_event("load"):
             self._page.get_by_role("button").evaluate(TWO_CLICKS)
 
     def reload(self):
