@@ -17,7 +17,7 @@ from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.self_service import SelfService
 from stdiobox.provider import held
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import HttpCheck, ToolCheck
+from stdiobox.provider.descriptor import ToolCheck
 from stdiobox.refusals import Refusal
 from stdiobox.store.records import Profile, ProfileState
 
@@ -64,10 +64,7 @@ class HealthWatch:
     async def after_call(self, profile: Profile, person: Caller | None, *, failed: bool) -> Advice | None:
         """For a call that casts doubt on its account, or may lift it. `person` could open a link."""
         if profile.state is not ProfileState.CHECK_FAILED:
-            over_http = all(isinstance(each, HttpCheck) for each in self._context.variant_of(profile).checks)
-            # A check by a tool is one more call, which an operator who skipped the check has not asked for.
-            was_wanted = profile.last_check.at is not None
-            if failed or (not profile.last_check.ok and (over_http or was_wanted)):
+            if failed or not profile.last_check.ok:
                 self.suspect(profile.id)
             return None
         if not failed:

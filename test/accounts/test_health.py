@@ -88,13 +88,13 @@ async def test_a_call_that_works_starts_a_check_by_a_tool_that_has_failed_or_is_
         replace(owed, name="skipped", last_check=LastCheck()),
     ):
         assert await desk.accounts.health.after_call(profile, None, failed=False) is None
-    assert suspected == ["fake/owed", "fake/failed"]
+    assert suspected == ["fake/owed", "fake/failed", "fake/skipped"]
 
 
 def test_an_unchecked_token_is_checked_at_its_next_call_and_failing_calls_say_what_to_do(tmp_path):
     failing = {"result": {"content": [{"type": "text", "text": "401"}], "isError": True}}
     with FakeOAuth() as server, people_box(tmp_path, server, ops.settings()) as box:
-        box.account("fake/team", "default", FAKE_URL=server.url, FAKE_TOKEN="never-valid")
+        box.account("fake/team", "default", unchecked=True, FAKE_URL=server.url, FAKE_TOKEN="never-valid")
         assert box.value("whoami")
         [row] = wait_for(lambda: box.value("creds_profiles", {"state": "check_failed"})["profiles"])
         assert row["owner"] is None and wait_for(

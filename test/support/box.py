@@ -8,6 +8,7 @@ with Box(tmp_path) as box:
 import http.client
 import json
 import os
+import sqlite3
 import time
 import uuid
 from contextlib import closing
@@ -147,12 +148,28 @@ class Box:
         assert not check or done.returncode == 0, done.stdout + done.stderr
         return json.loads(done.stdout)["result"] if check else json.loads(done.stdout)
 
-    def account(self, profile, *subjects, **fields):
-        """Import or rotate a profile without a check, and bind the subjects to it."""
+    def account(self, profile, *subjects, unchecked=False, **fields):
+        """Import or rotate a profile without a check, and bind the subjects to it.
+
+        Unless it is to stay `unchecked`, it counts as checked, so that no check adds to a test's own calls.
+        """
         text = "".join(f"{name}={value}\n" for name, value in fields.items())
         self.credsctl("profile", "import", profile, "--from-file", "-", "--no-check", stdin=text)
+        if not unchecked:
+            self._sql(f"UPDATE profiles SET last_check_ok = 1 WHERE id = '{profile}'")
         for subject in subjects:
             self.credsctl("bind", subject, profile, "--replace")
+
+    def _sql(self, statement):
+        """Does nothing to a store that is out of the test's reach, as in a container."""
+        if url := self.env.get("BOX_STORE_URL"):
+            import psycopg
+
+            with psycopg.connect(url) as database:
+                database.execute(statement)
+        elif (path := Path(self.env.get("BOX_DATA_DIR", self.home), "box.sqlite3")).exists():
+            with closing(sqlite3.connect(path, timeout=60)) as database, database:
+                database.execute(statement)
 
     def audit(self, *arguments):
         return self.credsctl("audit", *arguments)["events"]

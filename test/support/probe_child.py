@@ -33,6 +33,8 @@ def answer(method, params, names):
         return {"protocolVersion": params["protocolVersion"], "capabilities": {}, "serverInfo": server}
     if method == "tools/list":
         return {"tools": TOOLS}
+    if method == "tools/call" and params["name"] != "run":
+        return {"content": []}
     if method == "tools/call":
         names.update(params["arguments"], result=None)
         exec(names["code"], names)
