@@ -15,7 +15,7 @@ from stdiobox.egress.client import Fetched, fetch
 from stdiobox.egress.credentials import auth_header
 from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
 from stdiobox.masking import hide_token_shapes
-from stdiobox.provider.account import Account
+from stdiobox.provider.account import NO_ANSWER, Account
 from stdiobox.provider.descriptor import Check, HttpCheck, ToolCheck, fill
 from stdiobox.provider.problems import Node
 from stdiobox.refusals import Failure, Refusal, ungrouped
@@ -162,9 +162,7 @@ def _judge(account: Account, check: HttpCheck, reply: Fetched) -> Finding:
     status = reply.status
     if status not in check.expect_status:
         if _is_trouble(status):
-            return Finding(
-                Outcome.UNREACHABLE, status, reason=f"the vendor is having trouble (HTTP {status})"
-            )
+            return _in_trouble(status)
         return Finding(Outcome.REJECTED, status)
     said = _object(reply.body)
     if fault := next(_unmet(check, said), None):
@@ -178,6 +176,10 @@ def _judge(account: Account, check: HttpCheck, reply: Fetched) -> Finding:
 
 def _is_trouble(status: int) -> bool:
     return status in (408, 429) or status >= 500
+
+
+def _in_trouble(status: int) -> Finding:
+    return Finding(Outcome.UNREACHABLE, status, reason=f"the vendor is having trouble (HTTP {status})")
 
 
 def _unmet(check: HttpCheck, said: Mapping[str, object]) -> Iterator[str]:
@@ -194,6 +196,23 @@ def _unmet(check: HttpCheck, said: Mapping[str, object]) -> Iterator[str]:
 async def _by_tool(account: Account, check: ToolCheck, call_tool: CallTool | None) -> Finding:
     if call_tool is None:
         return Finding(Outcome.UNREACHABLE, reason="only a running box can call a tool; creds_check does")
+    heard = account.keyring.last_answer
+    heard_before = heard.count
+    finding = await _as_the_tool_says(account, check, call_tool)
+    # A server fails alike whatever its vendor said. The shield, where there is one, has seen what that was.
+    if finding.outcome is Outcome.OK or heard.count == heard_before:
+        return finding
+    if _is_trouble(heard.status):
+        return _in_trouble(heard.status)
+    if heard.status == NO_ANSWER:
+        return replace(finding, outcome=Outcome.UNREACHABLE)
+    # A token that can be refreshed may only have expired.
+    if heard.status == 401 and finding.outcome is Outcome.UNREACHABLE and not account.keyring.renews:
+        return Finding(Outcome.REJECTED, heard.status)
+    return finding
+
+
+async def _as_the_tool_says(account: Account, check: ToolCheck, call_tool: CallTool) -> Finding:
     try:
         raw = await call_tool(check)
     except Refusal as refusal:

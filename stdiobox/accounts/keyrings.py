@@ -15,7 +15,7 @@ from stdiobox.accounts.oauth.lease import Lease
 from stdiobox.accounts.oauth.refresh import GrantKeyring
 from stdiobox.accounts.oauth.vendor import OAuth
 from stdiobox.accounts.router import open_account
-from stdiobox.provider.account import Account, Keyring
+from stdiobox.provider.account import Account, Keyring, LastAnswer
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.store.records import Profile
@@ -36,6 +36,8 @@ class Keyrings:
         self._lane = trio.CapacityLimiter(STORE_THREADS)
         # By grant, so that a child, its callers and its checks all hold the same one.
         self._shared: WeakValueDictionary[str, GrantKeyring] = WeakValueDictionary()
+        # By profile and edition, so that a check learns what the vendor said to the child.
+        self._answers: WeakValueDictionary[tuple[str, str], LastAnswer] = WeakValueDictionary()
         self._sharing = threading.Lock()
         self._unstored: set[GrantKeyring] = set()
 
@@ -45,6 +47,8 @@ class Keyrings:
             return None
         keyring = self._of_grant(tx, profile.id, account.public) or Keyring(account.secrets)
         keyring.on_rejected = partial(self._report, profile.id)
+        with self._sharing:
+            keyring.last_answer = self._answers.setdefault((profile.id, account.edition), keyring.last_answer)
         return replace(account, given_keyring=keyring)
 
     def kept_with(self, profile_id: str, values: Values, tx: Transaction) -> GrantKeyring | None:

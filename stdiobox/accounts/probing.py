@@ -28,7 +28,9 @@ async def check_profile(context: AccountStore, actor: Actor, profile_id: str) ->
     checks = await run_checks(context.outbound, account, probe.call_tool)
     if checks.outcome is not Outcome.REJECTED:
         await probe.start()
-    verdict = Verdict((*checks.findings, probe.finding()))
+    # A server that asks its vendor as it starts cannot start while that is in trouble.
+    is_excused = probe.failure and checks.worst.vendor_in_trouble
+    verdict = checks if is_excused else Verdict((*checks.findings, probe.finding()))
     await context.change(actor, lambda change: remember(change, account, verdict))
     answer: dict[str, Any] = {
         "profile": profile_id,

@@ -17,6 +17,7 @@ from stdiobox.egress.replies import Reply, without_hop_headers
 from stdiobox.egress.resending import MAX_RESENDS, Resender, renewal_as_blocked
 from stdiobox.egress.scrubber import Patterns
 from stdiobox.egress.strays import Stray, StraySearch
+from stdiobox.provider.account import NO_ANSWER, LastAnswer
 
 MAX_REQUEST_BYTES = 32 * 1024 * 1024
 # Of the bodies that a rule has to read whole, all that one instance has under way.
@@ -87,11 +88,18 @@ class Relay:
                 for credential in permit.credentials:
                     filled = await credential.apply(filled)
             sent = self.policy.keyring.present
-            async with self._send(filled) as reply:
-                # A 401 for a request without a secret says nothing about the account.
-                if not (filled != request and await self._resender.has_newer(reply, sent) and resends_left):
-                    yield reply
-                    return
+            # The answer to a request without a secret says nothing about the account.
+            has_secret = filled != request
+            heard = self.policy.keyring.last_answer if has_secret else LastAnswer()
+            try:
+                async with self._send(filled) as reply:
+                    heard.note(reply.status)
+                    if not (has_secret and await self._resender.has_newer(reply, sent) and resends_left):
+                        yield reply
+                        return
+            except Unreachable:
+                heard.note(NO_ANSWER)
+                raise
 
     @asynccontextmanager
     async def _send(self, request: Request) -> AsyncIterator[Reply]:

@@ -13,6 +13,19 @@ from stdiobox.secret import Secret
 
 # A replaced token may still be valid, and be quoted in a reply that was under way.
 REPLACED_SECRETS_KEPT = 8
+NO_ANSWER = 0
+
+
+@dataclass
+class LastAnswer:
+    """The vendor's status for the newest request that the shield put a secret into, or NO_ANSWER."""
+
+    status: int = NO_ANSWER
+    count: int = 0
+
+    def note(self, status: int) -> None:
+        self.status = status
+        self.count += 1
 
 
 class Keyring:
@@ -27,6 +40,7 @@ class Keyring:
     def __init__(self, secrets: Mapping[str, Secret]) -> None:
         # Called when a vendor's 401 stands: a newer secret was not to be had, or did not help.
         self.on_rejected: Callable[[], object] = lambda: None
+        self.last_answer = LastAnswer()
         # `replace` makes a new mapping, so one that is kept tells what was sent.
         self.present: Mapping[str, Secret] = dict(secrets)
         self._replaced: deque[tuple[str, Secret]] = deque(maxlen=REPLACED_SECRETS_KEPT)

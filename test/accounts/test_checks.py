@@ -1,7 +1,11 @@
+import json
+from pathlib import Path
+
 import pytest
 
 from stdiobox.provider.loading import ProviderError, find_provider, load_provider
-from support import providers
+from support import fetching_child, forms, providers
+from support.box import Box
 from support.desk import DESCRIPTOR, Desk, web_fields
 from support.web_vendor import Vendor
 
@@ -66,3 +70,40 @@ def test_confluence_rejects_its_anonymous_user():
     ]
     confluence = [each for each in checks if "CONFLUENCE" in each.url]
     assert confluence and all(each.reject == (("type", "anonymous"),) for each in confluence)
+
+
+@pytest.mark.parametrize("kind", ["stdio", "remote"])
+def test_a_check_by_a_tool_goes_by_what_the_shield_saw_of_the_vendor(tmp_path, kind):
+    def answer(exchange):
+        if not status:
+            exchange.close_connection = True
+        elif status != 200:
+            exchange.reply({}, status)
+        else:
+            asked = json.loads(exchange.seen.body or "{}")
+            result = {"protocolVersion": "2025-11-25", "capabilities": {}, "content": [], "tools": []}
+            exchange.reply({"jsonrpc": "2.0", "id": asked.get("id"), "result": result})
+
+    variant = {"name": "token", "fields": ["FAKE_URL", "FAKE_TOKEN"], "checks": providers.TOOL_CHECK}
+    changes = {**forms.DESCRIPTOR, "variants": [variant]}
+    if kind == "remote":
+        changes["server"] = {"remote": {"url": "{FAKE_URL}/mcp", "auth": {"bearer": "FAKE_TOKEN"}}}
+        directory = providers.write_provider(tmp_path, schema_version=2, **changes)
+        box = Box(tmp_path, env=forms.LOOPBACK_VENDORS | {"BOX_COMMAND": None}, provider_dir=directory)
+    else:
+        shield = {"schema_version": 1, "egress": {"swap": [{"field": "FAKE_TOKEN", "to": "{FAKE_URL}"}]}}
+        box = Box(tmp_path, env=forms.LOOPBACK_VENDORS, box_yaml=shield, **changes)
+        providers.write_program(tmp_path, Path(fetching_child.__file__))
+    with Vendor(answer, names=()) as vendor, box:
+        link = box.value("creds_profile_create", {"name": "a", "fields": {"FAKE_URL": vendor.url}})
+        visitor, pages = forms.Visitor(link["form_url"], box.port), []
+        for status in (503, 401, 0):
+            pages.append(visitor.post(f"token-{status}").text)
+        assert "is having trouble (HTTP 503)" in pages[0]
+        assert "did not accept" in pages[1] and "4 attempts are left" in pages[1]
+        assert "could not be reached" in pages[2]
+        # The second of each pair is asked of a server that runs already.
+        for status, ok in ((200, True), (429, None), (200, True), (401, False)):
+            [finding] = box.value("creds_check", {"profile": "fake/a"})["checks"]
+            state = box.value("creds_profiles")["profiles"][0]["state"]
+            assert (finding["ok"], state == "check_failed") == (ok, ok is False), status
