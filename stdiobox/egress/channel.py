@@ -18,6 +18,8 @@ Headers = list[tuple[bytes, bytes]]
 FAULTS = (trio.BrokenResourceError, trio.ClosedResourceError, h11.ProtocolError, OSError)
 # How long the vendor may go on after the child has finished sending.
 HALF_CLOSED_SECONDS = 30
+# How long the child may go on after its answer. Closing on unread input would reset the connection.
+LINGER_SECONDS = 5
 
 
 class Channel:
@@ -138,18 +140,47 @@ async def splice(
 ) -> None:
     """Copy both ways until one side ends or both fall silent. On a plain socket, an end may be answered."""
 
-    async def copy(source: trio.abc.Stream, sink: trio.abc.Stream, change: Callable[[bytes], bytes]) -> None:
+    async def toward_vendor() -> None:
+        nonlocal child_ended
+        is_heard = True
         with suppress(*FAULTS):
-            while data := await source.receive_some(READ_BYTES):
-                tasks.cancel_scope.relative_deadline = idle_seconds
-                if changed := change(bytes(data)):
-                    await sink.send_all(changed)
-            if isinstance(sink, trio.SocketStream):
-                await sink.send_eof()
+            while data := await child.receive_some(READ_BYTES):
+                if is_heard:
+                    tasks.cancel_scope.relative_deadline = idle_seconds
+                    try:
+                        await vendor.send_all(data)
+                    except FAULTS:
+                        # It may have refused an upload, and its answer is still to be read.
+                        is_heard = False
+            child_ended = True
+            if not vendor_ended and await _send_eof(vendor):
                 await trio.sleep(HALF_CLOSED_SECONDS)
         tasks.cancel_scope.cancel()
 
+    async def from_vendor() -> None:
+        nonlocal vendor_ended
+        with suppress(*FAULTS):
+            while data := await vendor.receive_some(READ_BYTES):
+                tasks.cancel_scope.relative_deadline = idle_seconds
+                if changed := toward_child(bytes(data)):
+                    await child.send_all(changed)
+        vendor_ended = True
+        with suppress(*FAULTS):
+            if not child_ended and await _send_eof(child):
+                await trio.sleep(LINGER_SECONDS)
+        tasks.cancel_scope.cancel()
+
+    child_ended = vendor_ended = False
     async with trio.open_nursery() as tasks:
         tasks.cancel_scope.relative_deadline = idle_seconds
-        tasks.start_soon(copy, child, vendor, bytes)
-        tasks.start_soon(copy, vendor, child, toward_child)
+        tasks.start_soon(toward_vendor)
+        tasks.start_soon(from_vendor)
+
+
+async def _send_eof(stream: trio.abc.Stream) -> bool:
+    """False for a stream that cannot be closed in one direction alone."""
+    while isinstance(stream, Remainder):
+        stream = stream._stream
+    if isinstance(stream, trio.SocketStream):
+        await stream.send_eof()
+    return isinstance(stream, trio.SocketStream)

@@ -8,13 +8,12 @@ import h11
 import trio
 
 from stdiobox.egress.addresses import Blocked, Url
-from stdiobox.egress.channel import FAULTS, READ_BYTES, Channel, splice
+from stdiobox.egress.channel import FAULTS, LINGER_SECONDS, READ_BYTES, Channel, splice
 from stdiobox.egress.client import Request
 from stdiobox.egress.relay import Relay
 from stdiobox.egress.replies import Reply
 
 BODY_PAUSE_SECONDS = 30
-LINGER_SECONDS = 5
 # A quick exchange is spared the cost of watching for a hang-up.
 WATCH_AFTER_SECONDS = 0.1
 

@@ -16,7 +16,7 @@ from stdiobox.egress.shield import open_shield
 from stdiobox.provider.descriptor import Egress
 from stdiobox.settings import Settings
 from support import trying_child, web_vendor
-from support.shielded import TOKEN, account_of, provider_of, resolver, spawner_facts
+from support.shielded import TOKEN, account_of, provider_of, resolver, shielded, spawner_facts
 from support.waiting import wait_for
 
 H2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
@@ -100,6 +100,17 @@ def test_a_413_before_the_upload_ends_reaches_the_child(shield, vendor, monkeypa
     vendor.answer = answer
     answered.append(shield.request(vendor.url, method="POST", body=bytes(20_000_000)))
     assert answered[0]["status"] == 413 and "for the vendor" in answered[0]["body"] and shield.audit == []
+
+
+def test_so_it_does_through_the_tunnel_to_a_listed_host(tmp_path, vendor, monkeypatch):
+    def answer(exchange):
+        exchange.reply({}, 413)
+        exchange.close_connection = True
+
+    monkeypatch.setattr(web_vendor.Exchange, "_body", lambda _: b"")
+    vendor.answer = answer
+    with shielded(tmp_path, Egress(hosts=(vendor.url,)), account_of({})) as shield:
+        assert shield.request(vendor.url, headers={}, method="POST", body=bytes(20_000_000))["status"] == 413
 
 
 def test_ranges_are_not_advertised(shield, vendor):
