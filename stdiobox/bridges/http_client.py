@@ -29,6 +29,7 @@ OLD_TRANSPORT_SECONDS = 5
 QUOTED_CHARS = 300
 
 _REDIRECTS = (301, 302, 307, 308)
+_NOT_FOR_POST = (200, 202, 400, 404, 405, 406, 415, 501)
 _INITIALIZED = http_messages.parse(b'{"jsonrpc":"2.0","method":"notifications/initialized"}')
 _ABOUT_THE_SESSION = re.compile(rb"(?i)session|not initiali[sz]ed")
 
@@ -217,7 +218,9 @@ class Client:
         try:
             answer, session_id = self._post(opening, {}, line)
         except _Refused as refused:
-            if refused.answer is None and refused.status in (400, 404, 405) and self._has_old_transport():
+            # An answer with 400 is that of a server which has read the request.
+            is_unread = refused.status in _NOT_FOR_POST and (refused.answer is None or refused.status != 400)
+            if is_unread and self._has_old_transport():
                 raise self._old_transport() from None
             raise
         version = answer.at("result", "protocolVersion") if answer else None
@@ -277,7 +280,7 @@ class Client:
         parser = sse.EventParser(self._remote.max_message_bytes)
         try:
             for event in (event for chunk in reply.connection.body() for event in parser.feed(chunk)):
-                if event.name == "endpoint" and request.method == "initialize":
+                if event.name == "endpoint" and request.method in ("initialize", "server/discover"):
                     raise self._old_transport()
                 if event.name != "message" or (message := _message_in(event.data)) is None:
                     continue
@@ -286,6 +289,10 @@ class Client:
                 self._deliver(message.line)
         except sse.EventTooLarge:
             raise self._too_large() from None
+        except (h11.ProtocolError, OSError):
+            # A connection that is dropped is resumed as one that is ended.
+            if not (parser.last_id or place.last_event):
+                raise
         place.last_event = parser.last_id or place.last_event
         if parser.retry_ms is not None:
             place.wait_seconds = min(max(parser.retry_ms / 1000, MIN_RESUME_SECONDS), MAX_RESUME_SECONDS)

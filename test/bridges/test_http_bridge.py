@@ -218,6 +218,19 @@ def test_a_session_that_is_forgotten_with_400_is_renewed_and_no_call_runs_twice(
     )
 
 
+def test_a_stream_whose_connection_is_dropped_is_resumed():
+    def answer(exchange, _):
+        if exchange.command == "GET":
+            exchange.reply(event(result({"id": 1}, after=exchange.headers["Last-Event-ID"])), headers=SSE)
+        else:
+            exchange.begin(SSE)
+            exchange.chunk(b"id: e1\nretry: 50\n\nid: e2\ndata: {")
+            exchange.close_connection = True
+
+    with bridged(answer) as (bridge, _):
+        assert bridge.ask()["result"] == {"after": "e1"}
+
+
 def test_the_wait_that_a_stream_asks_for_is_kept():
     moments = []
 
@@ -231,7 +244,7 @@ def test_the_wait_that_a_stream_asks_for_is_kept():
     assert moments[1] - moments[0] >= 1.5
 
 
-@pytest.mark.parametrize(("status", "old"), [(405, True), (404, True), (200, True), (404, False)])
+@pytest.mark.parametrize(("status", "old"), [(405, True), (404, True), (200, True), (501, True), (404, False)])
 def test_a_server_with_only_the_transport_of_2024_is_named_as_such(status, old):
     def answer(exchange, _):
         if old and (exchange.command == "GET" or status == 200):
@@ -239,7 +252,8 @@ def test_a_server_with_only_the_transport_of_2024_is_named_as_such(status, old):
             exchange.chunk(b"event: endpoint\ndata: /messages?sessionId=1\n\n")
             exchange.wait_for_hang_up()
         else:
-            exchange.reply(b"Cannot POST", status)
+            in_json = {"id": None, "error": {"code": -32000, "message": "Method not allowed"}}
+            exchange.reply(in_json if status == 405 else b"Cannot POST", status)
 
     with bridged(answer) as (bridge, _):
         said = bridge.ask("initialize")["error"]["message"]
