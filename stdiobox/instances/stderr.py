@@ -23,6 +23,8 @@ RECENT_BYTES = 256 * 1024
 MESSAGE_LINES = 4
 
 _FRAME = re.compile(rb"\s+at ")
+_UNDERLINE = re.compile(rb"\s*\^+\s*")
+_THROWN = re.compile(rb"(Caused by: )?[\w.$]{0,200}(Error|Exception)( \[\w+])?:")
 _FAULT = re.compile(rb"(?=\S).{0,200}?(error|exception|fatal|panic)", re.IGNORECASE)
 
 stderr_log = logs.get("child.stderr")
@@ -116,11 +118,20 @@ class ChildLog:
 
 
 def _message_in(lines: list[bytes]) -> list[bytes]:
-    """The first lines of the last fault: the one that names an error, or else the one before its frames."""
+    """The first lines of the last fault. A message of several lines may name errors in any of them."""
     end = next((at for at in reversed(range(len(lines))) if _FRAME.match(lines[at])), None)
-    before = range(len(lines) if end is None else end)
-    heads = [at for at in reversed(before) if not lines[at][:1].isspace()]
-    first = next((at for at in heads if _FAULT.match(lines[at])), heads[0] if heads and end else None)
+    heads: list[int] = []
+    for at in reversed(range(len(lines) if end is None else end)):
+        # Node underlines where it was thrown. What precedes that, or an earlier trace, is something else.
+        if heads and end and _UNDERLINE.fullmatch(lines[at]):
+            heads = heads[-1:]
+            break
+        if heads and _FRAME.match(lines[at]):
+            break
+        if not lines[at][:1].isspace():
+            heads.append(at)
+    likely = (at for pattern in (_THROWN, _FAULT) for at in heads if pattern.match(lines[at]))
+    first = next(likely, heads[0] if heads and end else None)
     return (
         [] if first is None else [line.removesuffix(b"\r") for line in lines[first : first + MESSAGE_LINES]]
     )

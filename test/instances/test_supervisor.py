@@ -282,3 +282,21 @@ async def test_the_shown_stderr_holds_the_message_before_a_long_trace(frames, me
             await world.supervisor.probe(ANN)
     tail = caught.value.stderr_tail
     assert (tail[0], tail[-1], len(tail)) == (message.replace("ann:1:x", "***"), "Node.js v24.0.0", 20)
+
+
+@pytest.mark.parametrize(
+    ("before", "message", "after"),
+    [
+        ("x.js:1\n  ^\n\n", "Error: Cannot find module 'y'", "Require stack:\n- /app/errors.js\n- /app/x.js\n"),
+        ("Error: no cache\nx.js:1\n^\n\n", "Refused: the licence has ended", "See the errors.\n"),
+        ("Error: old\n    at x (x.js:1:1)\n", "Refused: the licence has ended", ""),
+        ("starting\n", "TypeError [ERR_X]: no config", "1 error was found\n"),
+    ],
+)
+async def test_the_message_is_told_from_other_lines_about_errors(before, message, after, autojump_clock):
+    async with simulate() as world:
+        world.failing = True
+        world.last_words = f"{before}{message}\n{after}" + "    at y (y.js:1:2)\n" * 40
+        with pytest.raises(Refusal) as caught:
+            await world.supervisor.probe(ANN)
+    assert caught.value.stderr_tail[0] == message
