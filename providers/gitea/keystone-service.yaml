@@ -1,7 +1,7 @@
 schema_version: 1
 kind: service
 name: gitea
-version: 0.1.0
+version: 1.2.0
 publisher: keystone-codes
 summary: "Gitea in stdio-box, with an account for each person, role or service"
 compat:

@@ -27,6 +27,8 @@ def test_the_manifest_and_the_policy_follow_the_snapshot(name):
     offer = offer_of(provider, manifest["mcp"]["namespace"])
     variables = {each["name"]: each["default"] for each in manifest["containers"]["mcp"]["env"]}
     assert variables == {"BOX_PROVIDER": name, "BOX_COMMAND": provider.server.command}
+    # keystonectl upgrades only to a version above that of its catalog.
+    assert tuple(map(int, manifest["version"].split("."))) > (1, 1, 1)
     assert manifest["mcp"]["tools"] == offer.tools
     also = [tool for tool in manifest["mcp"]["critical"] if tool not in offer.critical]
     offer = offer_of(provider, offer.namespace, also)
@@ -57,3 +59,9 @@ def test_yandex_wiki_publishes_no_tool_that_reads_local_files():
     catalog = load_catalog(provider_of("yandex-wiki"))
     assert any(tool["name"].startswith("prompts_") for tool in catalog.listed)
     assert not any(name.startswith("prompts_") for name in catalog.tools)
+
+
+@pytest.mark.parametrize("name", shipped.provider_names())
+def test_every_field_on_a_form_has_a_label_in_words(name):
+    variants = [each for each in provider_of(name).variants if each.secret_fields]
+    assert [field.name for each in variants for field in each.fields if not field.label] == []
