@@ -208,7 +208,7 @@ async def _by_tool(account: Account, check: ToolCheck, call_tool: CallTool | Non
         return replace(finding, outcome=Outcome.UNREACHABLE)
     # A token that can be refreshed may only have expired.
     if heard.status == 401 and finding.outcome is Outcome.UNREACHABLE and not account.keyring.renews:
-        return Finding(Outcome.REJECTED, heard.status)
+        return Finding(Outcome.REJECTED, heard.status, reason=f"HTTP {heard.status}")
     return finding
 
 

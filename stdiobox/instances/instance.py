@@ -20,12 +20,13 @@ from stdiobox.instances.stderr import ChildLog
 from stdiobox.instances.turns import Turns
 from stdiobox.instances.waiter import Waiter
 from stdiobox.masking import Mask, hide_token_shapes
+from stdiobox.processes import needs
 from stdiobox.processes.children import Slot
 from stdiobox.provider.account import Account
 from stdiobox.provider.snapshot import Definition, Drift
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.tasks import ON_LOOP_BYTES, aside
-from stdiobox.wire import blobs, eras, jsonrpc
+from stdiobox.wire import blobs, eras, jsonrpc, results
 from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.extras import Extras
 from stdiobox.wire.jsonrpc import Members, RpcError
@@ -33,6 +34,8 @@ from stdiobox.wire.jsonrpc import Members, RpcError
 PING_EVERY_SECONDS = 15
 PING_TIMEOUT_SECONDS = 5
 MAX_ERROR_CHARS = 2000
+# Of a failed result, for the words of an unmet need.
+MAX_SEARCHED_BYTES = 16 * 1024
 
 Listed = TypeVar("Listed")
 Masked = TypeVar("Masked")
@@ -68,6 +71,7 @@ class ReadyChild:
     client: McpClient
     slot: Slot
     pid: int
+    uid: int
     mask: Mask
     log: ChildLog
     call_timeout_seconds: float
@@ -79,11 +83,21 @@ class ReadyChild:
         """The raw result, masked. Raises Refusal."""
         began = trio.current_time()
         try:
-            return self.refusals.explained(await self._call(call), began)
+            result = await self._call(call)
+            if len(result) <= MAX_SEARCHED_BYTES and results.is_error(result):
+                need = self._need_in(result.decode(errors="replace"))
+                result = results.with_note(result, need) if need else result
+            return self.refusals.explained(result, began)
         except Failure as failure:
+            if isinstance(failure, ChildError):
+                failure.hint = self._need_in(failure.message) or failure.hint
             if note := self.refusals.note(began):
                 failure.hint = note if isinstance(failure, ChildError) else f"{failure.hint} {note}"
             raise
+
+    def _need_in(self, words: str) -> str | None:
+        need = needs.unmet(self.uid, words)
+        return need and f"The server lacks something that the box's operator can give it. {need}."
 
     async def _call(self, call: ToolCall) -> bytes:
         progress = None if call.progress is None else partial(self._masked_progress, call.progress)

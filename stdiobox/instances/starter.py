@@ -105,7 +105,15 @@ class Starter:
                     timeout = self.settings.call_timeout_seconds
                     async with self.kind.session(client, account, guard.values, store):
                         yield ReadyChild(
-                            account.profile, client, slot, child.pid, secrets, log, timeout, guard.refusals
+                            account.profile,
+                            client,
+                            slot,
+                            child.pid,
+                            child.uid,
+                            secrets,
+                            log,
+                            timeout,
+                            guard.refusals,
                         )
                 finally:
                     client.close(lost("was stopped during the call"))

@@ -244,7 +244,9 @@ def test_the_wait_that_a_stream_asks_for_is_kept():
     assert moments[1] - moments[0] >= 1.5
 
 
-@pytest.mark.parametrize(("status", "old"), [(405, True), (404, True), (200, True), (501, True), (404, False)])
+@pytest.mark.parametrize(
+    ("status", "old"), [(405, True), (404, True), (200, True), (501, True), (404, False)]
+)
 def test_a_server_with_only_the_transport_of_2024_is_named_as_such(status, old):
     def answer(exchange, _):
         if old and (exchange.command == "GET" or status == 200):

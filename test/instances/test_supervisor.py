@@ -4,7 +4,9 @@ from types import SimpleNamespace
 import pytest
 import trio
 
+from stdiobox.instances.mcp_client import ToolCall
 from stdiobox.processes.children import cannot_start
+from stdiobox.provider import shipped
 from stdiobox.refusals import Refusal
 from support.simulated import account, simulate
 
@@ -287,7 +289,11 @@ async def test_the_shown_stderr_holds_the_message_before_a_long_trace(frames, me
 @pytest.mark.parametrize(
     ("before", "message", "after"),
     [
-        ("x.js:1\n  ^\n\n", "Error: Cannot find module 'y'", "Require stack:\n- /app/errors.js\n- /app/x.js\n"),
+        (
+            "x.js:1\n  ^\n\n",
+            "Error: Cannot find module 'y'",
+            "Require stack:\n- /app/errors.js\n- /app/x.js\n",
+        ),
         ("Error: no cache\nx.js:1\n^\n\n", "Refused: the licence has ended", "See the errors.\n"),
         ("Error: old\n    at x (x.js:1:1)\n", "Refused: the licence has ended", ""),
         ("starting\n", "TypeError [ERR_X]: no config", "1 error was found\n"),
@@ -300,3 +306,22 @@ async def test_the_message_is_told_from_other_lines_about_errors(before, message
         with pytest.raises(Refusal) as caught:
             await world.supervisor.probe(ANN)
     assert caught.value.stderr_tail[0] == message
+
+
+async def test_a_call_that_fails_for_an_unmet_need_names_the_cure(autojump_clock):
+    said = "A system error occurred: uv_interface_addresses returned Unknown system error 97"
+    async with simulate() as world:
+        world.call_answer = {"error": {"code": -32603, "message": said}}
+        assert "NODE_OPTIONS" in (await world.call(ANN)).hint
+        for failed in (True, False):
+            world.call_answer = {"result": {"content": [{"type": "text", "text": said}], "isError": failed}}
+            raw = await world.supervisor.call(ANN, ToolCall("work", b'{"seconds":0}'))
+            assert (b"NODE_OPTIONS" in raw) == failed
+
+
+async def test_the_hint_of_a_timeout_names_the_boxs_the_doors_and_the_routers(autojump_clock):
+    async with simulate() as world:
+        hint = (await world.call(ANN, 900)).hint
+    readme = (shipped.PROVIDERS / "tavily/README.md").read_text()
+    for name in ("BOX_CALL_TIMEOUT_SECONDS", "KEYSTONE_MCP_UPSTREAM_TOOL_TIMEOUT_SECONDS", "haproxy.cfg"):
+        assert name in hint and name in readme

@@ -80,7 +80,8 @@ class SimulatedChild:
         ignored = method in self.world.ignored or self.frozen or self._exited.is_set()
         if "id" in message and not ignored:
             result = {"tools": []} if method == "tools/list" else {"content": [], "pid": self.pid}
-            line = json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result})
+            answer = self.world.call_answer if method == "tools/call" else None
+            line = json.dumps({"jsonrpc": "2.0", "id": message["id"], **(answer or {"result": result})})
             with suppress(BlockingIOError):
                 os.write(self._output.fileno(), line.encode() + b"\n")
 
@@ -106,6 +107,8 @@ class World:
     supervisor: object = None
     run_dir: str = "/"
     last_words: str = ""
+    # The `result` or `error` for every call, in place of the usual.
+    call_answer: dict | None = None
 
     @property
     def most_serving(self):
