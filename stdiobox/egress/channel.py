@@ -139,6 +139,7 @@ async def splice(
     toward_child: Callable[[bytes], bytes] = bytes,
 ) -> None:
     """Copy both ways until one side ends or both fall silent. On a plain socket, an end may be answered."""
+    child_ended = vendor_ended = False
 
     async def toward_vendor() -> None:
         nonlocal child_ended
@@ -170,7 +171,6 @@ async def splice(
                 await trio.sleep(LINGER_SECONDS)
         tasks.cancel_scope.cancel()
 
-    child_ended = vendor_ended = False
     async with trio.open_nursery() as tasks:
         tasks.cancel_scope.relative_deadline = idle_seconds
         tasks.start_soon(toward_vendor)
