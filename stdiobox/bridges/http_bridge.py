@@ -13,6 +13,7 @@ from stdiobox.bridges.http_client import Client
 from stdiobox.bridges.http_connection import READ_BYTES, CancelHandle, HttpFault
 from stdiobox.bridges.http_messages import Message, NotAMessage
 from stdiobox.bridges.http_settings import Remote
+from stdiobox.wire import vocabulary
 from stdiobox.wire.lines import LineFramer, Overlong
 
 MAX_REQUESTS = 32
@@ -40,7 +41,7 @@ class Bridge:
         try:
             if isinstance(line, Overlong):
                 text = f"Invalid request: the line is longer than {self._limit} bytes."
-                raise NotAMessage(http_messages.INVALID_REQUEST, text)
+                raise NotAMessage(vocabulary.INVALID_REQUEST, text)
             message = http_messages.parse(line)
         except NotAMessage as fault:
             self._write(http_messages.error(None, fault.code, str(fault)))
@@ -96,12 +97,12 @@ class Bridge:
             self._handshake_step = thread
 
     def _ask(self, request: Message, line: CancelHandle) -> None:
-        answer = http_messages.error(request.id, http_messages.INTERNAL_ERROR, "The bridge failed.")
+        answer = http_messages.error(request.id, vocabulary.INTERNAL_ERROR, "The bridge failed.")
         try:
             if received := self._client.send(request, line):
                 answer = received.line
         except HttpFault as fault:
-            answer = http_messages.error(request.id, http_messages.INTERNAL_ERROR, str(fault))
+            answer = http_messages.error(request.id, vocabulary.INTERNAL_ERROR, str(fault))
         finally:
             # Its place is free before the client can see the answer and send the next.
             with self._lock:

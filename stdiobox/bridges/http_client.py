@@ -16,7 +16,7 @@ from stdiobox.bridges import http_messages
 from stdiobox.bridges.http_connection import READ_BYTES, CancelHandle, Connection, HttpFault, Pool, origin_of
 from stdiobox.bridges.http_messages import Message, Mirrored, NotAMessage
 from stdiobox.bridges.http_settings import Remote
-from stdiobox.wire import sse
+from stdiobox.wire import sse, vocabulary
 
 MAX_REDIRECTS = 5
 MAX_IDLE_RESUMES = 5
@@ -127,7 +127,7 @@ class Client:
             answer = self._post(message, headers, line)[0]
         except _Refused as refused:
             code = refused.answer and refused.answer.at("error", "code")
-            if not is_call or code != http_messages.HEADER_MISMATCH:
+            if not is_call or code != vocabulary.HEADER_MISMATCH:
                 raise
             # The call was not run, and the tool may have changed since it was listed.
             self._list_tools(message, line)
@@ -141,7 +141,7 @@ class Client:
     def _list_tools(self, call: Message, line: CancelHandle) -> None:
         """Up to the page that has the call's tool. If that fails, the call shows whether it matters."""
         envelope = call.at("params", "_meta").items()
-        params = {"_meta": {key: value for key, value in envelope if key.startswith(http_messages.RESERVED)}}
+        params = {"_meta": {key: value for key, value in envelope if key.startswith(vocabulary.RESERVED)}}
         with suppress(HttpFault):
             for _ in range(MAX_TOOL_PAGES):
                 page = self._send_stateless(self._own_request("tools/list", params), line)
@@ -179,7 +179,7 @@ class Client:
             self._post(self._own_request("ping", {}), session.headers(), line)
         except _Refused as refused:
             code = refused.answer and refused.answer.at("error", "code")
-            return refused.status == 400 and code != http_messages.METHOD_NOT_FOUND
+            return refused.status == 400 and code != vocabulary.METHOD_NOT_FOUND
         except HttpFault as fault:
             return isinstance(fault, _SessionGone)
         return False

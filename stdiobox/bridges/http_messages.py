@@ -11,17 +11,11 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-PARSE_ERROR = -32700
-INVALID_REQUEST = -32600
-METHOD_NOT_FOUND = -32601
-INTERNAL_ERROR = -32603
-HEADER_MISMATCH = -32020
+from stdiobox.wire.vocabulary import INVALID_REQUEST, NAMED_BY, PARSE_ERROR, VERSION_KEY
+
 TOO_MANY_REQUESTS = -32000
 
-RESERVED = "io.modelcontextprotocol/"
-VERSION_KEY = f"{RESERVED}protocolVersion"
 
-_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _HEADER_TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _PLAIN_VALUE = re.compile(r"(?!=\?base64\?.*\?=\Z)([!-~]([ -~]*[!-~])?)?")
 
@@ -89,8 +83,8 @@ def error(request_id: object, code: int, text: str) -> bytes:
 
 def stateless_headers(message: Message, mirrored: Mapping[str, Mirrored]) -> dict[str, str]:
     headers = {"MCP-Protocol-Version": message.stateless_version or "", "Mcp-Method": message.method or ""}
-    name = message.at("params", _NAMED_BY.get(message.method or "", ""))
-    if message.method in _NAMED_BY and isinstance(name, str):
+    name = message.at("params", NAMED_BY.get(message.method or "", ""))
+    if message.method in NAMED_BY and isinstance(name, str):
         headers["Mcp-Name"] = name
         for path, suffix in (mirrored.get(name, {}) if message.method == "tools/call" else {}).items():
             value = message.at("params", "arguments", *path)

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from stdiobox.wire.lines import LineFramer, Overlong
+from stdiobox.wire.vocabulary import PARSE_ERROR, REFUSED, TOOL_FAILED
 
 DEFAULT_SOCKET = "/run/holder/job.sock"
 # The largest BOX_MAX_MESSAGE_BYTES: the daemon applies its own limit, which the bridge cannot know.
@@ -19,10 +20,6 @@ MAX_LINE_BYTES = 1024 * 1024 * 1024
 READ_BYTES = 64 * 1024
 # One attempt for a connection that the daemon closed as idle, and one for its replacement.
 SEND_ATTEMPTS = 2
-
-PARSE_ERROR = -32700
-REFUSED = 1003
-FAILED = 1004
 
 Error = dict[str, Any]
 Write = Callable[[bytes], None]
@@ -73,9 +70,8 @@ class Connection:
         self._write = write
         self._pending: dict[str, int] = {}
         self._sending = threading.Lock()
-        self.last_word = _error(
-            FAILED, "connection_lost", "The job's socket closed before it answered. The call may have run."
-        )
+        lost = "The job's socket closed before it answered. The call may have run."
+        self.last_word = _error(TOOL_FAILED, "connection_lost", lost)
         self._reader = threading.Thread(target=self._relay, daemon=True)
         self._reader.start()
 

@@ -11,12 +11,12 @@ from stdiobox import __version__
 from stdiobox.wire import elicitation, jsonrpc
 from stdiobox.wire.extras import NO_EXTRAS, Extras
 from stdiobox.wire.jsonrpc import INVALID_PARAMS, Members, RpcError, encode
+from stdiobox.wire.vocabulary import RESERVED as RESERVED
+from stdiobox.wire.vocabulary import VERSION_KEY as VERSION_KEY
 
 HANDSHAKE_VERSIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS_VERSION = "2026-07-28"
 
-RESERVED = "io.modelcontextprotocol/"
-VERSION_KEY = RESERVED + "protocolVersion"
 CAPABILITIES_KEY = RESERVED + "clientCapabilities"
 CLIENT_INFO_KEY = RESERVED + "clientInfo"
 SERVER_INFO_KEY = RESERVED + "serverInfo"

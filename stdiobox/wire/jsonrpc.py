@@ -10,18 +10,8 @@ import msgspec
 from msgspec import Raw
 
 from stdiobox import slices
-
-PARSE_ERROR = -32700
-INVALID_REQUEST = -32600
-METHOD_NOT_FOUND = -32601
-INVALID_PARAMS = -32602
-INTERNAL_ERROR = -32603
-HEADER_MISMATCH = -32020
-MISSING_CAPABILITY = -32021
-UNSUPPORTED_VERSION = -32022
-# The box's own, on a job's socket.
-REFUSED = 1003
-TOOL_FAILED = 1004
+from stdiobox.wire import vocabulary
+from stdiobox.wire.vocabulary import *  # noqa: F403  Its error codes are used under this module's name.
 
 MAX_DEPTH = 200
 MAX_BATCH_MESSAGES = 64
@@ -79,10 +69,10 @@ def decode(data: bytes | Raw) -> Message:
     except msgspec.ValidationError:
         message = Message()
     except ValueError:
-        raise RpcError(PARSE_ERROR, "Parse error: the message is not JSON.") from None
+        raise RpcError(vocabulary.PARSE_ERROR, "Parse error: the message is not JSON.") from None
     if message.jsonrpc != "2.0" or not (message.method or (message.id and (message.result or message.error))):
         fault = 'Invalid request: send an object with "jsonrpc": "2.0" and a method.'
-        raise RpcError(INVALID_REQUEST, fault, id=message.id if is_id(message.id) else NULL)
+        raise RpcError(vocabulary.INVALID_REQUEST, fault, id=message.id if is_id(message.id) else NULL)
     return message
 
 
@@ -91,9 +81,11 @@ def check_text(data: bytes) -> None:
     try:
         data.isascii() or data.decode()
     except UnicodeDecodeError:
-        raise RpcError(PARSE_ERROR, "Parse error: the message is not UTF-8.") from None
+        raise RpcError(vocabulary.PARSE_ERROR, "Parse error: the message is not UTF-8.") from None
     if any(depth > MAX_DEPTH for depth in _deepest(data)):
-        raise RpcError(INVALID_REQUEST, f"Invalid request: JSON is nested more than {MAX_DEPTH} deep.")
+        raise RpcError(
+            vocabulary.INVALID_REQUEST, f"Invalid request: JSON is nested more than {MAX_DEPTH} deep."
+        )
 
 
 def _deepest(data: bytes) -> Iterator[int]:
@@ -203,7 +195,7 @@ def read_error(raw: bytes | Raw) -> RpcError:
     """A response's `error` member, however badly it is formed."""
     found = members(raw) or {}
     code = bytes(found.get("code", b""))
-    number = int(code) if re.fullmatch(rb"-?\d{1,10}", code) else INTERNAL_ERROR
+    number = int(code) if re.fullmatch(rb"-?\d{1,10}", code) else vocabulary.INTERNAL_ERROR
     return RpcError(number, string(found.get("message")) or "(no message)", found.get("data"))
 
 

@@ -9,11 +9,11 @@ from msgspec import Raw
 
 from stdiobox.wire import jsonrpc
 from stdiobox.wire.eras import VERSION_KEY, Request
+from stdiobox.wire.vocabulary import NAMED_BY
 
 # A header's name, and the keys that lead to the argument it repeats.
 Mirror = tuple[str, tuple[str, ...]]
 
-_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
 _WRAPPED = re.compile(r"=\?base64\?(.*)\?=")
 _DECIMAL = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
@@ -35,8 +35,8 @@ def check(request: Request, headers: Mapping[str, str], by_tool: Mapping[str, tu
     if headers.get("mcp-method") != request.method:
         raise _mismatch("Mcp-Method")
     if (
-        request.method not in _NAMED_BY
-        or (name := jsonrpc.string(request.params.get(_NAMED_BY[request.method]))) is None
+        request.method not in NAMED_BY
+        or (name := jsonrpc.string(request.params.get(NAMED_BY[request.method]))) is None
     ):
         return
     if _unwrap(headers.get("mcp-name")) != name:

@@ -26,9 +26,10 @@ from stdiobox.cli.credsctl import (
     sync,
     watch,
 )
-from stdiobox.cli.credsctl.output import Output, printable
+from stdiobox.cli.credsctl.output import Output
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.masking import hide_token_shapes
+from stdiobox.provider.changes import visible
 from stdiobox.refusals import Refusal, unwrap
 from stdiobox.settings import ConfigError
 
@@ -162,7 +163,7 @@ def _finish(output: Output | None, failure: Refusal | None, as_json: bool) -> in
     except OSError as fault:
         code = _output_lost(fault) or code
     if failure and not as_json:
-        lines = [printable(line) for line in told.split("\n")]
+        lines = [visible(line) for line in told.split("\n")]
         print(f"error: {failure.code}:", "\n  ".join(lines), file=sys.stderr)
     return code
 

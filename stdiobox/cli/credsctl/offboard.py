@@ -3,8 +3,9 @@
 from argparse import Namespace
 
 from stdiobox.accounts import offboarding
-from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, cell, printable, table
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, cell, table
 from stdiobox.cli.credsctl.session import Session
+from stdiobox.provider.changes import visible
 from stdiobox.refusals import Refusal
 
 
@@ -46,7 +47,7 @@ def offboard(args: Namespace, session: Session) -> Output:
             (row.values() for row in result["profiles"]),
             "No own account.",
         ),
-        *(printable(f"{each['profile']}: {each['code']}: {each['message']}") for each in result["errors"]),
+        *(visible(f"{each['profile']}: {each['code']}: {each['message']}") for each in result["errors"]),
     ]
     if any(row["deleted"] and not row["revoked"] for row in result["profiles"]):
         lines.append("A token that was not revoked works at its vendor until someone ends it there.")

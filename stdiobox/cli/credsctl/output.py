@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from stdiobox.provider.changes import visible
 from stdiobox.refusals import Refusal
 
 if TYPE_CHECKING:
@@ -69,16 +70,11 @@ def cell(value: object) -> str:
         return ", ".join(f"{cell(key)}={cell(each)}" for key, each in value.items()) or "-"
     if isinstance(value, list | tuple):
         return ", ".join(map(cell, value)) or "-"
-    return "-" if value is None or value == "" else printable(str(value))
-
-
-def printable(text: str) -> str:
-    """Text from the store must not move the cursor or forge a line."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "-" if value is None or value == "" else visible(str(value))
 
 
 def warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
+    print(f"warning: {visible(message)}", file=sys.stderr)
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:

@@ -6,9 +6,10 @@ from pathlib import Path
 from stdiobox.accounts import envfile
 from stdiobox.accounts.sync.apply import Report
 from stdiobox.accounts.sync.parse import Sources, parse_desired
-from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, printable, table, warn
+from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, table, warn
 from stdiobox.cli.credsctl.session import Session, read_file
 from stdiobox.provider import yamlfile
+from stdiobox.provider.changes import visible
 from stdiobox.refusals import Refusal
 
 
@@ -75,7 +76,7 @@ def _text(report: Report, dry_run: bool) -> str:
         f"{each.get('subject') or each['profile']}: {each['code']}: {each['message']}"
         for each in report.errors
     )
-    parts.append("\n".join(map(printable, errors)))
+    parts.append("\n".join(map(visible, errors)))
     parts.append(
         f"Dry run: {report.changes} change(s) planned." if dry_run else f"{report.changes} change(s)."
     )
