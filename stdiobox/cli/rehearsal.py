@@ -18,6 +18,7 @@ from stdiobox.instances.instance import ReadyChild
 from stdiobox.provider import extras_snapshot, locks, naming, snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import needs_task
+from stdiobox.provider.command import Installer
 from stdiobox.provider.descriptor import Naming, Provider
 from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal, ungrouped
@@ -27,6 +28,9 @@ from stdiobox.wire.extras import Extras
 
 _NOT_WRITABLE = re.compile(
     r"EACCES|EROFS|EPERM|(?i:permission denied|read-only|readonly|unable to open database)"
+)
+_WRONG_LIBRARY = re.compile(
+    r"[ |]*(ImportError|ModuleNotFoundError|AttributeError: (?!'NoneType')|TypeError: .* keyword argument)"
 )
 _WRITES_BESIDE_ITS_CODE = (
     "It writes beside its code ({}), which is read-only in the box because every account shares it. "
@@ -58,10 +62,22 @@ class Rehearsal:
     def explain(self, refusal: Refusal) -> None:
         """Put the cause in place of the hint, where the server's last words show it."""
         said = [refusal.message, *(refusal.stderr_tail or [])]
+        is_python = (self.stage.provider.command or "").startswith(Installer.UVX)
         if path := self._unwritable(said):
             refusal.hint = _WRITES_BESIDE_ITS_CODE.format(path)
+        elif is_python and any(map(_WRONG_LIBRARY.match, said)):
+            refusal.hint = self._mend_the_lock()
         elif any(map(_NOT_WRITABLE.search, said)):
             refusal.hint += " In the box, a server can write in its home, and not beside its code."
+
+    def _mend_the_lock(self) -> str:
+        """The SDK is the example, since most servers set it no upper bound."""
+        majors = [version.partition(".")[0] for version in locks.packages(self.stage.provider).get("mcp", ())]
+        bound = f"mcp<{majors[0]}" if majors and majors[0] not in ("0", "1") else "NAME<2"
+        return (
+            "A package that it needs seems to be missing, or newer than it expects. Add that package or "
+            f"hold it back: give `wrap` --with '{bound}', or `upgrade` such a line in requirements.in."
+        )
 
     def _unwritable(self, lines: list[str]) -> str | None:
         """The path in the installed tree that one of these errors names."""
@@ -86,6 +102,8 @@ def rehearsing(settings: Settings, provider: Provider) -> Iterator[Rehearsal]:
             cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stdio-box-cache-")))
         for name in locks.skipped_scripts(provider):
             authoring.warn(f"the install script of {name} is not run; whatever needs its work will fail")
+        if lacking := locks.not_offered(provider):
+            authoring.warn(f"the registry lacks the optional {', '.join(lacking)}, so the lock does too")
         stage = stack.enter_context(open_stage(replace(settings, cache_dir=cache), provider.for_discovery()))
         who = f"as you, since {stage.why_shared}" if stage.why_shared else "under a uid of its own"
         authoring.say(f"Starting the server with read-only code and an empty home, {who}")

@@ -4,7 +4,7 @@ import pytest
 
 from stdiobox.provider.command import parse_command
 from stdiobox.provider.loading import load_provider
-from stdiobox.provider.locks import check_lock
+from stdiobox.provider.locks import check_lock, not_offered, packages
 from stdiobox.refusals import Refusal
 from support.descriptors import COMMAND, GONE, HASH, changed, descriptor, write
 
@@ -29,15 +29,16 @@ def python_provider(tmp_path, lock):
 
 
 def node_provider(tmp_path, path=None, value=None):
-    packages = {
+    locked = {
         "": {},
+        "node_modules/dep/node_modules/dep-darwin": {"optional": True},
         "node_modules/@acme/mcp": {"version": "1.2.3", "integrity": "sha512-a"},
         "node_modules/dep": {"version": "2.0.0", "integrity": "sha512-b"},
         "node_modules/dep/node_modules/inside": {"version": "1.0.0", "inBundle": True},
     }
     files = {
         "package": {"dependencies": {"@acme/mcp": "1.2.3"}, "overrides": {"dep": "2.0.0"}},
-        "lock": {"lockfileVersion": 3, "packages": packages},
+        "lock": {"lockfileVersion": 3, "packages": locked},
     }
     if path:
         changed(files, path, value)
@@ -83,6 +84,7 @@ def test_a_python_lock_with_a_gap_is_refused(tmp_path, lock, expected):
 def test_a_node_lock_pins_one_release(tmp_path):
     provider = node_provider(tmp_path)
     assert reason(provider, NPX) is None
+    assert not_offered(provider) == ["dep-darwin"] and "dep-darwin" not in packages(provider)
     assert "package.json are not exactly" in reason(provider, "npx -y @acme/mcp@1.2.4")
     assert "which uvx does not use" in reason(provider, COMMAND)
 
@@ -95,6 +97,7 @@ def test_a_node_lock_pins_one_release(tmp_path):
         ("lock.lockfileVersion", 2, "not lockfileVersion 3"),
         ("lock", [], "not lockfileVersion 3"),
         (f"{OWN}.version", "1.2.4", "does not pin that version"),
+        ("lock.packages.node_modules/dep/node_modules/dep-darwin.version", "1.0.0", "has no integrity"),
         ("lock.packages.node_modules/dep.integrity", GONE, "'node_modules/dep' in package-lock.json has no"),
     ],
 )
