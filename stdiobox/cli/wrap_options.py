@@ -44,7 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--sha256", nargs="?", const=_PRESENT_FILE, metavar="HEX", help="pin a program; default: as it is now"
     )
-    source.add_argument("--plain-arguments", action="store_true", help="no argument is a secret")
+    source.add_argument(
+        "--plain-arguments",
+        action="store_true",
+        help="you have looked: no argument, URL or --env is a secret",
+    )
     source.add_argument("--no-check", action="store_true", help="save secrets without trying them")
     shield_options.add_arguments(parser)
 
@@ -55,8 +59,11 @@ def read(args: argparse.Namespace) -> tuple[Source, Draft]:
     remote = isinstance(source.server, RemoteUrl)
     source = _declare_variables(args, source)
     _declare_header(args, source)
-    if not args.plain_arguments:
-        source = pasted_secrets.without_secrets(source, args.secret, pasted=bool(args.from_config))
+    pasted, vouched = bool(args.from_config), args.plain_arguments
+    source = pasted_secrets.without_secrets(source, args.secret, pasted=pasted, vouched=vouched)
+    static_env = {name: value for name, value in args.env if not references(value)}
+    if not vouched:
+        pasted_secrets.refuse_fixed_secrets(static_env)
     if args.secret and not (args.check_url or args.check_tool or args.no_check or remote):
         raise ConfigError(
             [f"{draft_options.NEEDS_CHECK} (or pass --no-check); secret: {', '.join(args.secret)}"]
@@ -69,7 +76,7 @@ def read(args: argparse.Namespace) -> tuple[Source, Draft]:
     return source, replace(
         draft,
         fields=fields,
-        static_env={name: value for name, value in args.env if not references(value)},
+        static_env=static_env,
         box=shield_options.box(args, remote=remote),
         version=1 if is_plain else 2,
     )

@@ -47,6 +47,8 @@ def litter():
 def main():
     if "--litter" in sys.argv:
         litter()
+    if "--socks" in sys.argv:
+        import socks
     for message in map(json.loads, sys.stdin):
         if "id" in message:
             reply = {"result": answer(message["method"], message.get("params"))}
@@ -161,6 +163,11 @@ def test_a_server_that_writes_beside_its_code_fails_with_the_cause(tmp_path, run
     said = run("wrap", "acme", "uvx acme --litter", status=3)
     assert "It writes beside its code (lib/" in said and "account.db" in said
     assert [path.name for path in tmp_path.iterdir()] == ["state"]
+
+
+def test_a_server_that_lacks_a_library_fails_with_the_cure(run):
+    said = run("wrap", "acme", "uvx acme --socks", status=3)
+    assert "No module named 'socks'" in said and "give `wrap` --with" in said
 
 
 def test_a_failing_tool_check_shows_the_tools_masked_error(tmp_path, run):
@@ -279,6 +286,8 @@ def test_a_program_is_pinned_and_upgraded_where_it_lies(tmp_path, run):
     [
         (["uvx acme", "--secret", "TOKEN"], "--check-url or --check-tool is required"),
         (["A=1 B=2 uvx acme", "--check-url", "https://a.test"], "which of A, B goes to the vendor?"),
+        (["uvx acme", "--env", "USE_TOKEN=true", "ACME_TOKEN=abc"], "Use --secret ACME_TOKEN, with no value"),
+        (["uvx acme", "--env", "DB=postgres://ann:abc@db.test"], "--env DB looks like a secret"),
         (["uvx acme", "--no-shield", "--host", "a.test"], "need the shield"),
         (["uvx acme", "--secret", "T", "--auth", "query", "--host", "a.test", "--no-check"], "query:NAME"),
         (["uvx acme", "--auth", "sigv4:s3:eu", "--host", "*.a.test", "--no-check"], "exact --host"),

@@ -174,10 +174,51 @@ def test_a_secret_in_an_argument_or_a_url_is_refused(text):
     assert "secret" in problem(without_secrets, read(text), ["TOKEN"], pasted=True)
 
 
+SHORT = "hunter"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"npx acme {words}" for words in ("X", "-p X", "-pX", "--login X", "--pin=X", "--stdio X", "db=X")),
+        *(f"npx acme {words}" for words in ("--user ann X", "--user ann:X", "--user=ann X", "--token -X")),
+        "npx acme --url https://a.test/?k=X",
+        "npx acme /srv/db?pw=X",
+        "https://a.test/mcp?k=X",
+        "https://a.test/s/X2B/mcp",
+    ],
+)
+def test_a_short_secret_in_a_block_is_kept_only_on_the_authors_word(text):
+    source = read(text.replace("X", SHORT))
+    said = problem(without_secrets, source, [], pasted=True)
+    assert "--plain-arguments" in said and SHORT not in said
+    assert without_secrets(source, [], pasted=True, vouched=True) == source
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "stdio --read-only -v /Users/ann/Desktop ~/notes .",
+        "--transport stdio -t stdio --local-timezone=America/New_York --tools gmail drive",
+        "--api-url https://a.test:8443/api/v4 --host db.test:5432 --toolsets a,b --org acme2",
+    ],
+)
+def test_what_is_plainly_a_setting_needs_no_word_from_the_author(words):
+    assert without_secrets(source := read(f"npx acme {words}"), [], pasted=True) == source
+
+
+def test_the_authors_word_does_not_cover_what_they_have_called_a_secret():
+    source = read(f"npx acme contoso --token {SHORT}")
+    assert without_secrets(source, ["ACME_TOKEN"], pasted=True, vouched=True).arguments == ("contoso",)
+    for text in (f"T={SECRET} npx acme --mode {SECRET}", f"T={SECRET} https://a.test/{SECRET}"):
+        assert "repeats a secret" in problem(without_secrets, read(text), ["T"], pasted=True, vouched=True)
+
+
 def test_a_secret_flag_gives_way_to_the_field_of_its_name_and_plain_flags_stay():
-    plain = ("--max-tokens", "9", "--sort-key=name", "--token-file", "t", "--no-token", "--path", "/srv")
+    plain = ("--max-tokens", "9", "--sort-key=all", "--token-file", "t", "--no-token", "--path", "/srv")
     source = read(f"npx acme --access-token {SECRET} {' '.join(plain)}")
     assert without_secrets(source, ["ACME_ACCESS_TOKEN"], pasted=True).arguments == plain
+    assert without_secrets(source := read("npx acme contoso -t x"), [], pasted=False) == source
     assert "blank" in problem(without_secrets, read("npx acme ${workspaceFolder}"), [], pasted=True)
 
 
