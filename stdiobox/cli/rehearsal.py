@@ -10,7 +10,7 @@ from pathlib import Path
 
 from stdiobox.accounts import checks
 from stdiobox.accounts.checks import Verdict
-from stdiobox.cli import authoring, discovery
+from stdiobox.cli import authoring, discovery, unwritable
 from stdiobox.cli.dev import state
 from stdiobox.daemon.rehearsal import Stage, open_stage
 from stdiobox.egress.outbound import Outbound
@@ -19,22 +19,15 @@ from stdiobox.provider import extras_snapshot, locks, naming, snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import needs_task
 from stdiobox.provider.command import Installer
-from stdiobox.provider.descriptor import Naming, Provider
+from stdiobox.provider.descriptor import Naming, Provider, RemoteServer
 from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.settings import Settings
 from stdiobox.store.records import AuditRow
 from stdiobox.wire.extras import Extras
 
-_NOT_WRITABLE = re.compile(
-    r"EACCES|EROFS|EPERM|(?i:permission denied|read-only|readonly|unable to open database)"
-)
 _WRONG_LIBRARY = re.compile(
     r"[ |]*(ImportError|ModuleNotFoundError|AttributeError: (?!'NoneType')|TypeError: .* keyword argument)"
-)
-_WRITES_BESIDE_ITS_CODE = (
-    "It writes beside its code ({}), which is read-only in the box because every account shares it. "
-    "Give the variable or flag that moves that path a relative one: a child starts in its own empty home."
 )
 
 
@@ -48,14 +41,14 @@ class Rehearsal:
     async def child(self, account: Account) -> AsyncIterator[ReadyChild]:
         async with self.stage.starter(self._note) as starter, starter.start(account) as child:
             yield child
-            if path := self._unwritable(child.log.tail()):
-                authoring.warn(f"the server went on after an error. {_WRITES_BESIDE_ITS_CODE.format(path)}")
+            if cause := unwritable.cause(child.log.tail(), self.stage.tree):
+                authoring.warn(f"the server went on after an error. {cause}")
 
     async def check(self, account: Account, child: ReadyChild | None) -> Verdict:
         """Raises Refusal for a failure that no account's values could mend."""
         call = partial(checks.within_time, child.call) if child else None
         verdict = await checks.run_checks(Outbound(self.stage.settings), account, call)
-        if self._unwritable([verdict.worst.reason]):
+        if unwritable.cause([verdict.worst.reason], self.stage.tree):
             raise Refusal("check_failed", f"The check fails: {verdict.worst.reason}.")
         return verdict
 
@@ -63,11 +56,16 @@ class Rehearsal:
         """Put the cause in place of the hint, where the server's last words show it."""
         said = [refusal.message, *(refusal.stderr_tail or [])]
         is_python = (self.stage.provider.command or "").startswith(Installer.UVX)
-        if path := self._unwritable(said):
-            refusal.hint = _WRITES_BESIDE_ITS_CODE.format(path)
+        if cause := unwritable.cause(said, self.stage.tree):
+            refusal.hint = cause
+        elif isinstance(self.stage.provider.server, RemoteServer) and re.search(r"HTTP 40[13]\b", said[0]):
+            refusal.hint = (
+                "It wants a real token: name a field with --secret, and give its value with --env-file. "
+                "For a server that takes only OAuth, see docs/oauth.md."
+            )
         elif is_python and any(map(_WRONG_LIBRARY.match, said)):
             refusal.hint = self._mend_the_lock()
-        elif any(map(_NOT_WRITABLE.search, said)):
+        elif any(map(unwritable.NOT_WRITABLE.search, said)):
             refusal.hint += " In the box, a server can write in its home, and not beside its code."
 
     def _mend_the_lock(self) -> str:
@@ -78,12 +76,6 @@ class Rehearsal:
             "A package that it needs seems to be missing, or newer than it expects. Add that package or "
             f"hold it back: give `wrap` --with '{bound}', or `upgrade` such a line in requirements.in."
         )
-
-    def _unwritable(self, lines: list[str]) -> str | None:
-        """The path in the installed tree that one of these errors names."""
-        named = re.compile(rf"{re.escape(str(self.stage.tree))}/([^\s'\",:]+)")
-        found = (named.search(line) for line in lines if _NOT_WRITABLE.search(line))
-        return next((each[1] for each in found if each), None)
 
     def _note(self, row: AuditRow) -> None:
         detail = row.detail or {}

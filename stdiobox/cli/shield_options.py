@@ -16,6 +16,7 @@ from stdiobox.settings import ConfigError
 AWS_ACCESS_KEY, AWS_SECRET_KEY, AWS_SESSION_TOKEN = (
     f"AWS_{name}" for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
 )
+AWS_PROFILE = "AWS_PROFILE"
 _FORMS = (
     "bearer, basic:USER_FIELD, header:NAME[:SCHEME], query:NAME, json:KEY, form:KEY or sigv4:SERVICE:REGION"
 )
@@ -51,6 +52,11 @@ def signs(form: str) -> bool:
     return form.startswith("sigv4")
 
 
+def signing_secrets(args: argparse.Namespace) -> list[str]:
+    first = [AWS_SECRET_KEY] if signs(args.auth or "") else []
+    return [*first, *(name for name, form, _ in args.swap if signs(form))]
+
+
 def is_header(form: str) -> bool:
     return form.partition(":")[0] in ("bearer", "basic", "header")
 
@@ -72,7 +78,7 @@ def box(args: argparse.Namespace, *, remote: bool) -> dict[str, Any]:
         "checks": [{"require": required}] if required else [],
         "egress": {}
         if remote or args.no_shield
-        else _egress(args) | {"env": templates, "files": dict(args.file)},
+        else _egress(args) | {"env": templates, "files": _aws_profile(args) | dict(args.file)},
     }
     return {key: value for key, value in parts.items() if value}
 
@@ -94,6 +100,19 @@ def summary(provider: Provider) -> Iterator[str]:
         yield f"Open hosts: {', '.join(hosts)}"
     else:
         yield "No host is open: the server can reach nothing. --host opens one, or egress.hosts in box.yaml."
+
+
+def _aws_profile(args: argparse.Namespace) -> dict[str, str]:
+    """A library that is asked for a profile, even the default one, does not read the variables."""
+    if not (secrets := signing_secrets(args)):
+        return {}
+    keys = {AWS_ACCESS_KEY: AWS_ACCESS_KEY, AWS_SECRET_KEY: secrets[0]}
+    keys |= {AWS_SESSION_TOKEN: AWS_SESSION_TOKEN} if AWS_SESSION_TOKEN in args.secret else {}
+    lines = "".join(f"{key.lower()} = {{{name}}}\n" for key, name in keys.items())
+    path = ".aws/credentials"
+    if any(given.removeprefix("~/") == path for given, _ in args.file):
+        return {}
+    return {path: f"[{dict(args.env).get(AWS_PROFILE, 'default')}]\n{lines}"}
 
 
 def _egress(args: argparse.Namespace) -> dict[str, Any]:

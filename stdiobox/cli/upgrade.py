@@ -160,7 +160,10 @@ def _move_server(args: argparse.Namespace, settings: Settings, old: Provider, st
 
 def _package(command: Command, version: str | None) -> Package:
     wish = re.sub(r"^(v|==|@)(?=[0-9])", "", version or "latest")
-    found = readme_command.read([command.kind, f"{command.package}@{wish}"]).server
+    try:
+        found = readme_command.read([command.kind, f"{command.package}@{wish}"]).server
+    except ConfigError:
+        raise ConfigError([f"{version!a} is not a version; give one such as 1.2.3, or none"]) from None
     assert isinstance(found, Package)
     return found
 

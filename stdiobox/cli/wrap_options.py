@@ -9,7 +9,7 @@ from typing import Any
 
 from stdiobox.cli import draft_options, shield_options
 from stdiobox.cli.draft_options import several
-from stdiobox.cli.shield_options import AWS_ACCESS_KEY, AWS_SECRET_KEY
+from stdiobox.cli.shield_options import AWS_ACCESS_KEY, AWS_PROFILE, AWS_SECRET_KEY
 from stdiobox.kinds.program import sha256_of
 from stdiobox.provider import drafting, pasted_config, pasted_secrets, readme_command, textfile
 from stdiobox.provider.command import Command
@@ -55,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def read(args: argparse.Namespace) -> tuple[Source, Draft]:
     """Completes `args` with the implied fields. A package's release is a guess until it is locked."""
+    _check_field_names(args)
     source = _source(args)
     remote = isinstance(source.server, RemoteUrl)
     source = _declare_variables(args, source)
@@ -68,6 +69,9 @@ def read(args: argparse.Namespace) -> tuple[Source, Draft]:
         raise ConfigError(
             [f"{draft_options.NEEDS_CHECK} (or pass --no-check); secret: {', '.join(args.secret)}"]
         )
+    if inside := [name for name in references(args.check_url or "") if name in args.secret]:
+        cure = "give --auth query:NAME, --host and --check-tool instead"
+        raise ConfigError([f"--check-url cannot hold the secret {inside[0]}; for one in a query, {cure}"])
     if (args.check_url or remote) and not shield_options.is_header(args.auth):
         raise ConfigError([f"--auth {args.auth} cannot be used for a URL; give a command and --check-tool"])
     draft = draft_options.draft(args, _server(args, source))
@@ -80,6 +84,18 @@ def read(args: argparse.Namespace) -> tuple[Source, Draft]:
         box=shield_options.box(args, remote=remote),
         version=1 if is_plain else 2,
     )
+
+
+def _check_field_names(args: argparse.Namespace) -> None:
+    """What is no name may be a value, so it is not repeated."""
+    for flag, names in (("--secret", args.secret), ("--field", args.field), ("--url-field", args.url_field)):
+        if not all(map(_FIELD_NAME.fullmatch, names)):
+            raise ConfigError(
+                [
+                    f"{flag} takes only the names of variables, in A-Z, 0-9 and _. Their values belong to an "
+                    "account, and come later or by --env-file"
+                ]
+            )
 
 
 def _source(args: argparse.Namespace) -> Source:
@@ -113,8 +129,10 @@ def _declare_variables(args: argparse.Namespace, source: Source) -> Source:
     args.secret += [name for name, _, _ in args.swap]
     if shield_options.signs(args.auth or ""):
         args.secret.insert(0, AWS_SECRET_KEY)
-    if any(map(shield_options.signs, [args.auth or "", *(form for _, form, _ in args.swap)])):
+    if shield_options.signing_secrets(args):
         args.field.append(AWS_ACCESS_KEY)
+        # It names a profile on the author's machine. The child gets a default one.
+        args.without.append(AWS_PROFILE)
     places = [args.check_url or "", *args.host, *(host for _, _, host in args.swap)]
     places += [source.server.url] if isinstance(source.server, RemoteUrl) else []
     args.url_field += [start[1] for place in places if (start := REFERENCE.match(place)) and not start[2]]

@@ -43,7 +43,7 @@ _BROKEN = (trio.TooSlowError, *FAULTS)
 _CONNECT_LINE = re.compile(rb"\A(CONNECT \S+ HTTP/1\.)1")
 _IGNORES_PROXY = (
     "the server connects directly instead of using HTTPS_PROXY; Node's fetch needs Node 22.22 or later,"
-    " aiohttp needs trust_env, and a custom https.Agent never uses it"
+    " aiohttp needs trust_env, Go skips it for localhost, and a custom https.Agent never uses it"
 )
 
 log = logs.get("egress")

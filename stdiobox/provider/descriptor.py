@@ -237,9 +237,8 @@ class Egress:
         signing = (
             each for each in self.sign if secret in (each.access_key, each.secret_key, each.session_token)
         )
-        return [each.to for each in self.swap if each.field == secret] + [
-            host for each in signing for host in each.hosts
-        ]
+        swapping = (each.to for each in self.swap if each.field == secret)
+        return list(dict.fromkeys([*swapping, *(host for each in signing for host in each.hosts)]))
 
 
 @dataclass(frozen=True)

@@ -121,16 +121,16 @@ def test_a_mistyped_call_is_refused_with_its_cause(tool, arguments, cause):
         call.request_for({"": load_catalog(shipped("time"))}, tool, arguments)
 
 
-def test_a_failed_tool_exits_1_and_a_refusal_becomes_the_commands_error(capsys):
+def test_a_failed_tool_exits_1_and_a_refusal_becomes_the_commands_error(capsys, tmp_path):
     def failed(text):
         return json.dumps({"isError": True, "content": [{"type": "text", "text": text}]}).encode()
 
-    assert call.show(failed("No such page."), as_json=False) == 1
+    assert call.show(failed("No such page."), tmp_path, as_json=False) == 1
     assert capsys.readouterr().out == "No such page.\n"
     refusal = failed(json.dumps({"code": "instance_busy", "message": "Busy.", "hint": "Wait."}))
     with pytest.raises(Refusal, match="Busy"):
-        call.show(refusal, as_json=False)
-    assert call.show(refusal, as_json=True) == 1
+        call.show(refusal, tmp_path, as_json=False)
+    assert call.show(refusal, tmp_path, as_json=True) == 1
     assert json.loads(capsys.readouterr().out) == json.loads(refusal)
 
 

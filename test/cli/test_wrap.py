@@ -11,6 +11,7 @@ import pytest
 
 from stdiobox.cli import upgrade, wrap_options
 from stdiobox.provider import yamlfile
+from stdiobox.provider.command import parse_command
 from stdiobox.provider.descriptor import SwapRule
 from stdiobox.provider.loading import load_provider
 from stdiobox.settings import ConfigError
@@ -38,7 +39,7 @@ def answer(method, params):
         try:
             litter()
         except OSError as error:
-            return {"content": [{"type": "text", "text": error.strerror}]}
+            return {"content": [{"type": "text", "text": str(error)}], "isError": True}
     return {"content": []}
 
 def litter():
@@ -119,6 +120,11 @@ def run(tmp_path, index):
     return run
 
 
+def drafted(*arguments):
+    wrap_options.add_arguments(parser := argparse.ArgumentParser())
+    return wrap_options.read(parser.parse_args(["acme", *arguments]))[1]
+
+
 def contents(directory):
     return {path.name: path.read_bytes() for path in directory.iterdir()}
 
@@ -155,7 +161,8 @@ def test_a_pasted_block_becomes_a_shielded_provider_whose_tree_dev_keeps_unchang
 
 def test_a_server_with_no_secret_needs_no_option_and_dev_needs_no_index(tmp_path, run):
     assert "No host is open" in run("wrap", "acme", "--", "uvx", "acme")
-    said = run("dev", "acme", "--call", "save", BOX_PIP_INDEX_URL="https://127.0.0.1:9/simple")
+    said = run("dev", "acme", "--call", "save", status=1, BOX_PIP_INDEX_URL="https://127.0.0.1:9/simple")
+    assert "It writes beside its code (" in said and "/proc/self/cwd/" in said
     assert "Permission denied" in said and not list(tmp_path.rglob("account.db"))
 
 
@@ -192,6 +199,8 @@ def test_a_url_makes_a_remote_provider_with_a_secret_or_none(tmp_path, run, toke
         entry = {"type": "http", "url": f"{vendor.url}/mcp", "headers": {"X-Key": SECRET} if token else {}}
         (tmp_path / "mcp.json").write_text(json.dumps({"servers": {"acme": entry}}))
         (tmp_path / "real.env").write_text(f"ACME_TOKEN={token}\n")
+        if token:
+            assert "name a field with --secret" in run("wrap", "acme", entry["url"], status=3)
         said = run(
             "wrap", "acme", "--from-config", "mcp.json", *(["--env-file", "real.env"] if token else [])
         )
@@ -252,6 +261,12 @@ def test_an_upgrade_is_reviewed_and_keeps_hand_edits(tmp_path, run):
     )
 
 
+def test_a_word_that_is_no_version_is_named():
+    with pytest.raises(ConfigError) as raised:
+        upgrade._package(parse_command("uvx acme==1.0"), "newest")
+    assert "'newest' is not a version" in raised.value.problems[0]
+
+
 def test_files_are_put_back_when_one_cannot_be_replaced(tmp_path, monkeypatch):
     before = {"provider.yaml": b"a", "last.yaml": b"b"}
     for name, content in before.items():
@@ -288,13 +303,27 @@ def test_a_program_is_pinned_and_upgraded_where_it_lies(tmp_path, run):
         (["A=1 B=2 uvx acme", "--check-url", "https://a.test"], "which of A, B goes to the vendor?"),
         (["uvx acme", "--env", "USE_TOKEN=true", "ACME_TOKEN=abc"], "Use --secret ACME_TOKEN, with no value"),
         (["uvx acme", "--env", "DB=postgres://ann:abc@db.test"], "--env DB looks like a secret"),
+        (["uvx acme", "--secret", f"T={SECRET}"], "--secret takes only the names"),
+        (["uvx acme", "--secret", "T", "--check-url", "https://a.test/?k={T}"], "give --auth query:NAME"),
         (["uvx acme", "--no-shield", "--host", "a.test"], "need the shield"),
         (["uvx acme", "--secret", "T", "--auth", "query", "--host", "a.test", "--no-check"], "query:NAME"),
         (["uvx acme", "--auth", "sigv4:s3:eu", "--host", "*.a.test", "--no-check"], "exact --host"),
     ],
 )
 def test_a_slip_in_the_options_is_named(arguments, said):
-    wrap_options.add_arguments(parser := argparse.ArgumentParser())
     with pytest.raises(ConfigError) as raised:
-        wrap_options.read(parser.parse_args(["acme", *arguments]))
-    assert said in raised.value.problems[0]
+        drafted(*arguments)
+    assert said in raised.value.problems[0] and SECRET not in raised.value.problems[0]
+
+
+def test_a_server_that_signs_finds_its_keys_in_a_default_profile_too():
+    signing = ("AWS_PROFILE=mine uvx acme", "--auth", "sigv4:sqs:eu", "--host", "a.test", "--no-check")
+    draft = drafted(*signing)
+    assert [each.name for each in draft.fields] == ["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"]
+    assert draft.box["egress"]["files"][".aws/credentials"].splitlines() == [
+        "[default]",
+        "aws_access_key_id = {AWS_ACCESS_KEY_ID}",
+        "aws_secret_access_key = {AWS_SECRET_ACCESS_KEY}",
+    ]
+    own = drafted(*signing, "--file", "~/.aws/credentials=[own]")
+    assert own.box["egress"]["files"] == {"~/.aws/credentials": "[own]"}

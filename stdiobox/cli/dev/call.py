@@ -6,10 +6,12 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from stdiobox.cli import unwritable
 from stdiobox.front import creds_tools
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.problems import suggestion
@@ -58,7 +60,7 @@ def send(settings: Settings, request: bytes) -> bytes:
     return bytes(result)
 
 
-def show(raw: bytes, *, as_json: bool) -> int:
+def show(raw: bytes, cache: Path, *, as_json: bool) -> int:
     """Print a result and give the exit status. Raises the box's own refusal, unless `as_json`."""
     result: dict[str, Any] = json.loads(raw, parse_int=float)
     if as_json:
@@ -68,6 +70,8 @@ def show(raw: bytes, *, as_json: bool) -> int:
     else:
         text = "\n".join(_block(each) for each in _blocks(result)) or raw.decode()
         print(printable(text) if sys.stdout.isatty() else text)
+    if result.get("isError") and (cause := unwritable.cause(map(_block, _blocks(result)), cache)):
+        print(printable(f"The server failed. {cause}"), file=sys.stderr)
     return 1 if result.get("isError") else 0
 
 

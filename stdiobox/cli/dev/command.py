@@ -176,7 +176,7 @@ async def _call(session: DevRun, request: bytes, host: ServedProvider, *, needs_
     account = found.choice.profile if found.choice else "none"
     print(f"calling {tool} as {_who(session.caller)}; account {account}; {_isolation()}", file=sys.stderr)
     result = await trio.to_thread.run_sync(call.send, session.settings, request, abandon_on_cancel=True)
-    return call.show(result, as_json=session.args.json)
+    return call.show(result, session.settings.cache_dir, as_json=session.args.json)
 
 
 @dataclass(frozen=True)
