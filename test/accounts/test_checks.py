@@ -101,6 +101,7 @@ def test_a_check_by_a_tool_goes_by_what_the_shield_saw_of_the_vendor(tmp_path, k
             pages.append(visitor.post(f"token-{status}").text)
         assert "is having trouble (HTTP 503)" in pages[0]
         assert "did not accept" in pages[1] and "4 attempts are left" in pages[1]
+        assert "What failed is: FAKE_TOKEN." in pages[1]
         assert "could not be reached" in pages[2]
         # The second of each pair is asked of a server that runs already.
         for status, ok in ((200, True), (429, None), (200, True), (401, False)):

@@ -67,7 +67,12 @@ def ended(title: str, submission: Submission) -> Page:
 def rejection(entry: Entry, verdict: Verdict, attempts_left: int) -> Problem:
     """Which secret failed, and what its owner can try."""
     finding = verdict.worst
-    failed = [f"What failed is: {each.title}." for each in entry.variant.fields if each.name == finding.field]
+    secrets = entry.variant.secret_fields
+    failed = [
+        f"What failed is: {each.title}."
+        for each in secrets
+        if each.name == finding.field or len(secrets) == 1
+    ]
     if finding.http_status == 403:
         cure = "It may lack a permission or a scope; make a new one that has it."
     elif finding.http_status is None or finding.http_status in (200, 400, 401):
