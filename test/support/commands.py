@@ -4,6 +4,7 @@ Half of such a process's life would be imports, so it is forked from one that ha
 program, and any other option, goes to `subprocess`.
 """
 
+import atexit
 import json
 import os
 import select
@@ -30,7 +31,7 @@ class _Forked:
         self._status, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         request = json.dumps([self.args, env or dict(os.environ), cwd or os.getcwd()], default=str)
         with theirs, _starting:
-            socket.send_fds(_zygote()[0], [request.encode()], [each.fileno() for each in (*streams, theirs)])
+            socket.send_fds(_zygote(), [request.encode()], [each.fileno() for each in (*streams, theirs)])
         self.pid = int(self._status.recv(20))
 
     def poll(self):
@@ -94,4 +95,8 @@ def _zygote():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     argv = [sys.executable, "-P", Path(__file__).with_name("zygote.py"), str(theirs.fileno())]
     with theirs, tempfile.TemporaryFile() as file:
-        return ours, subprocess.Popen(argv, stdin=file, stdout=file, stderr=file, pass_fds=[theirs.fileno()])
+        process = subprocess.Popen(argv, stdin=file, stdout=file, stderr=file, pass_fds=[theirs.fileno()])
+    atexit.register(process.wait)
+    atexit.register(process.kill)
+    atexit.register(ours.close)
+    return ours
