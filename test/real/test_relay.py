@@ -3,11 +3,11 @@
 import json
 import os
 import subprocess
-import sys
 
 import pytest
 
 from support.box import AUDIENCE, BEARER, IDENTITY_SECRET, Box
+from support.commands import BIN
 from support.dev import RUN_TIMEOUT_SECONDS, Dev
 from support.holding import Holder
 from support.real_clients import relay_client
@@ -93,7 +93,7 @@ def test_in_dev_a_stateless_client_answers_a_form(serving):
 def test_in_a_job_clients_of_both_eras_answer_a_form(dev, env):
     with Holder(dev.home / "everything", env=env) as holder:
         holder.account("everything/shared", "default")
-        argv = [sys.executable, "-m", "stdiobox.bridges.socket_bridge", holder.attach("job")["socket"]]
+        argv = [str(BIN / "tool-mcp-bridge"), "--socket", holder.attach("job")["socket"]]
         for client in CLIENTS:
             report = relay_client(client, WORK | {"argv": argv, "calls": [(ASK, {})]})
             assert "Architecture" in report["read"][0][0]["text"]

@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from contextlib import ExitStack
+from itertools import cycle
 from pathlib import Path
 
 import pytest
@@ -63,9 +64,12 @@ def test_the_next_owner_finds_no_file_no_shared_memory_and_no_key(launched):
         names = {"paths": paths, "key": os.getpid()}
         uid, left = run(box, LIBC + LEAVE + FIND, **names)
         assert set(left) >= {*paths, "shm", "msg", "sem", "queue", "ring 0", "ring 1", "ring 2"}
-        assert run(box, LIBC + FIND, BOB, **names) == [uid, []]
+        # A successor does not wait for the slot of the child that it evicts, so it may take some turns.
+        turns = cycle((BOB, ANN))
+        heir = wait_for(lambda: run(box, "result = os.getuid()", who := next(turns)) == uid and who)
+        assert run(box, LIBC + FIND, heir, **names) == [uid, []]
         assert all(path.exists() for path in theirs)
-        assert run(box, LIBC + LEAVE + FIND, **names) == [uid, left]
+        assert run(box, LIBC + LEAVE + FIND, heir, **names) == [uid, left]
     assert not box.events("slot_quarantined")
 
 

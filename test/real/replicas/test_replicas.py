@@ -225,7 +225,11 @@ def test_a_form_opened_on_one_saves_on_the_other_and_the_next_call_uses_it(boxes
     body = urlencode({"csrf": csrf, "FAKE_TOKEN": "token-two"})
     assert second.request(body, headers, path=path).status == 200
     assert [box.value("whoami")["token_reversed"] for box in boxes] == ["token-two"[::-1]] * 2
-    assert first.request(body, headers, path=path).status == 404
+    # The browser that saved sees its confirmation on either replica, and nothing more is saved.
+    assert first.request(body, headers, path=path).status == 200
+    assert first.request(body.replace("token-two", "token-three"), headers, path=path).status == 404
+    assert first.value("whoami")["token_reversed"] == "token-two"[::-1]
+    assert first.get(path).status == 404
 
     for _ in range(10):
         first.value("creds_unbind", {"subject": "default"})
