@@ -51,6 +51,8 @@ class StoreWatch:
         if revision < known_revision or (last_row is not None and last_row < self._last_row):
             # Caches and children go by the revision, so it must never come to the same number twice.
             with self._store.write() as tx:
+                # A call may have gone by a higher one since this look began.
+                known_revision = self._revision
                 tx.meta.revision = max(tx.revision, known_revision)
                 tx.meta.raise_revision()
             log.warning(
