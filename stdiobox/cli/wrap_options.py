@@ -154,6 +154,8 @@ def _declare_variables(args: argparse.Namespace, source: Source) -> Source:
         )
     args.secret = list(dict.fromkeys([*args.secret, *likely, *secrets]))
     notes = [f"{name} is left out: the box sets up the child's runtime itself" for name in own]
+    if optional := [name for name in source.optional if name not in named]:
+        notes.append(f"optional, and left out unless --env or --field names it: {', '.join(optional)}")
     notes += [
         f"{name} is taken for a secret; --field, --env or --without would say otherwise"
         for name in secrets

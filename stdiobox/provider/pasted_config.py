@@ -154,16 +154,16 @@ def _registry_package(package: Node, runner: str) -> Source:
     before = _registry_arguments(_either(package, "runtimeArguments", "runtime_arguments"))
     after = _registry_arguments(_either(package, "packageArguments", "package_arguments"))
     source = readme_command.read([runner, *before, f"{name}@{version}", *after])
-    env, hints, notes = {}, {}, []
+    env, hints, left_out = {}, {}, []
     for variable in _either(package, "environmentVariables", "environment_variables").each():
         key, required = _text(variable["name"]), _either(variable, "isRequired", "is_required").value
         optional = required is False or (required is None and bool(variable["default"]))
         if optional and _either(variable, "isSecret", "is_secret").value is not True:
-            notes.append(f"{key!a} is optional, and left out unless --env or --field names it")
+            left_out.append(key)
         else:
             env[key] = _either(variable, "value", "default").text
         hints[key] = variable["description"].text
-    return replace(source, env=env, hints=hints, notes=tuple(notes))
+    return replace(source, env=env, hints=hints, optional=tuple(left_out))
 
 
 def _registry_arguments(arguments: Node) -> list[str]:

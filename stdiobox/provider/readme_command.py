@@ -89,6 +89,8 @@ class Source:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     hints: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    # The variables that it can do without, which are not in `env`.
+    optional: tuple[str, ...] = ()
 
 
 def split(text: str) -> list[str]:

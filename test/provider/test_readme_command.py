@@ -151,6 +151,7 @@ def test_a_registrys_listing_gives_its_first_package_that_can_be_locked():
     remotes = [{"type": "streamable-http", "url": "https://a.test/mcp"}]
     source = pasted(json.dumps({"packages": [{"registryType": "oci"}, package], "remotes": remotes}))
     assert (source.server.requirement, source.arguments) == ("acme==1.2.3", ("--mode", "ro"))
+    assert source.optional == ("LEVEL",)
     assert list(source.env) == ["TOKEN", "SITE"] and source.hints["TOKEN"] == "From Settings"
     assert pasted(json.dumps({"server": {"remotes": remotes}})).server == RemoteUrl("https://a.test/mcp")
 
