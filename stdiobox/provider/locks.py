@@ -25,8 +25,8 @@ _HASH = re.compile(r"--hash[= ]sha256:[0-9a-fA-F]+(\s|$)")
 _COMMENT = re.compile(r"(^|\s)#.*")
 # These choose where files come from, which the hashes make harmless. Any other option could add a package.
 _INDEX_OPTION = re.compile(r"(-i|--index-url|--extra-index-url|--trusted-host|--only-binary)[= ]\S+")
-# npm's note of an optional package that the registry lacks. With no version, `npm ci` fetches nothing for it.
-_NOT_OFFERED = {"optional": True}
+# npm's note of an optional package that the registry lacks. The installer leaves it out.
+NOT_OFFERED = {"optional": True}
 
 
 class _NotLocked(Exception):
@@ -62,7 +62,7 @@ def packages(provider: Provider) -> dict[str, set[str]]:
             for name, version in _pins(_read(provider.directory / lock)):
                 found[name].add(str(version))
         for name, package in _npm_packages(provider):
-            if package.value != _NOT_OFFERED:
+            if package.value != NOT_OFFERED:
                 found[name].add(package["version"].text)
     return dict(found)
 
@@ -79,7 +79,7 @@ def skipped_scripts(provider: Provider) -> list[str]:
 def not_offered(provider: Provider) -> list[str]:
     """The optional packages that the registry lacked, which are mostly programs for other systems."""
     with suppress(_NotLocked):
-        return sorted(name for name, package in _npm_packages(provider) if package.value == _NOT_OFFERED)
+        return sorted(name for name, package in _npm_packages(provider) if package.value == NOT_OFFERED)
     return []
 
 
@@ -150,7 +150,7 @@ def _check_npm(directory: Path, command: Command) -> None:
         raise _NotLocked("package-lock.json does not pin that version")
     for path, package in lock["packages"].pairs():
         # The root is not downloaded, and a bundled package comes inside its parent's archive.
-        downloaded = path and package["inBundle"].value is not True and package.value != _NOT_OFFERED
+        downloaded = path and package["inBundle"].value is not True and package.value != NOT_OFFERED
         if downloaded and not package["integrity"].text:
             raise _NotLocked(f"{path!r} in package-lock.json has no integrity")
 

@@ -39,10 +39,11 @@ def mirror(tmp_path):
 
 @pytest.fixture
 def install(tmp_path, mirror):
-    def run(npmrc="", changes=None, **env):
+    def run(npmrc="", changes=None, more=None, **env):
         directory = write_npm_provider(tmp_path)
         lock = json.loads((directory / "package-lock.json").read_text())
         lock["packages"]["node_modules/fake-server"] |= changes or {}
+        lock["packages"] |= more or {}
         (directory / "package-lock.json").write_text(json.dumps(lock))
         (tmp_path / ".npmrc").write_text(npmrc)
         usual = {"BOX_NPM_REGISTRY": mirror, "BOX_CA_FILE": str(tmp_path / "ca.pem"), "HOME": str(tmp_path)}
@@ -58,6 +59,17 @@ def install(tmp_path, mirror):
 def test_a_login_a_cafile_of_another_ca_and_a_missing_optional_package_do_not_stop_it(install, tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
     status, last = install("cafile=~/other.pem\n", {"optionalDependencies": {"fake-darwin": "1.0.0"}})
+    assert status == 0, last
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [{}, {"version": "1.0.0", "integrity": f"sha512-{'A' * 86}==", "os": ["darwin"]}],
+    ids=["stub", "whole"],
+)
+def test_nor_does_a_locked_optional_package_that_the_mirror_lacks(install, entry):
+    more = {"node_modules/fake-darwin": {"optional": True, **entry}}
+    status, last = install(changes={"optionalDependencies": {"fake-darwin": "1.0.0"}}, more=more)
     assert status == 0, last
 
 

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from stdiobox.provider.locks import NOT_OFFERED
+
 _CA_SETTING = re.compile(r"""^[ \t]*(cafile|ca(?:\[])?)[ \t]*=[ \t]*("[^"\n]*"|'[^'\n]*'|[^;#\n]*)""", re.M)
 _USAGE_BEGINS = re.compile(r"npm (error|ERR!) (Usage:|Clean install a project)$")
 _SAYS_NOTHING = re.compile(r"npm (error|ERR!)( +A complete log of this run.*)?$|npm (notice|warn deprecated)")
@@ -61,8 +63,8 @@ def _npmrc_files(config: Mapping[str, str]) -> Iterator[Path]:
 def without_unlocked_optionals(lock: bytes) -> bytes:
     """A lock made on a mirror that lacks an optional package still names it, and `npm ci` refuses that."""
     whole = json.loads(lock)
-    packages: dict[str, Any] = whole["packages"]
-    changed = False
+    packages: dict[str, Any] = {path: each for path, each in whole["packages"].items() if each != NOT_OFFERED}
+    changed, whole["packages"] = len(packages) < len(whole["packages"]), packages
     for path, package in packages.items():
         wanted = package.get("optionalDependencies") if path and isinstance(package, dict) else None
         if isinstance(wanted, dict):
