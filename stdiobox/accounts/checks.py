@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from stdiobox import stamps
+from stdiobox.accounts.oauth.discovery import is_passing
 from stdiobox.egress.client import Fetched, fetch
 from stdiobox.egress.credentials import auth_header
 from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
@@ -57,7 +58,7 @@ class Finding:
     @property
     def vendor_in_trouble(self) -> bool:
         """The vendor answered, and said nothing about the values."""
-        return self.outcome is Outcome.UNREACHABLE and _is_trouble(self.http_status or 0)
+        return self.outcome is Outcome.UNREACHABLE and is_passing(self.http_status or 0)
 
 
 @dataclass(frozen=True)
@@ -161,7 +162,7 @@ async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> 
 def _judge(account: Account, check: HttpCheck, reply: Fetched) -> Finding:
     status = reply.status
     if status not in check.expect_status:
-        if _is_trouble(status):
+        if is_passing(status):
             return _in_trouble(status)
         return Finding(Outcome.REJECTED, status)
     said = _object(reply.body)
@@ -172,10 +173,6 @@ def _judge(account: Account, check: HttpCheck, reply: Fetched) -> Finding:
     if check.identity and check.identity not in said:
         return Finding(Outcome.UNREACHABLE, status, reason=f"its answer has no {check.identity}")
     return Finding(Outcome.OK, status, _identity(account, said.get(check.identity or "")))
-
-
-def _is_trouble(status: int) -> bool:
-    return status in (408, 429) or status >= 500
 
 
 def _in_trouble(status: int) -> Finding:
@@ -202,7 +199,7 @@ async def _by_tool(account: Account, check: ToolCheck, call_tool: CallTool | Non
     # A server fails alike whatever its vendor said. The shield, where there is one, has seen what that was.
     if finding.outcome is Outcome.OK or heard.count == heard_before:
         return finding
-    if _is_trouble(heard.status):
+    if is_passing(heard.status):
         return _in_trouble(heard.status)
     if heard.status == NO_ANSWER:
         return replace(finding, outcome=Outcome.UNREACHABLE)

@@ -31,7 +31,7 @@ from stdiobox.provider.descriptor import HttpCheck, Provider, ToolCheck, referen
 from stdiobox.provider.drafting import Draft
 from stdiobox.provider.readme_command import Package, Source
 from stdiobox.provider.snapshot import Definition
-from stdiobox.refusals import Refusal
+from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
 
@@ -141,9 +141,10 @@ async def _try_wrong_secrets(stage: Rehearsal, account: Account) -> None:
     if not any(isinstance(check, ToolCheck) for check in account.variant.checks):
         return _report_made_up(wrong, (await stage.check(wrong, None)).worst)
     try:
-        async with stage.child(wrong) as child:
-            _report_made_up(wrong, (await stage.check(wrong, child)).worst)
-    except* Refusal:
+        with ungrouped():
+            async with stage.child(wrong) as child:
+                _report_made_up(wrong, (await stage.check(wrong, child)).worst)
+    except Refusal:
         authoring.say("note: the server does not start with a made-up secret")
 
 
