@@ -1,12 +1,15 @@
 import time
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jwt
 import pytest
 import trio
 from cryptography.hazmat.primitives.asymmetric import ed25519, rsa
 
+from stdiobox.counters import Counters
+from stdiobox.front import offers
 from stdiobox.front.auth import signing_keys
 from stdiobox.front.auth.keystone import HEADER, Keystone
 from stdiobox.front.auth.oidc import Issuer
@@ -15,6 +18,7 @@ from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
 from stdiobox.tasks import background
+from stdiobox.wire.extras import Extras
 from support import box
 from support.fake_issuer import jwks, new_key
 
@@ -166,3 +170,18 @@ async def test_the_doors_es256_takes_the_place_of_the_secret(autojump_clock):
             await caller(box.sign("tool"))
         with pytest.raises(Refusal, match="wrong signature"):
             await caller(jwt.api_jws.encode(claims, new_key(), "ES256", header))
+
+
+async def test_a_door_that_signs_by_es256_is_not_listed_what_would_stop_it(autojump_clock):
+    settings = Settings(bearer_token=Secret(box.BEARER), identity_audience=box.AUDIENCE)
+    extras = Extras(resources=({"name": "note", "uri": "note://My Note"},))
+    offering = offers.alone(
+        offers.Offer(settings, SimpleNamespace(tools={}, extras=extras), None, Counters())
+    )
+    async with running(owner := Owner()) as keys:
+        claims, header = Jws.parse(box.sign("tool")).payload, {"kid": "a", "typ": "keystone-identity+jwt"}
+        signed = jwt.api_jws.encode(claims, owner.published["a"], "ES256", header)
+        headers = {"host": "localhost", "authorization": f"Bearer {box.BEARER}", HEADER: signed}
+        door = await Keystone(settings, keys).admit(headers)
+    assert "resources" in offering.listings.capabilities
+    assert "resources" not in offering.listed_for(door).capabilities

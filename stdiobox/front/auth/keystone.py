@@ -136,38 +136,30 @@ class Keystone:
         if self._keys is None or not token:
             return DoorRequest(self._verifier, token)
         try:
-            return _Checked(self._verifier, token, await _claims_signed_with(self._keys, token))
+            return DoorRequest(self._verifier, token, await _claims_signed_with(self._keys, token))
         except Refusal as refusal:
             # It is for a call to hear; a list needs no assertion.
-            return _Checked(self._verifier, token, refusal.copy())
+            return DoorRequest(self._verifier, token, refusal.copy())
 
 
 @dataclass(slots=True, repr=False)
 class DoorRequest:
     verifier: Verifier
     token: str | None
+    # With ES256 the signature was checked when the request was admitted.
+    claims: _Claims | Refusal | None = None
 
     @property
     def sender(self) -> str:
-        return self.verifier.subject(self.token) if self.token else ""
-
-    async def identify(self, method: str, target: str) -> Identity:
-        return Identity(*self.verifier.verify(self.token, target, time.time(), method))
-
-
-@dataclass(slots=True, repr=False)
-class _Checked:
-    verifier: Verifier
-    token: str
-    claims: _Claims | Refusal
-
-    @property
-    def sender(self) -> str:
+        if self.claims is None:
+            return self.verifier.subject(self.token) if self.token else ""
         return "" if isinstance(self.claims, Refusal) else self.claims.sub.lower()
 
     async def identify(self, method: str, target: str) -> Identity:
         if isinstance(self.claims, Refusal):
             raise self.claims.copy()
+        if self.claims is None or self.token is None:
+            return Identity(*self.verifier.verify(self.token, target, time.time(), method))
         return Identity(*self.verifier.judge(self.token, self.claims, target, time.time(), method))
 
 
