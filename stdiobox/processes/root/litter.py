@@ -10,8 +10,9 @@ import re
 import stat
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 SHARED_DIRECTORIES = ("/tmp", "/var/tmp", "/dev/shm", "/dev/mqueue", "/run/lock")
@@ -29,11 +30,15 @@ _OPEN_TO_ALL = stat.S_IWOTH | stat.S_IXOTH
 # A directory has two links and one for each directory in it. File systems that do not count say 1.
 _LINKS_OF_A_LEAF = 2
 
+# A directory, the names of those in it, how far the search goes on below them, and its `since`.
+_Below = tuple[str, str, float, float]
+
 
 class Listing(NamedTuple):
-    # The directory's inode and change time; None if it may change again within that time's tick.
-    version: tuple[int, int] | None = None
-    directories: Sequence[str] = ()
+    # Of the directory's place and change time; None if it may change again within that time's tick.
+    version: int | None = None
+    # Their names, with `/` between them.
+    directories: str = ""
     owners: Mapping[str, int] = {}
     strangers: Set[int] = frozenset()
 
@@ -43,7 +48,9 @@ class Litter:
 
     def __init__(self, uids: range) -> None:
         self._uids = uids
-        self._listings: dict[str, Listing] = {}
+        self._open: dict[str, Listing] = {}
+        # There may be 100,000 of the others, so only their `directories` are kept, by their `version`.
+        self._closed: dict[int | None, str] = {}
 
     def find(self, since: float = math.inf) -> dict[str, int]:
         """The paths that belong to one of the uids, each with its owner.
@@ -52,34 +59,43 @@ class Litter:
         the data of somebody who had the same number.
         """
         found: dict[str, int] = {}
-        known, self._listings = self._listings, {}
-        pending = deque((os.path.realpath(top), math.inf, -math.inf) for top in SHARED_DIRECTORIES)
-        pending.extend((top, DEPTH_ELSEWHERE, since) for top in _mount_points(local=True))
-        # A network file system may hang, and the local ones are in `pending` already.
-        tops = {"/usr", *(path for path, _, _ in pending), *_mount_points(local=False)}
+        was_open, was_closed, self._open, self._closed = self._open, self._closed, {}, {}
+        starts = {os.path.realpath(top): (math.inf, -math.inf) for top in SHARED_DIRECTORIES}
+        for top in _mount_points(local=True):
+            starts.setdefault(top, (DEPTH_ELSEWHERE, since))
+        # A network file system may hang, and the local ones are in `starts` already.
+        tops = {"/usr", *starts, *_mount_points(local=False)}
+        pending: deque[_Below] = deque()
         deadline = time.monotonic() + SEARCH_SECONDS
-        while pending and time.monotonic() < deadline:
-            path, depth, not_before = pending.popleft()
+        for path, depth, not_before in chain(
+            ((top, *how) for top, how in starts.items()), _each(pending, tops)
+        ):
+            if time.monotonic() > deadline:
+                break
             try:
                 directory = os.lstat(path)
                 is_open = directory.st_mode & _OPEN_TO_ALL == _OPEN_TO_ALL
                 leads_on = (
                     depth and directory.st_nlink != _LINKS_OF_A_LEAF and directory.st_mode & stat.S_IXOTH
                 )
-                if not (is_open or leads_on) or path in self._listings:
+                if is_open:
+                    listing = was_open.pop(path, Listing())
+                    if listing.version != _version(directory):
+                        listing = self._list(path, directory, listing.strangers)
+                    self._open[path] = listing
+                elif leads_on:
+                    known = was_closed.pop(version := _version(directory), None)
+                    listing = self._list(path, directory, None) if known is None else Listing(version, known)
+                    self._closed[listing.version] = listing.directories
+                else:
                     continue
-                listing = known.get(path, Listing())
-                if listing.version != (directory.st_ino, directory.st_ctime_ns):
-                    listing = self._list(path, directory, listing.strangers if is_open else None)
             except OSError:
                 continue
-            self._listings[path] = listing
             for owned, uid in listing.owners.items():
                 with suppress(OSError):
                     if os.lstat(owned).st_ctime >= not_before:
                         found[owned] = uid
-            below = math.inf if is_open else depth - 1
-            pending.extend((each, below, not_before) for each in listing.directories if each not in tops)
+            pending.append((path, listing.directories, math.inf if is_open else depth - 1, not_before))
         return found
 
     def _list(self, path: str, directory: os.stat_result, known: Set[int] | None) -> Listing:
@@ -92,7 +108,7 @@ class Litter:
                 for entry in entries:
                     try:
                         if entry.is_dir(follow_symlinks=False):
-                            directories.append(os.path.join(path, entry.name))
+                            directories.append(entry.name)
                         if known is None:
                             continue
                         mark = hash((entry.name, entry.inode()))
@@ -107,8 +123,21 @@ class Litter:
                         continue
         finally:
             os.close(descriptor)
-        version = (directory.st_ino, directory.st_ctime_ns) if settled else None
-        return Listing(version, directories, owners, strangers if len(strangers) >= CROWD else frozenset())
+        crowd = strangers if len(strangers) >= CROWD else frozenset[int]()
+        return Listing(_version(directory) if settled else None, "/".join(directories), owners, crowd)
+
+
+def _version(directory: os.stat_result) -> int:
+    return directory.st_ctime_ns << 128 | directory.st_dev << 64 | directory.st_ino
+
+
+def _each(pending: deque[_Below], but: Set[str]) -> Iterator[tuple[str, float, float]]:
+    """Paths are made only when their turn has come, since a whole level of them would take megabytes."""
+    while pending:
+        parent, names, depth, not_before = pending.popleft()
+        for name in filter(None, names.split("/")):
+            if (path := os.path.join(parent, name)) not in but:
+                yield path, depth, not_before
 
 
 def _mount_points(*, local: bool) -> Iterator[str]:
