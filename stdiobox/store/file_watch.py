@@ -15,16 +15,20 @@ from stdiobox.store.sql import Replaced, unavailable
 # Of the file's header: the counts of changes to the file and to its schema. SQLite never lowers them.
 _COUNTS = struct.Struct(">24xI12xI")
 
+# SQLite's WAL format: a commit becomes visible by rewriting both copies of this header, with a higher count.
+_LOG_INDEX_HEADER_BYTES = 2 * 48
+
 
 class FileWatch:
     def __init__(self, path: Path, anchor: sqlite3.Connection) -> None:
-        self._path = path
+        self._path, self._name = path, str(path)
         # While one connection is open, SQLite itself removes none of the files.
         self._anchor = anchor
         anchor.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
         self._files = {name: os.stat(name) for name in (str(path), f"{path}-wal", f"{path}-shm")}
-        # Kept open, because closing it drops the locks that SQLite holds in this process.
+        # Kept open, because closing them drops the locks that SQLite holds in this process.
         self._descriptor = os.open(path, os.O_RDONLY)
+        self._log_index = os.open(f"{path}-shm", os.O_RDONLY)
         self._counts: tuple[int, ...] = (0, 0)
         self._lock = threading.Lock()
         self._replaced = self._closed = False
@@ -39,6 +43,17 @@ class FileWatch:
                 Replaced,
             )
 
+    def mark(self) -> object:
+        """Differs after every commit, whichever process made it, and after a restore. None when in doubt."""
+        if self._replaced or self._closed:
+            return None
+        try:
+            found = os.stat(self._name)
+            index = os.pread(self._log_index, _LOG_INDEX_HEADER_BYTES, 0)
+        except OSError:
+            return None
+        return found.st_ino, found.st_ctime_ns, index
+
     def close(self) -> None:
         """Call it when every other connection is closed."""
         with self._lock:
@@ -48,6 +63,7 @@ class FileWatch:
         if not self._replaced:
             self._anchor.close()
             os.close(self._descriptor)
+            os.close(self._log_index)
 
     def _in_place(self) -> bool:
         with self._lock:

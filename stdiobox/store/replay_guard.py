@@ -72,6 +72,7 @@ class MemoryReplayGuard:
         # What had expired at the start, by a clock that may have been ahead. It takes nobody's room.
         self._lapsed = ReplayMemory()
         self._reader: SqlConnection | None = None
+        self._last_read: tuple[object, int] = None, 0
 
     @property
     def remembered(self) -> int:
@@ -147,6 +148,9 @@ class MemoryReplayGuard:
             pass
 
     def _read_revision(self) -> int:
+        # The mark is taken first, so a commit that this read misses changes it.
+        if (mark := self._database.mark()) is not None and mark == self._last_read[0]:
+            return self._watch.admit(self._last_read[1])
         # In WAL mode a reader waits for no writer, and this page is always cached: cheaper than a thread.
         try:
             self._database.check_in_place()
@@ -160,6 +164,7 @@ class MemoryReplayGuard:
         except sqlite3.Error as fault:
             self._drop_reader()
             raise self._database.explain(fault) from None
+        self._last_read = mark, int(revision)
         return self._watch.admit(int(revision))
 
     def _drop_reader(self) -> None:

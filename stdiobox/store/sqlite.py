@@ -133,6 +133,10 @@ class Sqlite:
         except sqlite3.Error as fault:
             raise self.explain(fault) from None
 
+    def mark(self) -> object:
+        """While it is the same and not None, so is all that the store holds. Far cheaper than a read."""
+        return self._watch.mark() if self._watch else None
+
     def check_in_place(self) -> None:
         if self._watch:
             self._watch.check()

@@ -50,6 +50,24 @@ async def test_a_restore_under_the_box_stops_the_very_next_call(settings, tmp_pa
     assert capsys.readouterr().err.count("store_replaced") == 1
 
 
+async def test_every_commit_shows_in_the_very_next_revision(settings):
+    with open_store(settings) as store, open_store(settings) as elsewhere:
+        async with (
+            open_audit_writer(store, settings) as audit_writer,
+            open_replay_guard(store, audit_writer, settings) as replay_guard,
+        ):
+            for number in range(20):
+                before = await replay_guard.revision()
+                assert store.database.mark() is not None
+                with elsewhere.write() as tx:
+                    tx.meta.raise_revision()
+                    assert await replay_guard.revision() == before
+                if number % 3 == 0:
+                    with closing(elsewhere.database.connect()) as connection:
+                        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+                assert await replay_guard.revision() == before + 1
+
+
 def test_a_box_leaves_a_restored_store_as_it_is_and_serves_it_after_a_restart(tmp_path):
     box, path = Box(tmp_path), tmp_path / "data/box.sqlite3"
     box.account("fake/ann", "default", FAKE_TOKEN="ann-token")
