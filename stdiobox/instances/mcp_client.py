@@ -14,7 +14,7 @@ from msgspec import Raw
 from stdiobox.instances import overlong
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.refusals import Failure, Refusal
-from stdiobox.tasks import ON_LOOP_BYTES, aside
+from stdiobox.tasks import ON_LOOP_BYTES, aside, background
 from stdiobox.wire import direct, elicitation, eras, jsonrpc, lossless_json, repair, results
 from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.extras import EXTRA_LISTINGS, TOOLS, Extras, Listing
@@ -74,7 +74,7 @@ class _Pending:
     asking: trio.CancelScope | None = None
     answer: Message | None = None
     is_too_long: bool = False
-    # Also set for a question.
+    # Also set for a question, and at the deadline.
     done: trio.Event = field(default_factory=trio.Event)
 
     def finish(self) -> None:
@@ -103,6 +103,7 @@ class RpcPipe:
         self._max_line_bytes = max_line_bytes
         self._too_long = f"is longer than {max_line_bytes} bytes (BOX_MAX_MESSAGE_BYTES)"
         self._ids = count(1)
+        self._alarms = direct.Alarms()
         self._pending: dict[bytes, _Pending] = {}
         # Calls that timed out or were cancelled. The child may still be at work on them.
         self._abandoned: set[bytes] = set()
@@ -134,8 +135,13 @@ class RpcPipe:
         self._pending[key] = pending = _Pending(progress, deadline, seconds, method in _CALLS, ask)
         try:
             while key in self._pending:
-                with trio.fail_at(pending.deadline):
+                self._alarms.set(wake := pending.done.set, pending.deadline)
+                try:
                     await pending.done.wait()
+                finally:
+                    in_time = self._alarms.clear(wake)
+                if not in_time and key in self._pending:
+                    raise trio.TooSlowError
                 while pending.questions and key in self._pending:
                     await self._relay_question(key, pending)
         finally:
@@ -167,13 +173,14 @@ class RpcPipe:
             self._pending.popitem()[1].finish()
 
     async def read(self) -> None:
-        """Returns at the end of the child's stdout."""
+        """Returns at the end of the child's stdout. Until then it also ends the calls whose time is up."""
         framer = LineFramer(self._max_line_bytes, tells_ends=True)
-        while data := await direct.receive(self._stdout):
-            await self._take_all(framer.feed(data))
-            if framer.skipped_bytes > overlong.MAX_SKIPPED_BYTES:
-                self.close(_unreadable(self._too_long))
-        await self._take_all(framer.finish())
+        async with background(self._alarms.run):
+            while data := await direct.receive(self._stdout):
+                await self._take_all(framer.feed(data))
+                if framer.skipped_bytes > overlong.MAX_SKIPPED_BYTES:
+                    self.close(_unreadable(self._too_long))
+            await self._take_all(framer.finish())
 
     async def _take_all(self, lines: list[bytes | Overlong]) -> None:
         for number, line in enumerate(lines, 1):

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import lru_cache
+from functools import lru_cache, partial
 from http import HTTPStatus
 
 import h11
 import trio
 
 from stdiobox.budgets import MIB, Budget, Hold
-from stdiobox.wire.direct import Hangups, Outbox
+from stdiobox.wire.direct import Alarms, Hangups, Outbox
 from stdiobox.wire.unread import Reader, cut, unread_budget
 from stdiobox.wire.waits import Waits
 
@@ -60,6 +60,7 @@ class Shared:
     bodies: Budget = field(default_factory=lambda: Budget(MAX_HELD_BODY_BYTES))
     unread: Budget = field(default_factory=unread_budget)
     waits: Waits = field(default_factory=Waits)
+    alarms: Alarms = field(default_factory=Alarms)
     hangups: Hangups = field(default_factory=Hangups)
 
 
@@ -75,6 +76,7 @@ class Connection:
         self._body = Hold(shared.bodies, "")
         self._deadline = 0.0
         self._received = 0
+        self._end_idle = partial(trio.lowlevel.notify_closing, sock)
 
     async def next_request(self) -> h11.Request:
         early = b"" if self.stage is Stage.NEW else self.h11.trailing_data[0]
@@ -140,20 +142,27 @@ class Connection:
 
     async def _wait_idle(self, deadline: float) -> None:
         """Wait for a request's head. A server that is full or closing ends the wait early."""
-        with self.waiting(deadline, idle=True):
-            return await trio.lowlevel.wait_readable(self.sock)
-        raise _too_slow() if self._received and trio.current_time() >= deadline else PeerGone
+        waits, alarms, end = self.shared.waits, self.shared.alarms, self._end_idle
+        waits.add(end, self.sender, idle=True)
+        alarms.set(end, deadline)
+        try:
+            await trio.lowlevel.wait_readable(self.sock)
+        except trio.ClosedResourceError:
+            raise _too_slow() if self._received and trio.current_time() >= deadline else PeerGone from None
+        finally:
+            alarms.clear(end)
+            waits.remove(end, self.sender)
 
     @contextmanager
-    def waiting(self, deadline: float = math.inf, *, idle: bool = False) -> Iterator[None]:
+    def waiting(self, deadline: float = math.inf) -> Iterator[None]:
         """The block is left at the deadline, or earlier when a full server needs the connection."""
         waits, sender = self.shared.waits, self.sender
         with trio.move_on_at(deadline) as scope:
-            waits.add(scope, sender, idle=idle)
+            waits.add(scope.cancel, sender, idle=False)
             try:
                 yield
             finally:
-                waits.remove(scope, sender)
+                waits.remove(scope.cancel, sender)
 
     @property
     def reader(self) -> Reader:
@@ -161,8 +170,10 @@ class Connection:
 
     def hold_body(self, size: int) -> None:
         """Count at least this much as the present request's body."""
+        if size <= READ_BYTES:
+            return
         body, size = self._body, self._body.budget.counted(size)
-        if size <= max(READ_BYTES, body.amount):
+        if size <= body.amount:
             return
         if not body.amount:
             body.owner = self.sender or ""

@@ -1,13 +1,15 @@
 """The one way around Trio's streams: descriptors are read and written at once, and Trio only waits.
 
-That saves a trip through the scheduler for each read and write. docs/performance.md has what it is worth.
+That saves a trip through the scheduler for each read and write. `Alarms` saves the two cancel scopes that
+every call would have. docs/performance.md has what each is worth.
 """
 
 import fcntl
+import math
 import os
 import select
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import trio
@@ -109,6 +111,36 @@ class Outbox:
             self._blocked.set()
         except OSError:
             self.abandon()
+
+
+class Alarms:
+    """Deadlines that are hardly ever reached. One cancel scope stands for the first of them."""
+
+    def __init__(self) -> None:
+        self._due: dict[Callable[[], object], float] = {}
+        self._first = math.inf
+        self._sleeping = trio.CancelScope()
+
+    def set(self, ring: Callable[[], object], deadline: float) -> None:
+        """`run` calls `ring` once at the deadline. It must neither wait nor raise."""
+        self._due[ring] = deadline
+        if deadline < self._first:
+            self._first = self._sleeping.deadline = deadline
+
+    def clear(self, ring: Callable[[], object]) -> bool:
+        """Whether it had not rung."""
+        return self._due.pop(ring, None) is not None
+
+    async def run(self) -> None:
+        while True:
+            with self._sleeping:
+                await trio.sleep_forever()
+            now = trio.current_time()
+            for ring in [ring for ring, deadline in self._due.items() if deadline <= now]:
+                del self._due[ring]
+                ring()
+            self._first = min(self._due.values(), default=math.inf)
+            self._sleeping = trio.CancelScope(deadline=self._first)
 
 
 class Hangups:

@@ -52,7 +52,8 @@ class Server:
     async def run(self) -> None:
         """Serve until `drain` has run its course. Closes the listener."""
         with self._serving:
-            async with background(self._shared.hangups.run) as watchers, trio.open_nursery() as connections:
+            watching = background(self._shared.hangups.run, self._shared.alarms.run)
+            async with watching as watchers, trio.open_nursery() as connections:
                 with self._listener:
                     take = partial(self._take, connections)
                     with self._accepting:

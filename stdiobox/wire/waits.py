@@ -1,52 +1,53 @@
 """The connections that only wait, and which of them is closed when a server is full."""
 
 from collections import defaultdict
-
-import trio
+from collections.abc import Callable
 
 # Strangers keep this many, since every new connection is one until its request has been read.
 STRANGERS_KEPT = 256
 # So many requests of one sender may be half sent or half read without any of them being closed.
 SENDERS_KEPT = 64
 
-_Scopes = dict[trio.CancelScope, None]
+# Ends one wait.
+End = Callable[[], object]
+_Ends = dict[End, None]
 
 
 class Waits:
     """A sender is None until a request has shown a valid token. Each dictionary is in order of age."""
 
     def __init__(self) -> None:
-        self._idle: _Scopes = {}
-        self._of: defaultdict[str | None, _Scopes] = defaultdict(dict)
+        self._idle: _Ends = {}
+        self._of: defaultdict[str | None, _Ends] = defaultdict(dict)
 
-    def add(self, scope: trio.CancelScope, sender: str | None, *, idle: bool) -> None:
+    def add(self, end: End, sender: str | None, *, idle: bool) -> None:
         if idle:
-            self._idle[scope] = None
+            self._idle[end] = None
         if sender is None or not idle:
-            self._of[sender][scope] = None
+            self._of[sender][end] = None
 
-    def remove(self, scope: trio.CancelScope, sender: str | None) -> None:
-        self._idle.pop(scope, None)
-        if (scopes := self._of.get(sender)) is not None:
-            scopes.pop(scope, None)
-            if not scopes:
+    def remove(self, end: End, sender: str | None) -> None:
+        self._idle.pop(end, None)
+        if (ends := self._of.get(sender)) is not None:
+            ends.pop(end, None)
+            if not ends:
                 del self._of[sender]
 
     def end_one(self) -> bool:
         strangers = self._of.get(None, {})
-        scopes = strangers if len(strangers) > STRANGERS_KEPT else self._idle or strangers or self._of_a_hog()
-        if not scopes:
+        ends = strangers if len(strangers) > STRANGERS_KEPT else self._idle or strangers or self._of_a_hog()
+        if not ends:
             return False
-        oldest = next(iter(scopes))
-        for each in (scopes, strangers, self._idle):
+        oldest = next(iter(ends))
+        for each in (ends, strangers, self._idle):
             each.pop(oldest, None)
-        oldest.cancel()
+        oldest()
         return True
 
     def end_idle(self) -> None:
-        for scope in self._idle:
-            scope.cancel()
+        for end in self._idle:
+            end()
 
-    def _of_a_hog(self) -> _Scopes:
+    def _of_a_hog(self) -> _Ends:
         most = max(self._of.values(), key=len, default={})
         return most if len(most) > SENDERS_KEPT else {}
