@@ -1,7 +1,6 @@
 """What several owners share, and the one rule for each owner's part of it. docs/shares.md lists them all."""
 
 import math
-from collections import Counter
 from collections.abc import Hashable
 from typing import Self
 from weakref import WeakValueDictionary
@@ -23,7 +22,7 @@ class Budget:
         self.used = 0
         self._ratio = ratio
         self._each = each
-        self._held: Counter[Hashable] = Counter()
+        self._held: dict[Hashable, int] = {}
         self._freed = trio.lowlevel.ParkingLot()
 
     @property
@@ -32,10 +31,10 @@ class Budget:
         return self.used > self.total or bool(self._freed)
 
     def held(self, owner: Hashable) -> int:
-        return self._held[owner]
+        return self._held.get(owner, 0)
 
     def fits(self, owner: Hashable, amount: int) -> bool:
-        held = self._held[owner] + amount
+        held = self._held.get(owner, 0) + amount
         return held <= min(self._each, self._ratio * (self.total - self.used - amount))
 
     def counted(self, size: int) -> int:
@@ -44,9 +43,8 @@ class Budget:
 
     def add(self, owner: Hashable, amount: int) -> None:
         self.used += amount
-        self._held[owner] += amount
-        if not self._held[owner]:
-            del self._held[owner]
+        if held := self._held.pop(owner, 0) + amount:
+            self._held[owner] = held
         if amount < 0 and self._freed:
             self._freed.unpark_all()
 
@@ -61,14 +59,15 @@ class Hold:
     __slots__ = ("amount", "budget", "owner")
 
     def __init__(self, budget: Budget, owner: Hashable, amount: int = 0) -> None:
-        self.budget, self.owner, self.amount = budget, owner, 0
-        self.resize(amount)
+        self.budget, self.owner, self.amount = budget, owner, amount
+        budget.add(owner, amount)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.resize(0)
+        self.budget.add(self.owner, -self.amount)
+        self.amount = 0
 
     def resize(self, amount: int) -> None:
         if amount != self.amount:

@@ -82,16 +82,17 @@ def check_text(data: bytes) -> None:
         data.isascii() or data.decode()
     except UnicodeDecodeError:
         raise RpcError(vocabulary.PARSE_ERROR, "Parse error: the message is not UTF-8.") from None
-    if any(depth > MAX_DEPTH for depth in _deepest(data)):
+    has_brackets_enough = data.count(b"[") + data.count(b"{") > MAX_DEPTH
+    if has_brackets_enough and any(depth > MAX_DEPTH for depth in _deepest(data)):
         raise RpcError(
             vocabulary.INVALID_REQUEST, f"Invalid request: JSON is nested more than {MAX_DEPTH} deep."
         )
 
 
 def _deepest(data: bytes) -> Iterator[int]:
-    """The greatest depth in each slice of the text, unless it has too few brackets to matter."""
+    """The greatest depth in each slice of the text."""
     depth, inside = 0, 0
-    for text in slices.blanked(data) if data.count(b"[") + data.count(b"{") > MAX_DEPTH else ():
+    for text in slices.blanked(data):
         # With escaped quotes gone, every other piece between quotes is inside a string.
         pieces = text.translate(_STEPS, _NOT_MARKS).split(b'"')
         depths = list(accumulate(memoryview(b"".join(pieces[inside::2])).cast("b"), initial=depth))

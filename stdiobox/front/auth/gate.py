@@ -5,6 +5,7 @@ import hmac
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from stdiobox.secret import Secret
@@ -33,12 +34,12 @@ FOREIGN_ORIGIN = Denial(403, "forbidden_origin")
 class Bearer:
     def __init__(self, token: Secret) -> None:
         # HTTP drops the white space around a value, so a token set with a line end could never match.
-        self._digest = hashlib.sha256(token.reveal().encode().strip()).digest()
+        self._digest = hashlib.blake2s(token.reveal().encode().strip()).digest()
 
     def accepts(self, authorization: str) -> bool:
         # Digests are compared, so that not even the token's length shows in the time taken.
         scheme, _, token = authorization.partition(" ")
-        digest = hashlib.sha256(token.encode("latin-1").strip()).digest()
+        digest = hashlib.blake2s(token.encode("latin-1").strip()).digest()
         return hmac.compare_digest(digest, self._digest) and scheme.lower() == "bearer"
 
 
@@ -71,6 +72,7 @@ class Gate:
         return None if self._hosts.has_origin(headers) else FOREIGN_ORIGIN
 
 
+@lru_cache(maxsize=16)
 def host_name(authority: str) -> str | None:
     """The name without its port, in lower case."""
     found = _AUTHORITY.fullmatch(authority.lower())

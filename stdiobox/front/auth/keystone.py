@@ -107,7 +107,7 @@ class Verifier:
             if (parts := _COMPACT.fullmatch(token)) is None:
                 raise ValueError
             header = _header_in(parts["header"])
-            payload, signature = _unpadded(parts["payload"]), _unpadded(parts["signature"])
+            payload, signature = base64url_decode(parts["payload"]), _unpadded(parts["signature"])
         except (jwt.PyJWTError, ValueError, RecursionError):
             raise _rejected("is not a JWT", "Call through the Keystone door.") from None
         signed = parts["signed"].encode()
