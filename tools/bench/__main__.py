@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from stdiobox import logs
 from tools import testbed
 from tools.bench import contenders, day, first_call, growth, peers, real_servers, shield, trips
 
@@ -40,6 +41,7 @@ def main() -> None:
         os.execvp(
             "unshare", ["unshare", "--net", sys.executable, "-m", "tools.bench", "--inside", *args.parts]
         )
+    logs.setup("WARNING")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     print(f"{os.cpu_count()} cores, {platform.machine()}, Linux {platform.release()}")
     for part in args.parts or PARTS:

@@ -10,9 +10,10 @@ from tools.bench.rounds import SMALL, Work, heading, rates, row
 
 WORKS = (
     SMALL,
-    Work("Small calls, a new connection each", as_the_door=True),
+    Work("Small calls, a new connection each", reconnect=True),
     Work("Small calls, 1 caller", callers=1),
     Work("1 MiB results, 1 caller", tool="large", callers=1),
+    Work("Small calls as the door sends them", reconnect=True, as_the_door=True),
 )
 BOX = "stdio-box"
 POLICY = '{version: "1", default_deny: true, roles: {staff: {allow: ["fake_*"]}}}'

@@ -19,12 +19,13 @@ class Work:
     title: str
     tool: str = "echo"
     callers: int = 8
+    reconnect: bool = False
     as_the_door: bool = False
 
     def run(self, contender: Contender, seconds: float) -> load.Result:
         number = int(seconds * (MOST_CALLS_PER_SECOND if self.tool == "echo" else 600))
         requests = contender.requests(self.tool, number, as_the_door=self.as_the_door)
-        return contender.run(requests, self.callers, seconds, self.as_the_door)
+        return contender.run(requests, self.callers, seconds, self.reconnect)
 
 
 SMALL = Work("Small calls, 8 callers")

@@ -38,5 +38,5 @@ def count(home: Path, program: Path) -> None:
     for work in (each for each in WORKS if each.tool == "echo"):
         with box:
             requests = contenders.contender("", box).requests("echo", CALLS, as_the_door=work.as_the_door)
-            load.run(box.port, requests, work.callers, 60, reconnect=work.as_the_door)
+            load.run(box.port, requests, work.callers, 60, reconnect=work.reconnect)
         row(work.title, f"{int(box.log().split()[-1]) / CALLS:.1f}")
