@@ -179,7 +179,7 @@ def blank_of(egress: Egress, account: Account) -> Account:
     seen |= {
         name: credentials.kept_prefix(seen[name], kept) + " " for name, kept in _hidden(egress, seen).items()
     }
-    secrets = {name: Secret(seen.pop(name)) for name in account.secrets if name in seen}
+    secrets = {name: Secret(seen.pop(name)) for name in account.secret_names}
     return Account(SPARE_PROFILE, "", 0, account.variant, seen, secrets)
 
 

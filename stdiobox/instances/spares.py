@@ -126,7 +126,7 @@ class Spares:
         egress = self._starter.provider.egress
         if not self.limit or egress is None or self._obstacle():
             return None
-        if bare := [name for name in account.secrets if name not in egress.hidden]:
+        if bare := [name for name in account.secret_names if name not in egress.hidden]:
             self._trouble = f"The secret field {bare[0]} has no swap rule in box.yaml."
             return None
         return blank_of(egress, account)

@@ -102,6 +102,12 @@ class Account:
     def keyring(self) -> Keyring:
         return self.given_keyring or Keyring(self.secrets)
 
+    @property
+    def secret_names(self) -> list[str]:
+        """Of `revealed`. The descriptor may have changed since the save, so either one's word is enough."""
+        declared = {each.name for each in self.variant.secret_fields}
+        return [name for name in self.revealed() if name in declared or name in self.keyring.present]
+
     def revealed(self) -> dict[str, str]:
         """The variant's fields in the descriptor's order, secrets revealed."""
         known = {**self.public, **{name: secret.reveal() for name, secret in self.keyring.present.items()}}

@@ -255,6 +255,27 @@ async def test_no_spare_starts_where_it_could_not_work(simulate, autojump_clock,
         assert len(world.started) == 1 and why in world.supervisor.spares.why_none
 
 
+@pytest.mark.parametrize("held_by", ["the profile, from before it was a secret", "the keyring alone"])
+async def test_no_spare_gets_a_secret_that_was_not_saved_as_one(simulate, autojump_clock, held_by):
+    ann = account("ann", OTHER_TOKEN="unswapped")
+    saved = {"TOKEN": ann.secrets["TOKEN"]}
+    if held_by == "the keyring alone":
+        ann = replace(ann, secrets=saved, given_keyring=ann.keyring)
+    else:
+        ann = replace(ann, secrets=saved, public={**ann.public, "OTHER_TOKEN": "unswapped"})
+    async with simulate(provider_of(EGRESS, ann)) as world:
+        await world.call(ann)
+        await trio.sleep(10)
+        assert [child.launch.env["OTHER_TOKEN"] for child in world.started] == ["unswapped"]
+        assert "OTHER_TOKEN has no swap rule" in world.supervisor.spares.why_none
+
+
+async def test_a_secret_of_a_field_that_is_gone_costs_no_spare(simulate, autojump_clock):
+    async with simulate() as world:
+        await world.call(replace(ANN, secrets={**ANN.secrets, "GONE": Secret("left-over")}))
+        assert "left-over" not in str((await world.spare()).launch.env)
+
+
 async def test_a_remote_provider_has_none(simulate):
     server = RemoteServer("{URL}", HeaderAuth("Authorization", "Bearer", "TOKEN"))
     async with simulate(replace(PROVIDER, server=server)) as world:
