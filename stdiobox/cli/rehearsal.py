@@ -15,11 +15,12 @@ from stdiobox.cli.dev import state
 from stdiobox.daemon.rehearsal import Stage, open_stage
 from stdiobox.egress.outbound import Outbound
 from stdiobox.instances.instance import ReadyChild
+from stdiobox.kinds import kind_of
 from stdiobox.provider import extras_snapshot, locks, naming, snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import needs_task
 from stdiobox.provider.command import Installer
-from stdiobox.provider.descriptor import Naming, Provider, RemoteServer
+from stdiobox.provider.descriptor import Naming, Provider
 from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.settings import Settings
@@ -58,11 +59,8 @@ class Rehearsal:
         is_python = (self.stage.provider.command or "").startswith(Installer.UVX)
         if cause := unwritable.cause(said, self.stage.tree):
             refusal.hint = cause
-        elif isinstance(self.stage.provider.server, RemoteServer) and re.search(r"HTTP 40[13]\b", said[0]):
-            refusal.hint = (
-                "It wants a real token: name a field with --secret, and give its value with --env-file. "
-                "For a server that takes only OAuth, see docs/oauth.md."
-            )
+        elif cure := kind_of(self.stage.provider, self.stage.settings).cure_for(refusal.message):
+            refusal.hint = cure
         elif is_python and any(map(_WRONG_LIBRARY.match, said)):
             refusal.hint = self._mend_the_lock()
         elif any(map(unwritable.NOT_WRITABLE.search, said)):

@@ -25,7 +25,7 @@ import trio
 from stdiobox.cli import authoring, discovery, rehearsal
 from stdiobox.cli.policy_example import offer_of
 from stdiobox.cli.snapshot_tools import EXIT_FAILED
-from stdiobox.kinds.program import sha256_of
+from stdiobox.kinds import kind_of
 from stdiobox.processes.install.resolver import resolve_lock
 from stdiobox.provider import (
     changes,
@@ -41,7 +41,7 @@ from stdiobox.provider import (
 )
 from stdiobox.provider.catalog import Catalog, build_catalog, load_catalog
 from stdiobox.provider.command import Command, Installer, parse_command
-from stdiobox.provider.descriptor import ProgramServer, Provider, RemoteServer, StdioServer, ToolCheck
+from stdiobox.provider.descriptor import Provider, ToolCheck
 from stdiobox.provider.loading import DESCRIPTOR_FILE, load_provider
 from stdiobox.provider.readme_command import Package
 from stdiobox.provider.snapshot import Definition
@@ -68,9 +68,10 @@ def run(args: argparse.Namespace) -> int:
     if not (args.directory / DESCRIPTOR_FILE).is_file():
         raise ConfigError([f"{args.directory} is not a directory that holds a {DESCRIPTOR_FILE}"])
     old = load_provider(args.directory)
-    if not isinstance(old.server, StdioServer | ProgramServer | RemoteServer):
+    kind = kind_of(old, settings)
+    if kind.declared_tools() is not None:
         raise ConfigError(["a held CLI has no lock and no snapshot, so there is nothing to upgrade"])
-    if (args.version or args.bin) and not isinstance(old.server, StdioServer):
+    if (args.version or args.bin) and kind.package is None:
         raise ConfigError(["the box does not install this server, so leave out the version and --bin"])
     with tempfile.TemporaryDirectory(prefix="stdio-box-upgrade-") as scratch:
         (staging := Path(scratch, old.name)).mkdir()
@@ -132,11 +133,12 @@ def _upgrade(args: argparse.Namespace, settings: Settings, old: Provider, stagin
 
 
 def _move_server(args: argparse.Namespace, settings: Settings, old: Provider, staging: Path) -> Iterator[str]:
-    server = old.server
-    if isinstance(server, ProgramServer) and server.sha256 not in (None, now := sha256_of(server.program)):
-        _set_server(staging, "sha256", now)
-        yield f"{server.program}: SHA-256 {server.sha256} -> {now}"
-    if not isinstance(server, StdioServer):
+    kind = kind_of(old, settings)
+    if changed := kind.new_digest():
+        digest, line = changed
+        _set_server(staging, "sha256", digest)
+        yield line
+    if (server := kind.package) is None:
         return
     was = parse_command(server.command)
     package = _package(was, args.version)

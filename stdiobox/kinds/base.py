@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from stdiobox.processes.install.recipe import Recipe
     from stdiobox.provider.account import Account
     from stdiobox.provider.catalog import Tool
-    from stdiobox.provider.descriptor import Provider, RemoteServer
+    from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
     from stdiobox.provider.snapshot import Definition
     from stdiobox.store.store import Store
     from stdiobox.wire.jsonrpc import RpcError
@@ -49,6 +49,8 @@ class Kind:
     name = ""
     # Where a job may hold its own conversation with the vendor, through its placeholder.
     endpoint: RemoteServer | None = None
+    # The package that is installed from a lock, which `upgrade` can move to another release.
+    package: StdioServer | None = None
     has_login = False
     # Whether a child can start and be greeted before it has an account, as a spare does.
     starts_blank = False
@@ -87,6 +89,14 @@ class Kind:
 
     def check_host(self) -> None:
         """Raises Refusal for what this machine lacks, whatever the account."""
+
+    def new_digest(self) -> tuple[str, str] | None:
+        """Where a pinned program has changed: its SHA-256 now, and a line for the review. Raises Refusal."""
+        return None
+
+    def cure_for(self, failure: str) -> str | None:
+        """For a provider's author, where the words of a failed trial show what it lacks."""
+        return None
 
     def launch(self, account: Account, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
         """A child's arguments and variables. `values` has the account's fields as the child may see them."""

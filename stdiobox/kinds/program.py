@@ -42,6 +42,12 @@ class OwnProgram(Kind):
                 "Put the reviewed program back, or review this one with `stdio-box upgrade`.",
             )
 
+    def new_digest(self) -> tuple[str, str] | None:
+        program, pinned = self._server.program, self._server.sha256
+        if pinned in (None, now := sha256_of(program)):
+            return None
+        return now, f"{program}: SHA-256 {pinned} -> {now}"
+
     def launch(self, account: Account, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
         # The file may have been replaced since the box started.
         self.check_host()

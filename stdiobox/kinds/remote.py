@@ -1,5 +1,6 @@
 """A vendor's own MCP server. The child is our bridge, which holds the placeholder and speaks HTTP."""
 
+import re
 from collections.abc import Mapping
 
 from stdiobox.bridges import http_settings
@@ -28,6 +29,14 @@ class Remote(Kind):
             http_settings.HEADER_VARIABLE: ": ".join(auth_header(auth, values)) if auth else "",
             http_settings.LIMIT_VARIABLE: str(self.settings.max_message_bytes),
         }
+
+    def cure_for(self, failure: str) -> str | None:
+        if not re.search(r"HTTP 40[13]\b", failure):
+            return None
+        return (
+            "It wants a real token: name a field with --secret, and give its value with --env-file. "
+            "For a server that takes only OAuth, see docs/oauth.md."
+        )
 
     def _own_program(self) -> Program:
         return our_module("stdiobox.bridges.http_bridge", "--child")

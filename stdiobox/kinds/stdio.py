@@ -20,7 +20,7 @@ class Stdio(Kind):
 
     def __init__(self, provider: Provider, settings: Settings, server: StdioServer) -> None:
         super().__init__(provider, settings)
-        self._server = server
+        self._server = self.package = server
         self.installer_programs = ("node", "npm") if server.lock == Installer.NPX.lock else ()
 
     def program(self) -> Program | None:

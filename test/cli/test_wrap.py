@@ -5,18 +5,21 @@ import io
 import json
 import os
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from stdiobox.cli import upgrade, wrap_options
+from stdiobox.kinds import kind_of
 from stdiobox.provider import yamlfile
 from stdiobox.provider.command import parse_command
-from stdiobox.provider.descriptor import SwapRule
+from stdiobox.provider.descriptor import RemoteServer, SwapRule
 from stdiobox.provider.loading import load_provider
-from stdiobox.settings import ConfigError
+from stdiobox.settings import ConfigError, Settings
 from support import package_index, probe_child, providers
-from support.descriptors import stdio_box
+from support.descriptors import stdio_box, write
+from support.shielded import account_of, provider_of
 from support.web_vendor import Vendor, write_ca
 
 SECRET = "pasted-s3cret-value"
@@ -259,6 +262,27 @@ def test_an_upgrade_is_reviewed_and_keeps_hand_edits(tmp_path, run):
         and "acme_ol*" in said
         and "is 'uvx acme==1.0 --flag', but" in said
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "said"), [("vault", None, "nothing to upgrade"), ("", "2.0", "leave out the version")]
+)
+def test_upgrade_names_what_a_kind_does_not_have(tmp_path, monkeypatch, name, version, said):
+    monkeypatch.setattr(upgrade.authoring, "tidy_up_when_terminated", lambda: None)
+    monkeypatch.setattr(upgrade.authoring, "quiet_settings", Settings)
+    own = {"schema_version": 2, "name": "acme", "title": "Acme", "server": {"program": "/bin/server"}}
+    directory = Path(__file__).parents[2] / "providers" / name if name else write(tmp_path, own)
+    with pytest.raises(ConfigError) as raised:
+        upgrade.run(argparse.Namespace(directory=directory, version=version, bin=None))
+    assert said in raised.value.problems[0]
+
+
+def test_only_a_remote_servers_refusal_is_taken_for_a_missing_token():
+    stdio = provider_of(None, account_of({}))
+    remote = replace(stdio, server=RemoteServer("https://a.test/mcp", None))
+    assert "real token" in kind_of(remote, Settings()).cure_for("It answered HTTP 401.")
+    assert kind_of(remote, Settings()).cure_for("It answered HTTP 500.") is None
+    assert kind_of(stdio, Settings()).cure_for("It answered HTTP 401.") is None
 
 
 def test_a_word_that_is_no_version_is_named():

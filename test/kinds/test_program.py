@@ -35,7 +35,10 @@ def test_a_program_that_was_replaced_is_not_started(tmp_path):
     provider = load_provider(write(tmp_path, data))
     kind = kind_of(provider, settings.load({}))
     assert kind.ensure_installed().program.argv == [str(program), "-t", "stdio"]
+    assert (kind.new_digest(), kind.package) == (None, None)
     program.write_text("#!/bin/sh\n")
+    now = hashlib.sha256(program.read_bytes()).hexdigest()
+    assert kind.new_digest() == (now, f"{program}: SHA-256 {provider.server.sha256} -> {now}")
     with pytest.raises(Refusal, match="not the program that was reviewed"):
         kind.launch(Account("acme/a", "", 0, provider.variants[0], {}, {}), {})
     program.unlink()
