@@ -48,7 +48,7 @@ class McpEndpoint:
             return
         exchange.sent_by(admitted.sender)
         if exchange.method != "POST":
-            await exchange.reply(405, b'{"error":"method_not_allowed"}', (*JSON, ("Allow", "POST")))
+            await exchange.refuse_method("POST")
             return
         _check_media_type(exchange.headers)
         client = _HttpClient(exchange, admitted)

@@ -129,7 +129,7 @@ async def _not_loaded(exchange: Exchange) -> None:
 
 async def _probe(exchange: Exchange, status: int, details: Mapping[str, object]) -> None:
     if exchange.method not in ("GET", "HEAD"):
-        await exchange.reply(405, b'{"error":"method_not_allowed"}', (*JSON, ("Allow", "GET, HEAD")))
+        await exchange.refuse_method("GET, HEAD")
         return
     # keystonectl's nginx marks a request from the public domain only by a Host without a port.
     public = "x-forwarded-host" in exchange.headers or exchange.headers.get("host") == "127.0.0.1"

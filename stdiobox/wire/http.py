@@ -75,6 +75,9 @@ class Exchange:
     async def reply(self, status: int, body: bytes = b"", headers: Headers = ()) -> None:
         await self._connection.reply(status, body, headers, head_only=self.method == "HEAD")
 
+    async def refuse_method(self, allowed: str) -> None:
+        await self.reply(405, b'{"error":"method_not_allowed"}', (*JSON, ("Allow", allowed)))
+
     async def begin(self, status: int, headers: Headers) -> None:
         """Start a reply of unknown length, to go on with `send` and `end`."""
         self.streaming = True

@@ -68,6 +68,9 @@ def test_no_body_is_awaited_before_the_bearer_is_checked(box):
 
 def test_there_are_no_sessions_and_no_streams_to_open(box):
     assert [box.request(method=method).status for method in ("GET", "DELETE")] == [405, 405]
+    for path, allowed in (("/mcp", "POST"), ("/healthz", "GET, HEAD")):
+        refused = box.request(method="PUT", path=path)
+        assert (refused.json(), refused.headers["allow"]) == ({"error": "method_not_allowed"}, allowed)
     cancelled = {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}}
     assert ((reply := box.request(cancelled, path="/mcp/")).status, reply.body) == (202, b"")
     assert box.get("/other").status == 404

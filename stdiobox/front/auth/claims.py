@@ -12,7 +12,7 @@ from stdiobox.front.auth.signing_keys import BadToken, Jws
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 
-# For a token that is not valid yet. One that has expired gets none: its client can fetch the next.
+# How far the clock of an issuer or the door may be from the box's.
 CLOCK_SKEW_SECONDS = 30
 SERVICE = "svc:"
 
@@ -58,6 +58,7 @@ def check_validity(claims: Claims, issuer: str, audiences: Collection[str], now:
         raise BadToken(
             "has no exp, or a time that is not a number", "Have the issuer make tokens that expire."
         )
+    # No skew is allowed here, since the client can fetch the next token.
     if claims["exp"] <= now:
         raise BadToken("has expired", "Get a new one. If that has expired too, compare the clocks.")
     if max(claims.get("nbf", 0), claims.get("iat", 0)) > now + CLOCK_SKEW_SECONDS:

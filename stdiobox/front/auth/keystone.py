@@ -14,6 +14,7 @@ from jwt.utils import base64url_decode, base64url_encode
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Assertion, Identity
 from stdiobox.front.auth import Principal
+from stdiobox.front.auth.claims import CLOCK_SKEW_SECONDS
 from stdiobox.front.auth.gate import Denial, Gate
 from stdiobox.front.auth.signing_keys import BadToken, Jws, SigningKeys
 from stdiobox.refusals import Refusal
@@ -23,7 +24,6 @@ from stdiobox.settings import Settings
 HEADER = "x-keystone-identity"
 TOKEN_TYPE = "keystone-identity+jwt"
 RECENT_TOKENS = 64
-CLOCK_SKEW_SECONDS = 30
 
 _COMPACT = re.compile(r"(?P<signed>(?P<header>[\w-]*)\.(?P<payload>[\w-]*))\.(?P<signature>[\w-]*)", re.ASCII)
 _HS256 = jwt.get_algorithm_by_name("HS256")

@@ -118,7 +118,7 @@ class ProtectedResource:
     async def describe(self, exchange: Exchange) -> None:
         """RFC 9728: where a client gets a token for this path."""
         if exchange.method not in ("GET", "HEAD"):
-            await exchange.reply(405, b'{"error":"method_not_allowed"}', (*JSON, ("Allow", "GET, HEAD")))
+            await exchange.refuse_method("GET, HEAD")
             return
         metadata = {
             "resource": self._url,
