@@ -4,7 +4,7 @@ import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import trio
 
@@ -18,11 +18,13 @@ T = TypeVar("T")
 ON_LOOP_BYTES = 128 * 1024
 # Texts up to this size have threads of their own, and never wait behind a huge one.
 MEDIUM_BYTES = 2 * 1024 * 1024
-THREADS_A_SIZE = 2
+THREADS_A_LANE = 2
 # A pause itself takes longer than most slices do.
 PAUSE_EVERY_SECONDS = 0.001
 
-_lanes = trio.lowlevel.RunVar[dict[bool, tuple[trio.CapacityLimiter, AtOnce]]]("lanes")
+Lane = Literal["medium", "huge", "scrubbing"]
+
+_lanes = trio.lowlevel.RunVar[dict[Lane, tuple[trio.CapacityLimiter, AtOnce]]]("lanes")
 
 
 async def aside(size: int, work: Callable[..., T], *arguments: object, owner: str | None = None) -> T:
@@ -32,10 +34,14 @@ async def aside(size: int, work: Callable[..., T], *arguments: object, owner: st
     """
     if size <= ON_LOOP_BYTES:
         return work(*arguments)
-    if not (lanes := _lanes.get({})):
-        lanes = {is_huge: (trio.CapacityLimiter(THREADS_A_SIZE), AtOnce(1)) for is_huge in (False, True)}
-        _lanes.set(lanes)
-    threads, turns = lanes[size > MEDIUM_BYTES]
+    return await in_lane("huge" if size > MEDIUM_BYTES else "medium", work, *arguments, owner=owner)
+
+
+async def in_lane(lane: Lane, work: Callable[..., T], *arguments: object, owner: str | None = None) -> T:
+    """As `aside`, for work whose cost the size of its text does not tell."""
+    if lane not in (lanes := _lanes.get({})):
+        _lanes.set(lanes := {**lanes, lane: (trio.CapacityLimiter(THREADS_A_LANE), AtOnce(1))})
+    threads, turns = lanes[lane]
     async with nullcontext() if owner is None else turns.of(owner):
         return await trio.to_thread.run_sync(_pausing, work, arguments, limiter=threads)
 

@@ -1,7 +1,7 @@
 """One connection, in either role: h11 joined to a Trio stream, and what is left of it after HTTP."""
 
 import ssl
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import h11
@@ -136,7 +136,7 @@ async def splice(
     child: trio.abc.Stream,
     vendor: trio.abc.Stream,
     idle_seconds: float,
-    toward_child: Callable[[bytes], bytes] = bytes,
+    toward_child: Callable[[bytes], Awaitable[bytes]] | None = None,
 ) -> None:
     """Copy both ways until one side ends or both fall silent. On a plain socket, an end may be answered."""
     child_ended = vendor_ended = False
@@ -163,7 +163,7 @@ async def splice(
         with suppress(*FAULTS):
             while data := await vendor.receive_some(READ_BYTES):
                 tasks.cancel_scope.relative_deadline = idle_seconds
-                if changed := toward_child(bytes(data)):
+                if changed := (await toward_child(bytes(data)) if toward_child else data):
                     await child.send_all(changed)
         vendor_ended = True
         with suppress(*FAULTS):

@@ -128,7 +128,7 @@ async def _watch_for_hang_up(
 
 
 async def _send_reply(child: Channel, reply: Reply) -> None:
-    data = reply.read_ready()
+    data = await reply.read_ready()
     length = [(b"Content-Length", b"%d" % len(data))] if reply.ended and reply.has_body else []
     # The vendor has answered without waiting for the rest of the request.
     closing = [(b"Connection", b"close")] if child.http.their_state is h11.SEND_BODY else []

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Self
 
 import trio
@@ -45,7 +45,7 @@ class Relay:
         # A tunnel is silent while its vendor works on a reply.
         self.idle_seconds = max(IDLE_SECONDS, client.reply_seconds)
         self._settling = trio.Semaphore(MAX_SETTLED_REPLIES)
-        self._patterns = lru_cache(BASIC_LOGINS_REMEMBERED)(Patterns)
+        self._patterns = lru_cache(BASIC_LOGINS_REMEMBERED)(partial(Patterns, owner=f"relay {id(self)}"))
 
     def admit(self, destination: Destination) -> None:
         """Apply the address rules that need no look-up."""
@@ -114,7 +114,7 @@ class Relay:
                 self._on_stray(
                     request.origin, replace(stray, allow="") if stray.field in self.policy.users else stray
                 )
-            yield Reply(response, self._patterns(self.policy.stand_ins(), request.encoded))
+            yield await Reply.of(response, self._patterns(self.policy.stand_ins(), request.encoded))
 
     async def _with_whole_body(self, request: Request, held: ExitStack) -> Request:
         if isinstance(request.body, bytes):

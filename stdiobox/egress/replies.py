@@ -1,6 +1,7 @@
 """A vendor's reply as a child may see it: decoded, and with no secret in its head or body."""
 
 import math
+from collections.abc import Callable
 
 import h11
 import trio
@@ -31,12 +32,12 @@ def without_hop_headers(headers: Headers, *more: bytes) -> Headers:
 class Reply:
     """`headers` has no framing, since scrubbing changes a body's length. Reading raises Blocked."""
 
-    def __init__(self, response: Response, patterns: Patterns) -> None:
+    def __init__(self, response: Response, patterns: Patterns, scrub: Callable[[bytes], bytes]) -> None:
         self._response = response
         self.channel = response.channel
         self.patterns = patterns
         self.status = response.status
-        self.reason = patterns.scrub(response.reason)
+        self.reason = scrub(response.reason)
         self.has_body = response.has_body
         try:
             self.must_settle = response.inflater is not None
@@ -45,11 +46,19 @@ class Reply:
         framing = (b"content-length", b"content-encoding") if self.has_body else ()
         # The relay drops `Range`, and a client that counted on it would take the whole for a part.
         kept = without_hop_headers(response.headers, b"accept-ranges", *framing)
-        self.headers = _scrub_headers(kept, patterns)
+        self.headers = [(name, scrub(value)) for name, value in kept if scrub(name) == name]
         self.must_settle = self.must_settle and not self.is_event_stream
         self._scrubber = Scrubber(patterns)
         self._patience = HOLD_SECONDS
         self._settled = b""
+
+    @classmethod
+    async def of(cls, response: Response, patterns: Patterns) -> "Reply":
+        # One search over the whole head is the usual case's whole cost.
+        head = b"\n".join([response.reason, *(part for header in response.headers for part in header)])
+        if patterns.may_hold(head):
+            return await patterns.aside(cls, response, patterns, patterns.scrub)
+        return cls(response, patterns, bytes)
 
     @property
     def is_event_stream(self) -> bool:
@@ -66,7 +75,7 @@ class Reply:
     async def read(self) -> bytes:
         """The next piece of the body; empty at its end."""
         await trio.lowlevel.checkpoint()
-        while not (data := self.read_ready()) and not self.ended:
+        while not (data := await self.read_ready()) and not self.ended:
             began = trio.current_time()
             with trio.move_on_at(began + self._patience if self._scrubber.backlog else math.inf) as hold:
                 try:
@@ -74,7 +83,7 @@ class Reply:
                 except FAULTS as fault:
                     raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
             self._patience -= trio.current_time() - began
-            if hold.cancelled_caught and (data := self._scrubber.pause()):
+            if hold.cancelled_caught and (data := await self.patterns.aside(self._scrubber.pause)):
                 break
         return data
 
@@ -86,18 +95,18 @@ class Reply:
                 raise vendor_failed(f"the vendor's reply is larger than {limit} bytes")
         return bytes(body)
 
-    def read_ready(self) -> bytes:
-        """What can be had without waiting. Empty means that more input is needed, or the end."""
+    async def read_ready(self) -> bytes:
+        """What the vendor has sent so far. Empty means that more input is needed, or the end."""
         data, self._settled = self._settled, b""
         try:
             while not data and not self._response.ended:
                 plain = self._response.read_ready()
                 if self._response.ended:
-                    return self._scrubber.finish(plain)
+                    return await self._scrubber.take(plain, last=True)
                 if not plain:
                     break
                 backlog = self._scrubber.backlog
-                data = self._scrubber.feed(plain)
+                data = await self._scrubber.take(plain, last=False)
                 if len(data) >= backlog:
                     self._patience = HOLD_SECONDS
         except Undecodable as fault:
@@ -105,11 +114,3 @@ class Reply:
         except h11.ProtocolError as fault:
             raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
         return data
-
-
-def _scrub_headers(headers: Headers, patterns: Patterns) -> Headers:
-    # One search over all of them is the usual case's whole cost.
-    joined = b"\n".join(part for header in headers for part in header)
-    if patterns.scrub(joined) == joined:
-        return headers
-    return [(name, patterns.scrub(value)) for name, value in headers if patterns.scrub(name) == name]

@@ -1,14 +1,19 @@
 """Turning secrets in a byte stream back into placeholders, however the stream is cut. No I/O."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
+from stdiobox import slices
 from stdiobox.egress import spellings
 from stdiobox.egress.spellings import BREAK_SO_FAR, LINE_BREAK, MAX_SPELLING_BYTES
 from stdiobox.masking import MIN_MASKED_CHARS
 from stdiobox.secret_parts import parts_of
+from stdiobox.tasks import in_lane
+
+T = TypeVar("T")
 
 # A regular expression finds a secret's first characters; the rest is compared in Python.
 LEAD_CHARS = 4
@@ -52,9 +57,13 @@ class Patterns:
     """Secrets with their placeholders: plain, JSON-, URL- or HTML-escaped, and inside base64."""
 
     def __init__(
-        self, pairs: Iterable[tuple[bytes, bytes]], encoded: Iterable[tuple[bytes, bytes]] = ()
+        self,
+        pairs: Iterable[tuple[bytes, bytes]],
+        encoded: Iterable[tuple[bytes, bytes]] = (),
+        owner: str = "",
     ) -> None:
         """Each pair is a secret and what replaces it. Those in `encoded` are base64 already."""
+        self._owner = owner
         whole = [pair for pair in pairs if len(pair[0].decode()) >= MIN_MASKED_CHARS]
         parts = [
             (part.encode(), placeholder)
@@ -87,6 +96,13 @@ class Patterns:
             anchor in form for form in joined for anchor in self._base64_anchors
         )
 
+    async def aside(self, work: Callable[..., T], *arguments: object) -> T:
+        """For all that may `split`: a short text full of a secret's first characters takes it seconds."""
+        return await in_lane("scrubbing", work, *arguments, owner=self._owner)
+
+    async def scrubbed(self, data: bytes) -> bytes:
+        return await self.aside(self.scrub, data) if self.may_hold(data) else data
+
     def scrub(self, data: bytes) -> bytes:
         return self.split(data, final=True)[0] if self.may_hold(data) else data
 
@@ -95,6 +111,7 @@ class Patterns:
         clean: list[bytes] = []
         copied = at = 0
         while found := self._candidate(data, at, final):
+            slices.pause()
             start, at = found.start(), found.start() + 1
             walks = [
                 (*needle.walk(data, start), needle.replacement) for needle in self._needles_at(data, start)
@@ -118,7 +135,10 @@ class Patterns:
         """Letters and digits stand for themselves, which rules out most needles at little cost."""
         run = _ALPHANUMERIC_RUN.match(data, start, start + MIN_MASKED_CHARS)
         assert run is not None
-        return self._by_start.get(run[0], [])
+        needles = self._by_start.get(run[0], [])
+        if len(data) - start < MAX_SPELLING_BYTES:
+            return needles
+        return [needle for needle in needles if data.startswith(needle.spellings[0], start)]
 
     # What follows is made when a reply first needs it, which most never do.
     @cached_property
@@ -162,9 +182,16 @@ class Scrubber:
         # How many bytes `pause` might give.
         self.backlog = 0
 
-    def feed(self, data: bytes) -> bytes:
+    async def take(self, data: bytes, *, last: bool) -> bytes:
+        """`feed` or `finish`, off the loop if there is anything to search for."""
+        step = self.finish if last else self.feed
+        if self._patterns.may_hold(self._raw + data):
+            return await self._patterns.aside(step, data)
+        return step(data, search=False)
+
+    def feed(self, data: bytes, *, search: bool = True) -> bytes:
         clean, raw = self._clean, self._raw + data
-        if self._patterns.may_hold(raw):
+        if search and self._patterns.may_hold(raw):
             scrubbed, raw = self._patterns.split(raw, final=False)
             clean += scrubbed
         # No whole secret is left in `raw`, and one that has only begun lies beyond the cut.
@@ -180,10 +207,10 @@ class Scrubber:
         clean, self._clean, self.backlog = self._clean, b"", 0
         return clean + scrubbed
 
-    def finish(self, data: bytes = b"") -> bytes:
+    def finish(self, data: bytes = b"", *, search: bool = True) -> bytes:
         clean, raw = self._clean, self._raw + data
         self._clean, self._raw, self.backlog = b"", b"", 0
-        return clean + self._patterns.scrub(raw)
+        return clean + (self._patterns.scrub(raw) if search else raw)
 
 
 def _end_of_lines(data: bytes, earliest: int) -> int:

@@ -1,15 +1,20 @@
+import threading
 from contextlib import aclosing
 
+import pytest
 import trio
 
 from stdiobox.egress.addresses import parse_url
 from stdiobox.egress.client import HttpClient, Request, fetch
+from stdiobox.egress.frames import FrameScrubber
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.policy import Policy
 from stdiobox.egress.relay import Relay
+from stdiobox.egress.scrubber import Patterns
 from stdiobox.provider.descriptor import Egress, SwapRule
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
+from stdiobox.tasks import background
 from support.shielded import account_of
 from support.web_vendor import Vendor, write_ca
 
@@ -58,3 +63,53 @@ async def test_a_replaced_secret_is_sent_at_once_and_both_are_scrubbed_and_maske
             assert await reply.read_all(1000) == placeholder + b" " + placeholder
     assert vendor.seen[0].headers["Authorization"] == "new-secret"
     assert mask.text("old-secret new-secret") == "*** ***"
+
+
+@pytest.fixture
+def searchers(monkeypatch):
+    """The threads in which a text was compared with a secret."""
+    found, split = set(), Patterns.split
+
+    def noting(*arguments, **named):
+        found.add(threading.current_thread())
+        return split(*arguments, **named)
+
+    monkeypatch.setattr(Patterns, "split", noting)
+    return found
+
+
+@pytest.mark.parametrize("place", ["head", "body", "before a pause"])
+async def test_no_reply_is_searched_on_the_loop(tmp_path, searchers, place):
+    def answer(exchange):
+        if place == "head":
+            exchange.reply(b"said", headers={"X-Echo": "the-secret"})
+            return
+        exchange.begin()
+        exchange.chunk(b"said the-secret\n" if place == "body" else b"said the-")
+        was_read.wait(60)
+
+    was_read = threading.Event()
+    with Vendor(answer) as vendor:
+        account = account_of({"URL": vendor.url, "TOKEN": "the-secret"})
+        policy = Policy(Egress(swap=(SwapRule("TOKEN", "{URL}"),)), account)
+        async with (
+            aclosing(Relay(policy, HttpClient(outbound(tmp_path), 60))) as relay,
+            relay.forward(Request(b"GET", parse_url(vendor.url).origin, b"/", [])) as reply,
+        ):
+            said = await reply.read()
+            was_read.set()
+    assert said.startswith(b"said") and "the-" not in f"{said} {reply.headers}"
+    assert searchers and threading.current_thread() not in searchers
+
+
+async def test_nor_is_a_websocket_frame_and_many_small_ones_let_others_run(searchers):
+    async def tick():
+        while True:
+            turns.append(await trio.lowlevel.checkpoint())
+
+    frames, turns = FrameScrubber(Patterns([(b"the-secret", b"<>")])), []
+    assert await frames.feed(b"\x81\x0athe-secret\x89\x0athe-secret") == b"\x81\x02<>\x89\x02<>"
+    assert searchers and threading.current_thread() not in searchers
+    async with background(tick):
+        assert await frames.feed(b"\x81\x01x" * 1000) == b"\x81\x01x" * 1000
+    assert len(turns) > 10
