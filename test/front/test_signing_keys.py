@@ -185,3 +185,13 @@ async def test_a_door_that_signs_by_es256_is_not_listed_what_would_stop_it(autoj
         door = await Keystone(settings, keys).admit(headers)
     assert "resources" in offering.listings.capabilities
     assert "resources" not in offering.listed_for(door).capabilities
+
+
+async def test_only_so_many_unknown_keys_wait_and_a_known_one_passes_them(autojump_clock, monkeypatch):
+    monkeypatch.setattr(signing_keys, "MAX_WAITING", 3)
+    async with running(owner := Owner()) as keys, trio.open_nursery() as senders:
+        for _ in range(10):
+            senders.start_soon(passes, keys, owner.token("unknown"))
+        await trio.sleep(0.05)
+        assert await passes(keys, owner.token("a"))
+        assert len(senders.child_tasks) == 3

@@ -5,7 +5,9 @@ import socket
 import pytest
 import trio
 
-from stdiobox.jobs.line_socket import LineSocket
+from stdiobox.budgets import MIB
+from stdiobox.jobs.intake import SMALL_LINE_BYTES, Intake
+from stdiobox.jobs.line_socket import LINE_SECONDS, LineSocket
 
 IDLE_SECONDS = 30
 
@@ -64,3 +66,15 @@ async def test_a_line_that_arrives_with_the_deadline_is_still_taken(pair, autoju
 async def test_a_peer_that_never_reads_is_cut_off(pair, autojump_clock):
     await pair.peer.send(b"x" * 10_000_000)
     assert (trio.current_time(), pair.peer.peer_is_gone()) == (IDLE_SECONDS, True)
+
+
+async def test_a_large_line_that_never_ends_is_cut_and_logged_even_beside_a_call(
+    pair, capsys, autojump_clock
+):
+    intake, pair.peer.max_line_bytes = Intake(), MIB
+    pair.theirs.sendall(b"x" * (SMALL_LINE_BYTES + 1))
+    with pair.peer.busy(), intake.room("job", MIB) as room:
+        await pair.peer.read(pair.take, room)
+        assert intake.medium.held("job") == MIB
+    assert (trio.current_time(), pair.lines, intake.medium.used) == (LINE_SECONDS, [], 0)
+    assert capsys.readouterr().err.count("request_cut") == 1
