@@ -48,11 +48,11 @@ class FileWatch:
         if self._replaced or self._closed:
             return None
         try:
-            found = os.stat(self._name)
+            found, index_links = os.stat(self._name), os.fstat(self._log_index).st_nlink
             index = os.pread(self._log_index, _LOG_INDEX_HEADER_BYTES, 0)
         except OSError:
             return None
-        return found.st_ino, found.st_ctime_ns, index
+        return found.st_ino, found.st_ctime_ns, index_links, index
 
     def close(self) -> None:
         """Call it when every other connection is closed."""

@@ -26,6 +26,7 @@ def delete_log(path):
 
 RESTORES = {
     "deleted": lambda backup, path: shutil.rmtree(path.parent),
+    "only the log deleted": lambda backup, path: delete_log(path),
     "moved over": os.replace,
     "copied over": shutil.copyfile,
     "copied over, without the log": lambda backup, path: (delete_log(path), shutil.copyfile(backup, path)),
