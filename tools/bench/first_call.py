@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -43,10 +44,17 @@ def compare(home: Path, _program: Path) -> None:
                 rounds = []
                 for number, someone in enumerate(people[1:], 1):
                     real_servers.wait_for_spares(usual, number)
-                    alone = _start_and_call(child.cmdline(), child.environ(), server)
-                    rounds.append(
-                        (alone, _first_call(cold, server, someone), _first_call(usual, server, someone))
+                    ways = (
+                        partial(_start_and_call, child.cmdline(), child.environ(), server),
+                        partial(_first_call, cold, server, someone),
+                        partial(_first_call, usual, server, someone),
                     )
+                    seconds = [0.0] * len(ways)
+                    for turn in range(number, number + len(ways)):
+                        seconds[turn % len(ways)] = ways[turn % len(ways)]()
+                        # The next spare's start must not take a core from the next measurement.
+                        real_servers.wait_for_spares(usual, number + bool(seconds[-1]))
+                    rounds.append(seconds)
             alone, without, with_spare = (median(each) * 1000 for each in zip(*rounds, strict=True))
             row(server.name, alone, without, with_spare, f"{alone / with_spare:.1f} x")
 

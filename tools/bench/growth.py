@@ -1,4 +1,4 @@
-"""Ten times the usual size, and PostgreSQL, each beside a small box on SQLite."""
+"""A large box, and PostgreSQL, each beside a small box on SQLite."""
 
 import os
 import subprocess
@@ -46,7 +46,7 @@ def growth(home: Path, program: Path) -> None:
         before = _wrapper_mib(large)
         usual, grown = rates(SMALL, pair).values()
         assert len(psutil.Process(large.process.pid).children(recursive=True)) > CHILDREN
-        heading("Growth", "Usual size", "Ten times", "Cost of a call")
+        heading("Growth", f"{USUAL_PROFILES} accounts", f"{PROFILES:,} accounts", "Cost of a call")
         row("Calls a second, 8 callers", usual, grown, f"{usual / grown - 1:+.0%}")
         per_child = (_wrapper_mib(large) - before) * 1024 / CHILDREN
         heading("One caller's calls, while", "Median (ms)", "Slowest (ms)")
