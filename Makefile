@@ -7,7 +7,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile
-QUICK := test --ignore test/real --ignore test/image --ignore test/upgrade
+# Many of the quick tests wait for a process or a timer, so two for each core finish sooner.
+QUICK := -n 4 test --ignore test/real --ignore test/image --ignore test/upgrade
 install = env -u CONDA_PREFIX VIRTUAL_ENV="$(CURDIR)/$(1)" .poetry/bin/poetry install --no-interaction --compile
 
 .PHONY: help demo demo-jobs test test-pythons test-upgrade lint test-real test-replicas test-image test-kill property fuzz soak \
