@@ -27,13 +27,14 @@ PLACEHOLDER = re.compile(r"(?<!\{)\{(?P<name>[A-Za-z_][A-Za-z0-9_]*)(?:\.(?P<for
 
 # The syntax that means the same to Python and to a JSON Schema validator, which reads ECMAScript's.
 _ESCAPE = r"\\(?:[dDwWsSbfnrtv^$\\.*+?()\[\]{}|/]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})"
+# Atomic groups, because Python 3.11.2 gets a possessive repeat of a group wrong.
 _PORTABLE = re.compile(
-    rf"""(?: {_ESCAPE} | \\B
-        | \[ \^?+ (?: {_ESCAPE} | \\- | [^\]\\] )++ \]
-        | \( (?: \?[:=!] | \?<[=!] )?+ (?!\?)
+    rf"""(?> (?: {_ESCAPE} | \\B
+        | \[ \^?+ (?> (?: {_ESCAPE} | \\- | [^\]\\] )+ ) \]
+        | \( (?> \?[:=!] | \?<[=!] | ) (?!\?)
         | (?: [*+?] | \{{ \d+ (?:,\d*)? \}} ) \??+ (?!\+)
         | [^\\\[\]{{}}(*+?]
-    )*+""",
+    )* )""",
     re.VERBOSE,
 )
 

@@ -16,7 +16,7 @@ from stdiobox.settings import ConfigError
 
 MAX_BYTES = 1024 * 1024
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_STRING = r'"(?>(?:[^"\\\n]|\\.)*)"?'
 _COMMENT = re.compile(
     rf"{_STRING}|(//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)|^[ \t]*```\w*|[\u00a0\u200b])", re.MULTILINE
 )
