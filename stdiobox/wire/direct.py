@@ -9,8 +9,8 @@ import math
 import os
 import select
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 import trio
 
@@ -147,18 +147,16 @@ class Hangups:
     """Looks at all watched sockets at once: Trio cannot wait for a hang-up without reading the input."""
 
     def __init__(self) -> None:
-        self._watched: dict[int, trio.CancelScope] = {}
+        self._watched: dict[int, Callable[[], object]] = {}
         self._wanted = trio.Event()
 
-    @contextmanager
-    def watch(self, fd: int) -> Iterator[None]:
-        """Cancels the block soon after the peer closes the connection."""
-        with trio.CancelScope() as self._watched[fd]:
-            self._wanted.set()
-            try:
-                yield
-            finally:
-                del self._watched[fd]
+    def watch(self, fd: int, on_hangup: Callable[[], object]) -> None:
+        """It is called soon after the peer closes the connection, and again until `forget`."""
+        self._watched[fd] = on_hangup
+        self._wanted.set()
+
+    def forget(self, fd: int) -> None:
+        self._watched.pop(fd, None)
 
     async def run(self) -> None:
         while True:
@@ -168,6 +166,6 @@ class Hangups:
             for fd in self._watched:
                 poll.register(fd, getattr(select, "POLLRDHUP", select.POLLHUP))
             for fd, _ in poll.poll(0):
-                self._watched[fd].cancel()
+                self._watched[fd]()
             if not self._watched:
                 self._wanted = trio.Event()

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
 
 import h11
+import trio
 
 from stdiobox.wire.connection import Connection, Headers, HttpError, PeerGone
 from stdiobox.wire.unread import Reader
@@ -17,12 +18,12 @@ JSON = (("Content-Type", "application/json"),)
 class Exchange:
     """One request and its reply. Header names are in lower case; repeated headers are joined."""
 
-    __slots__ = ("_body", "_connection", "headers", "method", "path", "query", "streaming")
+    __slots__ = ("_body", "_connection", "_has_replied", "headers", "method", "path", "query", "streaming")
 
     def __init__(self, connection: Connection, request: h11.Request) -> None:
         self._connection = connection
         self._body: bytes | None = None
-        self.streaming = False
+        self.streaming = self._has_replied = False
         self.method = request.method.decode()
         self.path, _, self.query = request.target.decode("latin-1").partition("?")
         self.headers: dict[str, str] = {}
@@ -74,6 +75,7 @@ class Exchange:
 
     async def reply(self, status: int, body: bytes = b"", headers: Headers = ()) -> None:
         await self._connection.reply(status, body, headers, head_only=self.method == "HEAD")
+        self._has_replied = True
 
     async def refuse_method(self, allowed: str) -> None:
         await self.reply(405, b'{"error":"method_not_allowed"}', (*JSON, ("Allow", allowed)))
@@ -89,6 +91,7 @@ class Exchange:
 
     async def end(self, chunk: bytes = b"") -> None:
         await self._connection.write(*self._framed(chunk), self._connection.stream_end())
+        self._has_replied = True
 
     def _framed(self, chunk: bytes) -> list[bytes]:
         return (self._connection.h11.send_with_data_passthrough(h11.Data(chunk)) if chunk else None) or []
@@ -104,9 +107,14 @@ class Exchange:
 
     @contextmanager
     def cancel_on_hangup(self) -> Iterator[None]:
-        """Cancels the block, and raises PeerGone, soon after the peer closes the connection."""
-        with self._connection.shared.hangups.watch(self._connection.sock.fileno()):
-            yield
+        """Cancels the block, and raises PeerGone, soon after the peer hangs up without its whole reply."""
+        hangups, fd = self._connection.shared.hangups, self._connection.sock.fileno()
+        with trio.CancelScope() as scope:
+            hangups.watch(fd, lambda: self._has_replied or scope.cancel())
+            try:
+                yield
+            finally:
+                hangups.forget(fd)
             return
         raise PeerGone
 

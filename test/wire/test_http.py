@@ -74,6 +74,26 @@ async def test_a_report_after_the_connections_end_reaches_no_other_peer():
         assert theirs.recv(1000) == b"its own"
 
 
+@pytest.mark.parametrize("has_reply", [True, False])
+async def test_a_hangup_cancels_only_work_whose_reply_is_not_out(clock, has_reply):
+    finished = []
+
+    async def work(exchange):
+        with exchange.cancel_on_hangup():
+            await exchange.begin(200, ())
+            await (exchange.end if has_reply else exchange.send)(b"data")
+            await trio.sleep(5)
+            finished.append(True)
+
+    listener = server.listen("127.0.0.1", 0)
+    async with background(server.Server(listener, work).run):
+        async with await trio.open_tcp_stream(*listener.getsockname()) as stream:
+            await stream.send_all(GET)
+            await stream.receive_some()
+        await trio.sleep(10)
+    assert bool(finished) == has_reply
+
+
 async def everything(stream):
     data = bytearray()
     with suppress(trio.BrokenResourceError):
