@@ -23,8 +23,8 @@ def lay_out_format(number, data_dir):
     return path
 
 
-def add_profile(tx, name, token=None, provider="echo", field="TOKEN"):
-    profile = Profile(provider=provider, name=name, variant="token", created_by="test")
+def add_profile(tx, name, token=None, provider="echo", field="TOKEN", **more):
+    profile = Profile(provider=provider, name=name, variant="token", created_by="test", **more)
     tx.profiles.add(profile)
     if token is not None:
         tx.secrets.save(profile.id, {field: Secret(token)})

@@ -20,6 +20,7 @@ import pytest
 
 from stdiobox.settings import load as load_settings
 from stdiobox.store.audit import AuditFilter
+from stdiobox.store.records import LastCheck
 from stdiobox.store.store import open_store
 from support.box import Box, refusal, sign, tool_request
 from support.daemons import answers, daemon
@@ -41,9 +42,11 @@ def boxes(cluster, tmp_path):
         with ThreadPoolExecutor(2) as threads:
             list(threads.map(running.enter_context, pair))
         with open_store(load_settings(pair[0].env)) as store, store.write() as tx:
-            tx.bindings.put(
-                "fake", "default", add_profile(tx, "shared", "token-one", "fake", "FAKE_TOKEN"), "test"
+            # Checked, so that no check adds to the calls that are counted.
+            shared = add_profile(
+                tx, "shared", "token-one", "fake", "FAKE_TOKEN", last_check=LastCheck(ok=True)
             )
+            tx.bindings.put("fake", "default", shared, "test")
         yield pair
 
 
