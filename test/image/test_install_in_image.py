@@ -14,6 +14,7 @@ from support.container_box import HOST_NETWORK, ContainerBox
 from support.isolation import TOKENS
 from support.package_index import Quiet, tls_server
 from support.podman import CA_BUNDLE
+from support.waiting import wait_for
 from tools.testbed import CHECKOUT
 
 PROVIDERS = CHECKOUT / "providers"
@@ -167,10 +168,12 @@ def test_two_people_read_a_jira_issue_each_with_their_own_token(podman, image, h
     ):
         for sub, token in TOKENS.items():
             box.account(f"atlassian/{sub[:3]}", f"user:{sub}", JIRA_URL=url, JIRA_PERSONAL_TOKEN=token)
-        for sub, token in TOKENS.items():
+        for number, (sub, token) in enumerate(TOKENS.items(), 1):
             seen.clear()
             result = box.call("jira_get_issue", {"issue_key": "BOX-1"}, sub=sub)
             assert "The lid sticks" in result["content"][0]["text"], box.log()
+            # An account that was saved unchecked is checked after its first call.
+            wait_for(lambda n=number: sum(row["event"] == "profile_check" for row in box.audit()) >= n)
             assert ("/rest/api/2/issue/BOX-1", f"Bearer {token}") in seen
             assert {authorization for _, authorization in seen} == {f"Bearer {token}"}
         health = box.get("/healthz").json()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from stdiobox.egress.environment import CA_VARIABLES
 from support import probe_child, providers
 from support.waiting import wait_for
 
@@ -82,7 +83,7 @@ def check_child_is_bare(box, run_dir):
     assert child["env"].pop("PATH").endswith(":/usr/local/bin:/usr/bin:/bin")
     user = f"box-slot-{uid - 20000}"
     own = {"HOME": home, "TMPDIR": home, "LANG": "C.UTF-8", "USER": user, "LOGNAME": user}
-    trust = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS") if "BOX_CA_FILE" in box.env else ()
+    trust = CA_VARIABLES if "BOX_CA_FILE" in box.env else ()
     rest = {name: value for name, value in child["env"].items() if name not in trust}
     assert rest == own | {"FAKE_TOKEN": "***"}, rest
     assert box.get("/healthz").json()["isolation"] == "per_slot_uid"
