@@ -43,7 +43,7 @@ lint: .venv/.dev ## ruff, mypy and the import rules
 	$(BIN)/lint-imports --no-cache
 
 test-real: .venv/.dev ## Against the real door, clients, servers and databases (root, Debian)
-	$(PYTEST) --timeout 900 test/real
+	$(PYTEST) -n 3 --timeout 900 test/real
 
 test-replicas: .venv/.dev ## The PostgreSQL and haproxy part of test-real
 	$(PYTEST) --timeout 900 test/real/replicas
