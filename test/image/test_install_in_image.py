@@ -173,7 +173,7 @@ def test_two_people_read_a_jira_issue_each_with_their_own_token(podman, image, h
             result = box.call("jira_get_issue", {"issue_key": "BOX-1"}, sub=sub)
             assert "The lid sticks" in result["content"][0]["text"], box.log()
             # An account that was saved unchecked is checked after its first call.
-            wait_for(lambda n=number: sum(row["event"] == "profile_check" for row in box.audit()) >= n)
+            wait_for(lambda n=number: sum(row["sub"] == "box:health" for row in box.audit()) >= n)
             assert ("/rest/api/2/issue/BOX-1", f"Bearer {token}") in seen
             assert {authorization for _, authorization in seen} == {f"Bearer {token}"}
         health = box.get("/healthz").json()
