@@ -26,11 +26,11 @@ demo-jobs: .venv/.main ## Let a job use a CLI whose login it never sees
 test: .venv/.dev ## The tests that need nothing but Python
 	$(PYTEST) $(QUICK)
 
-test-pythons: .venv/.dev ## The same tests on Debian's Python and on 3.13 (root, Debian)
+test-pythons: .venv/.dev ## `make test` on Debian's Python and on 3.13 (root, Debian)
 	pythons=$$($(BIN)/python -m tools.testbed) && for python in $$pythons; do \
 		$$python -V && $$python -m venv --clear --without-pip .venv/other && \
 		$(call install,.venv/other) --all-extras --quiet && \
-		$(subst $(BIN),.venv/other/bin,$(PYTEST)) $(QUICK) || exit 1; \
+		$(MAKE) test BIN=.venv/other/bin || exit 1; \
 	done
 
 test-upgrade: .venv/.dev ## The last release beside the present code (root, Debian)
@@ -43,7 +43,7 @@ lint: .venv/.dev ## ruff, mypy and the import rules
 	$(BIN)/lint-imports --no-cache
 
 test-real: .venv/.dev ## Against the real door, clients, servers and databases (root, Debian)
-	$(PYTEST) -n 3 --timeout 900 test/real
+	$(PYTEST) --timeout 900 test/real
 
 test-replicas: .venv/.dev ## The PostgreSQL and haproxy part of test-real
 	$(PYTEST) --timeout 900 test/real/replicas
