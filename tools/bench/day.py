@@ -18,7 +18,8 @@ from tools.bench.real_servers import SERVERS, Server
 from tools.bench.rounds import heading, row
 
 PEOPLE = 200
-ARRIVAL_SECONDS = 240
+# Their starts alone take about 500 s of a core. In 240 s two cores fall behind, and calls are refused.
+ARRIVAL_SECONDS = 380
 BURSTS = (1, 3)
 CALLS_IN_A_BURST = (1, 5)
 SECONDS_BETWEEN_CALLS = (0.2, 1)

@@ -37,7 +37,7 @@ _WIKI = {"YA_WIKI_TOKEN": TOKEN, "YA_WIKI_ORG_ID": "org"}
 SERVERS = (
     Server("atlassian", "acme.atlassian.net", "cloud", _CLOUD, "jira_get_issue", {"issue_key": "AB-1"}),
     Server("gitlab", "git.test", "token", _GITLAB, "get_project", {"project_id": "1"}),
-    Server("notion", "api.notion.com", "token", {"NOTION_TOKEN": TOKEN}, "api_post_search", {}),
+    Server("notion", "api.notion.com", "token", {"NOTION_TOKEN": TOKEN}, "post_search", {}),
     Server("tavily", "api.tavily.com", "api_key", {"TAVILY_API_KEY": TOKEN}, "tavily_search", {"query": "a"}),
     Server("yandex-wiki", "api.wiki.yandex.net", "token", _WIKI, "get_page", {"slug": "home"}),
 )
