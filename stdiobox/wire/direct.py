@@ -1,7 +1,7 @@
 """The one way around Trio's streams: descriptors are read and written at once, and Trio only waits.
 
 That saves a trip through the scheduler for each read and write. `Alarms` saves the two cancel scopes that
-every call would have. docs/performance.md has what each is worth.
+every call would have. docs/performance.md has the counts.
 """
 
 import fcntl
