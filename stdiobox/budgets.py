@@ -59,15 +59,14 @@ class Hold:
     __slots__ = ("amount", "budget", "owner")
 
     def __init__(self, budget: Budget, owner: Hashable, amount: int = 0) -> None:
-        self.budget, self.owner, self.amount = budget, owner, amount
-        budget.add(owner, amount)
+        self.budget, self.owner, self.amount = budget, owner, 0
+        self.resize(amount)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.budget.add(self.owner, -self.amount)
-        self.amount = 0
+        self.resize(0)
 
     def resize(self, amount: int) -> None:
         if amount != self.amount:
