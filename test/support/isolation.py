@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
-from stdiobox.egress.environment import CA_VARIABLES
 from support import probe_child, providers
 from support.waiting import wait_for
 
 ANN, BOB = "ann@example.com", "bob@example.com"
 TOKENS = {ANN: "token-of-ann", BOB: "token-of-bob"}
+CA_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "HTTPLIB2_CA_CERTS"),
+    *("AWS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"),
+)
 
 LITTER = """
 import subprocess, tempfile
