@@ -22,7 +22,7 @@ from stdiobox.egress.shield import shortfalls
 from stdiobox.kinds import kind_of
 from stdiobox.processes import needs, owners
 from stdiobox.processes.install import installer
-from stdiobox.processes.root import confinement
+from stdiobox.processes.root import confinement, uids
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.served import load_settings, served_providers
@@ -138,7 +138,7 @@ def _cache(settings: Settings, provider: Provider) -> Finding:
 
 def _isolation() -> Finding:
     try:
-        for uid in (owners.WRAPPER_UID, SLOT_UIDS[0]):
+        for uid in (owners.WRAPPER_UID, uids.PROBE_UID):
             owners.check_reach(uid, owners.our_code())
     except owners.Unreachable as reason:
         fault, _, cure = str(reason).partition(". ")

@@ -69,7 +69,7 @@ def open_stage(settings: Settings, provider: Provider) -> Iterator[Stage]:
         program = recipe.runtime if recipe else server.program.argv[0]
         ours = [] if recipe or provider.egress is None or not provider.egress.always else owners.our_code()
         try:
-            owners.check_reach(uids.FIRST_UID, [Path(scratch), Path(program), *ours])
+            owners.check_reach(uids.PROBE_UID, [Path(scratch), Path(program), *ours])
         except owners.NoIsolation as reason:
             stage = replace(stage, why_shared=str(reason))
         if recipe and stage.tree and not stage.why_shared:

@@ -10,6 +10,8 @@ from stdiobox.processes.root import process_table
 FIRST_UID = 20000
 END_UID = 60000
 RANGE_SIZE = 1024
+# Past the last range. What a child could reach is tried as this uid: a box ends all processes of a slot's.
+PROBE_UID = END_UID - 1
 LOCK_DIR = "/run/stdio-box"
 SLOT_USER_PREFIX = "box-slot-"
 
