@@ -15,7 +15,9 @@ from stdiobox.accounts.oauth.discovery import is_passing
 from stdiobox.egress.client import Fetched, fetch
 from stdiobox.egress.credentials import auth_header
 from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
+from stdiobox.kinds.cli.errors import refusal_in
 from stdiobox.masking import hide_token_shapes
+from stdiobox.processes import needs
 from stdiobox.provider.account import NO_ANSWER, Account
 from stdiobox.provider.descriptor import Check, HttpCheck, ToolCheck, fill
 from stdiobox.provider.problems import Node
@@ -219,7 +221,10 @@ async def _as_the_tool_says(account: Account, check: ToolCheck, call_tool: CallT
     if result.get("isError"):
         said = " ".join(filter(None, (part["text"].text for part in Node(result)["content"].each())))
         reason = f"the tool {check.name} answered with an error{': ' if said else ''}{said}"
-        return Finding(Outcome.REJECTED, reason=_reason(account, reason))
+        # What the box itself has found wrong says nothing about the values.
+        held = refusal_in(raw) if said else None
+        rejects = held.is_rejection if held else needs.LACKING not in said
+        return Finding(Outcome.REJECTED if rejects else Outcome.UNREACHABLE, reason=_reason(account, reason))
     structured = result.get("structuredContent")
     named = structured.get("identity") if isinstance(structured, dict) else None
     return Finding(Outcome.OK, identity=_identity(account, named))

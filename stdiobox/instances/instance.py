@@ -97,7 +97,7 @@ class ReadyChild:
 
     def _need_in(self, words: str) -> str | None:
         need = needs.unmet(self.uid, words)
-        return need and f"The server lacks something that the box's operator can give it. {need}."
+        return need and f"{needs.LACKING} {need}."
 
     async def _call(self, call: ToolCall) -> bytes:
         progress = None if call.progress is None else partial(self._masked_progress, call.progress)

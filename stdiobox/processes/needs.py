@@ -5,6 +5,7 @@ import re
 
 from stdiobox.processes.root.uids import END_UID, FIRST_UID, SLOT_USER_PREFIX
 
+LACKING = "The server lacks something that the box's operator can give it."
 # Node then finds no interface, and does not throw.
 NO_INTERFACES = "--import=data:text/javascript,process.getBuiltinModule('os').networkInterfaces=()=>({})"
 

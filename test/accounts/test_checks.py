@@ -11,6 +11,28 @@ from support.web_vendor import Vendor
 
 SIGN_IN = b"<html>Sign in</html>"
 ANONYMOUS = {"type": "anonymous", "name": "Anonymous"}
+HELD_PROGRAM = """#!/bin/sh
+case $1:$TOKEN in
+  login:hang | whoami:later-hang) sleep 60;;
+  login:crash | whoami:later-crash) kill -KILL $$;;
+  login:absent) no-such-interpreter;;
+  login:wrong) exit 1;;
+esac
+"""
+HELD_DESCRIPTOR = """
+schema_version: 2
+name: cli
+title: A CLI
+server:
+  cli:
+    program: %s
+    env: {TOKEN: "{FAKE_TOKEN}"}
+    login: {argv: [login], timeout_seconds: 2}
+    health: {argv: [health]}
+    operations: [{name: whoami, description: Say who., argv: [whoami], timeout_seconds: 2}]
+fields: [{name: FAKE_TOKEN, type: string, secret: true, hint: A token}]
+variants: [{name: token, title: Token, fields: [FAKE_TOKEN]%s}]
+"""
 
 
 @pytest.mark.parametrize(
@@ -108,3 +130,33 @@ def test_a_check_by_a_tool_goes_by_what_the_shield_saw_of_the_vendor(tmp_path, k
             [finding] = box.value("creds_check", {"profile": "fake/a"})["checks"]
             state = box.value("creds_profiles")["profiles"][0]["state"]
             assert (finding["ok"], state == "check_failed") == (ok, ok is False), status
+
+
+@pytest.mark.parametrize("checks", ["", ", checks: [{tool: {name: whoami}}]"], ids=["login", "operation"])
+def test_a_held_cli_that_hangs_crashes_or_cannot_run_has_rejected_nothing(tmp_path, checks):
+    directory = tmp_path / "cli"
+    directory.mkdir()
+    (program := directory / "cli").write_text(HELD_PROGRAM)
+    program.chmod(0o755)
+    (directory / "provider.yaml").write_text(HELD_DESCRIPTOR % (program, checks))
+    with Box(tmp_path, provider_dir=directory, env={"BOX_COMMAND": None}) as box:
+        box.account("cli/a", FAKE_TOKEN="good")
+        link = box.value("creds_profile_rotate", {"profile": "cli/a"})
+        visitor = forms.Visitor(link["form_url"], box.port)
+        for token in ("hang", "crash", "absent", *(["later-hang", "later-crash"] if checks else [])):
+            assert "no attempt was used" in visitor.post(token).text, token
+        assert "4 attempts are left" in visitor.post("wrong").text
+        for token, state in ("crash", "ready"), ("wrong", "check_failed"):
+            box.account("cli/a", FAKE_TOKEN=token)
+            assert not box.value("creds_check", {"profile": "cli/a"})["ok"]
+            assert box.value("creds_profiles")["profiles"][0]["state"] == state
+
+
+@pytest.mark.parametrize(("said", "ok"), [("uv_interface_addresses returned 13", None), ("401", False)])
+def test_a_server_that_lacks_something_of_the_box_has_rejected_nothing(tmp_path, said, ok):
+    failing = {"result": {"content": [{"type": "text", "text": said}], "isError": True}}
+    checks = [{"tool": {"name": "act", "arguments": failing}}]
+    variant = {"name": "token", "fields": ["FAKE_TOKEN"], "checks": checks}
+    with Box(tmp_path, variants=[variant], fields=providers.descriptor()["fields"][:1]) as box:
+        box.account("fake/a", FAKE_TOKEN="some-token")
+        assert box.value("creds_check", {"profile": "fake/a"})["checks"][0]["ok"] is ok

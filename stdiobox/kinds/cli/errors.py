@@ -80,6 +80,18 @@ class HeldRefusal(Refusal):
         self.failed = self.job_code == TOOL_FAILED or reason is Reason.LOGIN_LOST
         super().__init__(_DOOR_CODES[self.job_code], message, hint, reason=reason.value, **extra)
 
+    @property
+    def is_rejection(self) -> bool:
+        """Whether the program itself said no. Nothing else tells anything about an account."""
+        if isinstance(status := self.extra.get("exit_status"), int):
+            return is_answer(status)
+        return self.job_code == LOGIN_REJECTED and not self.extra.get("unanswered")
+
+
+def is_answer(exit_status: int) -> bool:
+    """False after a signal, and for the two by which `env` and shells say that they could not run it."""
+    return exit_status >= 0 and exit_status not in (126, 127)
+
 
 class _Block(msgspec.Struct):
     text: str = ""

@@ -10,7 +10,7 @@ from pathlib import Path
 import trio
 
 from stdiobox.kinds.cli import grammar, messages
-from stdiobox.kinds.cli.errors import HeldRefusal, Reason
+from stdiobox.kinds.cli.errors import LOGIN_REJECTED, HeldRefusal, Reason, is_answer
 from stdiobox.kinds.cli.messages import Opening, SavedLogin
 from stdiobox.kinds.cli.runner.home import Home
 from stdiobox.kinds.cli.runner.login import Login
@@ -39,6 +39,8 @@ class Tools:
         log_in = partial(self._attempt, "login", self.server.login)
         check_health = partial(self._attempt, "health", self.server.health)
         self._login = Login(tasks, log_in, check_health, saved=bool(home.session.files))
+        # Whether the last login or health command timed out, crashed or could not be run.
+        self._unanswered = False
         self._controls = {
             held.CHECK_TOOL: self._login.check,
             held.HEALTH_TOOL: self._login.health,
@@ -51,6 +53,8 @@ class Tools:
                 return await self._control(name)
             return await self._operate(name, arguments)
         except HeldRefusal as refusal:
+            if refusal.job_code == LOGIN_REJECTED and self._unanswered:
+                refusal.extra["unanswered"] = True
             return results.refusal(refusal)
 
     async def _control(self, name: str) -> bytes:
@@ -92,8 +96,9 @@ class Tools:
         try:
             outcome = await self._program.run(step, {})
             complaint = _failure(what, outcome) if outcome.status != 0 else None
+            self._unanswered = not is_answer(outcome.status)
         except HeldRefusal as refusal:
-            complaint = f"{what} failed: {refusal.message}"
+            complaint, self._unanswered = f"{what} failed: {refusal.message}", True
         if complaint or what == "login":
             print(" ".join((complaint or "logged in").split()), file=sys.stderr)
         return complaint
