@@ -30,6 +30,7 @@ from stdiobox.wire.extras import Extras
 _WRONG_LIBRARY = re.compile(
     r"[ |]*(ImportError|ModuleNotFoundError|AttributeError: (?!'NoneType')|TypeError: .* keyword argument)"
 )
+_ODD_TOKEN = re.compile(r"(?i)(?=.*(token|jwt|key))(?=.*\b(invalid|not a valid|malformed|format))")
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ class Rehearsal:
             refusal.hint = self._mend_the_lock()
         elif any(map(unwritable.NOT_WRITABLE.search, said)):
             refusal.hint += " In the box, a server can write in its home, and not beside its code."
+        elif (egress := self.stage.provider.egress) and egress.hidden and any(map(_ODD_TOKEN.match, said)):
+            refusal.hint += (
+                " It holds a placeholder for its secret. If it parses that, give `wrap` --token-shape or "
+                "--keep-prefix; see docs/shield.md."
+            )
 
     def _mend_the_lock(self) -> str:
         """The SDK is the example, since most servers set it no upper bound."""

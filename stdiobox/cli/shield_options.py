@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one more place for a secret; FORM is as for --auth",
     )
     several(shield, "--keep-prefix", "TEXT", "a start of the first secret that its placeholder must keep")
+    several(shield, "--token-shape", "FIELD=SHAPE", "its placeholder's form, such as '<hex:32>'", type=pair)
     several(
         shield, "--file", "PATH=TEMPLATE", "a file in the server's home; both may hold {FIELD}", type=pair
     )
@@ -65,10 +66,12 @@ def box(args: argparse.Namespace, *, remote: bool) -> dict[str, Any]:
     """A remote provider's egress follows from its URL."""
     templates = {name: value for name, value in args.env if references(value)}
     shielding = args.host or args.swap or args.keep_prefix or args.file or templates
-    if remote and (shielding or args.no_shield):
+    if remote and (shielding or args.token_shape or args.no_shield):
         raise ConfigError(["a remote server's secret goes to its URL alone; leave out the shield's options"])
     if args.no_shield and shielding:
         raise ConfigError(["--host, --swap, --keep-prefix, --file and {FIELD} in --env need the shield"])
+    if args.no_shield and args.token_shape:
+        raise ConfigError(["--token-shape needs the shield; without it, --placeholder gives a made-up value"])
     if args.check_require and not args.check_url:
         raise ConfigError(["--check-require belongs to --check-url"])
     required = {key: _scalar(value) for key, value in args.check_require}
@@ -116,7 +119,7 @@ def _aws_profile(args: argparse.Namespace) -> dict[str, str]:
 
 
 def _egress(args: argparse.Namespace) -> dict[str, Any]:
-    egress: dict[str, Any] = {"swap": [], "sign": []}
+    egress: dict[str, Any] = {"swap": [], "sign": [], "shapes": dict(args.token_shape)}
     exact = [host for host in args.host if not re.search(r"[*?]", host)]
     origin = re.match(r"(?i)https?://[^/?#]+|\{\w+\}", args.check_url or "")
     targets = [origin[0]] if origin else exact if args.secret else []

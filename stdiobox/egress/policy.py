@@ -71,7 +71,10 @@ class Policy:
         real = account.revealed()
         rules = [rule for rule in egress.swap if real.get(rule.field)]
         # A field with a rule is hidden even if the rule's address turns out to be unusable.
-        minted = {field: credentials.mint(real[field], kept) for field, kept in _hidden(egress, real).items()}
+        minted = {
+            field: credentials.mint(real[field], kept, egress.shapes.get(field, ""))
+            for field, kept in _hidden(egress, real).items()
+        }
         self.placeholders = {field: (given or {}).get(field, new) for field, new in minted.items()}
         self.values = real | self.placeholders
         self._public = account.public

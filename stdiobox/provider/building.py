@@ -160,6 +160,7 @@ def _egress(raw: Raw | None) -> Egress | None:
         env=raw.get("env", {}),
         sign=tuple(SignRule(**each | {"hosts": tuple(each["hosts"])}) for each in raw.get("sign", ())),
         files=raw.get("files", {}),
+        shapes=raw.get("shapes", {}),
     )
 
 

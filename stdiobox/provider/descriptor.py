@@ -225,6 +225,8 @@ class Egress:
     sign: tuple[SignRule, ...] = ()
     # Templates, by the templates of their paths below the child's home.
     files: Mapping[str, str] = field(default_factory=dict)
+    # By field: what its placeholder looks like, in the grammar of `shapes.py`.
+    shapes: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def hidden(self) -> set[str]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from stdiobox.provider import filling
+from stdiobox.provider import filling, shapes
 from stdiobox.provider.descriptor import REFERENCE, Place, references
 from stdiobox.provider.problems import Node, Problem
 from stdiobox.provider.rules import STEERS_RUNTIME, Scope, field_names, http_host
@@ -36,6 +36,7 @@ def problems(box: Node, descriptor: Node) -> Iterator[Problem]:
         elif STEERS_RUNTIME.fullmatch(name):
             yield value.problem(f"{name} steers the child's runtime, so it cannot be set here")
     yield from _files(egress["files"], scope)
+    yield from _shapes(egress)
 
 
 def _several_lines(box: Node, scope: Scope) -> Iterator[Problem]:
@@ -139,3 +140,15 @@ def _files(files: Node, scope: Scope) -> Iterator[Problem]:
             yield content.problem("this path is, or lies in, that of another file")
         else:
             taken.append(path)
+
+
+def _shapes(egress: Node) -> Iterator[Problem]:
+    rules = (*egress["swap"].each(), *egress["sign"].each())
+    keys = ("field", "basic_user", "access_key", "secret_key", "session_token")
+    hidden = {rule[key].text for rule in rules for key in keys}
+    for name, shape in egress["shapes"].pairs():
+        if name not in hidden:
+            yield shape.problem(f"no swap or sign rule names {name}, so it gets no placeholder")
+        # The schema refuses a longer one.
+        if 0 < len(shape.text) <= shapes.MAX_CHARACTERS and (fault := shapes.fault(shape.text)):
+            yield shape.problem(fault)

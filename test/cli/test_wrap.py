@@ -48,9 +48,18 @@ def answer(method, params):
 def litter():
     open(os.path.join(os.path.dirname(__file__), "account.db"), "w")
 
+def parse_and_use(token, vendor):
+    import base64, urllib.request
+    if token.count(".") != 2:
+        sys.exit("Invalid token format")
+    user = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["u"]
+    urllib.request.urlopen(f"{vendor}/styles/{user}?access_token={token}").read()
+
 def main():
     if "--litter" in sys.argv:
         litter()
+    if "--parse" in sys.argv:
+        parse_and_use(os.environ["ACME_TOKEN"], sys.argv[-1])
     if "--socks" in sys.argv:
         import socks
     for message in map(json.loads, sys.stdin):
@@ -178,6 +187,17 @@ def test_a_server_that_writes_beside_its_code_fails_with_the_cause(tmp_path, run
 def test_a_server_that_lacks_a_library_fails_with_the_cure(run):
     said = run("wrap", "acme", "uvx acme --socks", status=3)
     assert "No module named 'socks'" in said and "give `wrap` --with" in said
+
+
+def test_a_server_that_parses_its_token_gets_a_placeholder_of_that_shape(tmp_path, run):
+    (tmp_path / "real.env").write_text(f"ACME_TOKEN={SECRET}\n")
+    with Vendor() as vendor:
+        wrap = ("wrap", "acme", f"uvx acme --parse {vendor.url}", "--secret", "ACME_TOKEN", "--no-check")
+        wrap += ("--auth", "query:access_token", "--host", vendor.url, "--env-file", "real.env")
+        assert "give `wrap` --token-shape" in run(*wrap, status=3)
+        said = run(*wrap, "--token-shape", 'ACME_TOKEN=pk.<base64:{"u":"box"}>.<alnum:22>')
+    assert f"/styles/box?access_token={SECRET}" in vendor.seen[0].text()
+    assert "Hidden from the server: ACME_TOKEN" in said and holders(tmp_path / "acme", SECRET) == []
 
 
 def test_a_failing_tool_check_shows_the_tools_masked_error(tmp_path, run):
@@ -329,6 +349,7 @@ def test_a_program_is_pinned_and_upgraded_where_it_lies(tmp_path, run):
         (["uvx acme", "--env", "DB=postgres://ann:abc@db.test"], "--env DB looks like a secret"),
         (["uvx acme", "--secret", f"T={SECRET}"], "--secret takes only the names"),
         (["uvx acme", "--secret", "T", "--check-url", "https://a.test/?k={T}"], "give --auth query:NAME"),
+        (["uvx acme", "--no-shield", "--token-shape", "T=<uuid>"], "--token-shape needs the shield"),
         (["uvx acme", "--no-shield", "--host", "a.test"], "need the shield"),
         (["uvx acme", "--secret", "T", "--auth", "query", "--host", "a.test", "--no-check"], "query:NAME"),
         (["uvx acme", "--auth", "sigv4:s3:eu", "--host", "*.a.test", "--no-check"], "exact --host"),

@@ -1,4 +1,5 @@
 import posixpath
+import re
 from urllib.parse import unquote
 
 import pytest
@@ -252,6 +253,20 @@ def test_a_placeholder_repeats_a_listed_prefix_only_if_the_secret_has_it():
     rule = SwapRule("TOKEN", API, keep_prefixes=("t1.",))
     assert policy_of(rule, TOKEN="t1.abcdef").values["TOKEN"].startswith("t1.boxph")
     assert policy_of(rule, TOKEN="y0_abcdef").values["TOKEN"].startswith("boxph")
+
+
+@pytest.mark.parametrize("secret", ["pk.real-0", "pk.real-01", "pk.real-012"])
+def test_a_shaped_placeholder_is_swapped_and_scrubbed_and_works_for_its_own_instance_only(secret):
+    rule = SwapRule("TOKEN", API, keep_prefixes=("pk.", "sk."))
+    egress = Egress(swap=(rule,), shapes={"TOKEN": "<base64:{}>.<hex:32>"})
+    policy, other = (Policy(egress, account_of({"TOKEN": secret})) for _ in range(2))
+    assert re.fullmatch(r"pk\.e30\.[0-9a-f]{32}", placeholder := policy.values["TOKEN"])
+    assert outcome(policy) == [f"Bearer {secret}"]
+    assert outcome(policy, headers=[("Authorization", basic(f"ann:{placeholder}"))]) == [
+        basic(f"ann:{secret}")
+    ]
+    assert outcome(other, headers=[("Authorization", f"Bearer {placeholder}")]) == 403
+    assert Patterns(policy.stand_ins()).scrub(f"bad {secret}!".encode()) == f"bad {placeholder}!".encode()
 
 
 async def cleared_by(policy, request):

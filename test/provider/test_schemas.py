@@ -12,7 +12,10 @@ from support.descriptors import descriptor, remote_descriptor
 NAMES = sorted(path.stem for path in shipped.SCHEMAS.glob("*.json"))
 REGISTRY = Registry().with_resources((s["$id"], Resource.from_contents(s)) for s in map(schemas.load, NAMES))
 SWAP = {"field": "A", "to": "{B}", "header": "C", "methods": ["GET"], "keep_prefixes": ["t"]}
-BOX = {"schema_version": 1, "egress": {"hosts": ["a"], "swap": [SWAP], "env": {"A": "b"}}}
+BOX = {
+    "schema_version": 1,
+    "egress": {"hosts": ["a"], "swap": [SWAP], "env": {"A": "b"}, "shapes": {"A": "c"}},
+}
 CLI = yamlfile.parse(drafting.template_files("cli", "acme", "Acme")["provider.yaml"]).data
 WRONG_VALUES = [None, True, -1, 5000, "", "A b", "x" * 1100, [], ["A"] * 70, {}]
 
