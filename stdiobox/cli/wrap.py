@@ -24,12 +24,12 @@ from stdiobox.cli import authoring, discovery, rehearsal, shield_options, wrap_o
 from stdiobox.cli.rehearsal import Rehearsal
 from stdiobox.instances.instance import ReadyChild
 from stdiobox.processes.install.resolver import resolve_lock
-from stdiobox.provider import drafting, extras_snapshot, naming, snapshot
+from stdiobox.provider import changes, drafting, extras_snapshot, naming, snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import load_catalog, needs_task
 from stdiobox.provider.descriptor import HttpCheck, Provider, ToolCheck, references
 from stdiobox.provider.drafting import Draft
-from stdiobox.provider.readme_command import Package, Source
+from stdiobox.provider.readme_command import Package, RemoteUrl, Source
 from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.secret import Secret
@@ -60,8 +60,23 @@ def run(args: argparse.Namespace) -> int:
     if extras:
         print(f"It also offers {extras_snapshot.summary(extras)}: see {extras_snapshot.FILE}.")
     print(f"Read the descriptions in {snapshot.FILE}, then try it: stdio-box dev {shlex.quote(str(target))}")
+    if literals := _literals(args, source):
+        print("Written as given, so see that none is a secret before you commit:")
+        print(*(f"  {changes.visible(line)}" for line in literals), sep="\n")
     print(*shield_options.summary(provider), sep="\n")
     return 0
+
+
+def _literals(args: argparse.Namespace, source: Source) -> list[str]:
+    """No rule knows every short secret from a word, so the author gets the last look."""
+    lines = [f"the URL: {source.server.url}"] if isinstance(source.server, RemoteUrl) else []
+    lines += [f"the arguments: {shlex.join(source.arguments)}"] if source.arguments else []
+    given = {
+        "--env": args.env,
+        "--file": args.file,
+        "--placeholder": [] if args.env_file else args.placeholder,
+    }
+    return lines + [f"{flag} {name}={value}" for flag, pairs in given.items() for name, value in pairs]
 
 
 def _fill(

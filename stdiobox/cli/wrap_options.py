@@ -60,11 +60,15 @@ def read(args: argparse.Namespace) -> tuple[Source, Draft]:
     remote = isinstance(source.server, RemoteUrl)
     source = _declare_variables(args, source)
     _declare_header(args, source)
-    pasted, vouched = bool(args.from_config), args.plain_arguments
-    source = pasted_secrets.without_secrets(source, args.secret, pasted=pasted, vouched=vouched)
     static_env = {name: value for name, value in args.env if not references(value)}
-    if not vouched:
-        pasted_secrets.refuse_fixed_secrets(static_env)
+    source = pasted_secrets.without_secrets(
+        source,
+        args.secret,
+        pasted=bool(args.from_config),
+        vouched=args.plain_arguments,
+        left_out=args.without,
+        fixed=static_env,
+    )
     if args.secret and not (args.check_url or args.check_tool or args.no_check or remote):
         raise ConfigError(
             [f"{draft_options.NEEDS_CHECK} (or pass --no-check); secret: {', '.join(args.secret)}"]

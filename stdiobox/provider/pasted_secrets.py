@@ -1,23 +1,40 @@
 """Finds the secrets that READMEs put into arguments and URLs, which would be written to provider.yaml.
 
 A typed command is refused for what looks like a secret. A pasted block may be unread, and a short password
-looks like any word, so of a block only what is plainly a setting is kept.
+looks like any word, so of a block only what is plainly a setting is kept. The author can vouch for the
+rest, but not for the value of a flag that is named as a secret, nor for one that is a secret elsewhere.
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+from urllib.parse import unquote
 
 from stdiobox.masking import hide_token_shapes
+from stdiobox.provider.naming import snake
 from stdiobox.provider.readme_command import RemoteUrl, Source
+from stdiobox.secret_parts import parts_of
 from stdiobox.settings import ConfigError
 
-# A shorter value, such as "true" or "stdio", is in an argument by chance.
+# A shorter value is inside another word by chance, and counts only where it stands by itself.
 MIN_REPEATED_CHARACTERS = 8
 
 _KEY = r"(api|access|secret|private|license|auth|app|client|service|subscription|account)[-_]?key"
 _SECRET_WORD = rf"(token|secret|password|passwd|{_KEY}|(?<![a-z])(pat|pass|pwd|bearer)|(?<![\w-])-*key)"
 SECRET_NAME = re.compile(rf"(?i){_SECRET_WORD}$")
+# In a name whose words are joined by "_": some count wherever they stand, the short ones only as words.
+_NAMES_A_SECRET = re.compile(
+    r"token(?!i[sz])|secret|pass_?(w(or)?d|phrase|code)|credential|auth(?!or(?!i[sz]))|bearer|cookie|jwt|pwd"
+    r"|(?<!sort)(?<!sort_)key(s|id)?[0-9]*(_|$)|(^|_)(pat|pass|pw|creds?)[0-9]*(_|$)|(hub|lab|api)pat$"
+)
+# These say how a secret is used, or where it is.
+_ABOUT_A_SECRET = re.compile(
+    r"^(no|max|min)_|_(file|path|dir|directory|url|uri|endpoint|host|port|mode|type|method|limit|timeout|ttl"
+    r"|scope|user|username)s?$"
+)
+_NEVER_SECRET = re.compile(r"(?i)true|false|stdio|")
+_WAY_TO_LOG_IN = re.compile(r"(?i)none|all|basic|bearer|oauth2?|token")
 _SECRET_INSIDE = re.compile(
     rf"(?i)://[^/\s]*:[^/\s]*@|https?://[^/\s]+@"
     rf"|(authorization|{_SECRET_WORD})\\?[\"']?\s*[:=]\s*\S|\bbearer \S"
@@ -39,46 +56,129 @@ _PATH = re.compile(r"(/[A-Z]?[a-z]+(/|$)|~/|\.\.?/|[A-Za-z]:\\)[^=;?]*")
 _PLAIN_URL = re.compile(r"(?i:[a-z0-9+]+://[\w.:\[\]{}-]+)(/([a-z._-]*|v?[0-9][0-9.]{0,3}))*")
 
 
+@dataclass(frozen=True)
+class _Argument:
+    """A flag, a value of the flag `owner`, or both. `place` names it without quoting it."""
+
+    word: str
+    flag: str
+    value: str
+    owner: str
+    place: str
+    # Of a flag: its value, after "=" or in the next argument.
+    takes: str | None
+
+    @property
+    def secret(self) -> str | None:
+        """What the flag takes, if its name says that this is a secret."""
+        value = self.takes
+        is_plain = value is None or any(
+            each.fullmatch(value) for each in (_NEVER_SECRET, _WAY_TO_LOG_IN, _PATH)
+        )
+        return None if is_plain or not names_a_secret(self.flag) else value
+
+
+def names_a_secret(name: str) -> bool:
+    """In any spelling: --api-key, --apiKey, -apikey, API_KEY."""
+    words = snake(re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name))
+    return any(map(_NAMES_A_SECRET.search, (words, snake(name)))) and not _ABOUT_A_SECRET.search(words)
+
+
 def without_secrets(
-    source: Source, secret_fields: Collection[str], *, pasted: bool, vouched: bool = False
+    source: Source,
+    secret_fields: Collection[str],
+    *,
+    pasted: bool,
+    vouched: bool = False,
+    left_out: Collection[str] = (),
+    fixed: Mapping[str, str] | None = None,
 ) -> Source:
     """Drops a flag such as --access-token where a secret field is named after it. Raises ConfigError.
 
-    Where the author has `vouched` for the arguments, only the value of a secret variable is refused.
+    `left_out` names variables and headers of the source. `fixed` is --env, which is written too.
     """
-    values = [value for name, value in source.env.items() if name in secret_fields]
-    known = [value for value in (*values, *source.headers.values()) if len(value) >= MIN_REPEATED_CHARACTERS]
+    known = _known_secrets(source, secret_fields, left_out)
     if isinstance(source.server, RemoteUrl):
         _check_url(source.server.url, known, pasted=pasted, vouched=vouched)
-        return source
-    words, kept, notes, doubted, open_flag = list(source.arguments), [], [], [], ""
-    while words:
-        place = f"argument {len(source.arguments) - len(words) + 1}"
-        word = words.pop(0)
+    else:
+        source = _checked_arguments(source, secret_fields, known, pasted=pasted, vouched=vouched)
+    for name, value in (fixed or {}).items():
+        _check_variable(name, value, known, vouched=vouched)
+    return source
+
+
+def _known_secrets(source: Source, secret_fields: Collection[str], left_out: Collection[str]) -> set[str]:
+    """Every value that stands as a secret somewhere in the source, and the credentials inside those."""
+    values = [
+        value
+        for name, value in source.env.items()
+        if name in secret_fields or (name in left_out and names_a_secret(name))
+    ]
+    values += [
+        value
+        for name, value in source.headers.items()
+        if name not in left_out or names_a_secret(name) or len(value) >= MIN_REPEATED_CHARACTERS
+    ]
+    values += [each.secret for each in _arguments(source.arguments) if each.secret]
+    parts = (part for value in values for part in (value, *parts_of(value)))
+    return {part for part in parts if not _NEVER_SECRET.fullmatch(part)}
+
+
+def _repeats(text: str, known: Iterable[str]) -> bool:
+    return any(
+        value in spelling
+        and (
+            len(value) >= MIN_REPEATED_CHARACTERS
+            or re.search(rf"(?:^-[A-Za-z]|(?<![A-Za-z0-9])){re.escape(value)}(?![A-Za-z0-9])", spelling)
+        )
+        for value in known
+        for spelling in (text, unquote(text))
+    )
+
+
+def _arguments(words: Sequence[str]) -> Iterator[_Argument]:
+    open_flag = ""
+    for number, (word, following) in enumerate(zip_longest(words, words[1:]), 1):
         flag, equals, value = word.partition("=") if word.startswith("-") else ("", "", word)
-        owner = flag or open_flag
+        owner, place = flag or open_flag, f"argument {number}"
         # A flag covers one value, as a password may follow `--user ann`. One in the plural takes a list.
         open_flag = owner if not equals and (flag or owner.endswith("s")) else ""
         if (equals or not flag) and _FLAG.fullmatch(owner):
             place += f" (after {owner})"
-        is_secret_flag = (
-            equals or (words and not _FLAG.fullmatch(words[0].partition("=")[0]))
-        ) and SECRET_NAME.search(flag)
-        if is_secret_flag and (field := _named_after(flag, secret_fields)):
+        is_value = following is not None and not _FLAG.fullmatch(following.partition("=")[0])
+        yield _Argument(word, flag, value, owner, place, value if equals else following if is_value else None)
+
+
+def _checked_arguments(
+    source: Source, secret_fields: Collection[str], known: set[str], *, pasted: bool, vouched: bool
+) -> Source:
+    kept, notes, doubted = [], [], []
+    for each in (arguments := _arguments(source.arguments)):
+        word, flag, place = each.word, each.flag, each.place
+        is_suspect = each.takes is not None and SECRET_NAME.search(flag)
+        if (each.secret or is_suspect) and (field := _named_after(flag, secret_fields)):
             notes.append(f"{flag} is left out: the server gets {field} as a variable instead")
-            del words[: 0 if equals else 1]
+            if word == flag:
+                next(arguments)
             continue
-        if any(each in word for each in known):
+        if each.secret:
+            cure = "add it to provider.yaml afterwards, and run `stdio-box upgrade`"
+            # What is not plainly a flag may have a secret joined to it.
+            is_flag = is_suspect or _FLAG.fullmatch(flag)
+            raise _secret_argument(f"the value of {flag}" if is_flag else place, cure)
+        # A short value may be a word of a flag's name by chance.
+        long = (value for value in known if len(value) >= MIN_REPEATED_CHARACTERS)
+        if _repeats(word, long) or _repeats(each.value if _FLAG.fullmatch(flag) else word, known):
             cure = "leave it out, or name the variable with --field or --env if it is no secret"
             raise ConfigError([f"{place} repeats a secret variable's value; {cure}"])
         if not vouched:
-            if is_secret_flag:
+            if is_suspect:
                 raise _secret_argument(f"the value of {flag}")
             if _UNFILLED.search(word):
                 raise ConfigError([f"{place} is a blank, and the box expands nothing; give its value"])
             if _looks_secret(word) or (pasted and _OPAQUE.search(word)):
                 raise _secret_argument(place)
-            if pasted and not _is_setting(flag, value, owner):
+            if pasted and not _is_setting(flag, each.value, each.owner):
                 doubted.append(place)
         kept.append(word)
     if doubted:
@@ -92,21 +192,24 @@ def without_secrets(
     return replace(source, arguments=tuple(kept), notes=(*source.notes, *notes))
 
 
-def refuse_fixed_secrets(variables: Mapping[str, str]) -> None:
-    """Other tools take a token by --env, so people give it so here. Raises ConfigError."""
-    for name, value in variables.items():
-        if _looks_secret(value) or (SECRET_NAME.search(name) and not _PLAIN_WORD.fullmatch(value)):
-            raise ConfigError(
-                [
-                    f"--env {name} looks like a secret, and would be written to provider.yaml. Use "
-                    f"--secret {name}, with no value. If it is no secret, add --plain-arguments"
-                ]
-            )
+def _check_variable(name: str, value: str, known: set[str], *, vouched: bool) -> None:
+    """Other tools take a token by --env, so people give it so here."""
+    looks_secret = _looks_secret(value) or (SECRET_NAME.search(name) and not _PLAIN_WORD.fullmatch(value))
+    if looks_secret and not vouched:
+        raise ConfigError(
+            [
+                f"--env {name} looks like a secret, and would be written to provider.yaml. Use "
+                f"--secret {name}, with no value. If it is no secret, add --plain-arguments"
+            ]
+        )
+    if _repeats(value, known):
+        cure = f"use --secret {name}, or name the other variable with --field or --env if it is no secret"
+        raise ConfigError([f"--env {name} repeats a secret, and would be written to provider.yaml; {cure}"])
 
 
-def _check_url(url: str, known: Iterable[str], *, pasted: bool, vouched: bool) -> None:
+def _check_url(url: str, known: set[str], *, pasted: bool, vouched: bool) -> None:
     cure = "Give the plain URL as the command, and name the secret's header with --secret and --auth"
-    if any(value in url for value in known):
+    if _repeats(url, known):
         raise ConfigError([f"the URL repeats a secret, and would be written to provider.yaml. {cure}"])
     doubted = pasted and (_OPAQUE.search(url) or not _PLAIN_URL.fullmatch(url))
     if not vouched and (doubted or _looks_secret(url) or _UNFILLED.search(url)):
@@ -138,11 +241,10 @@ def _named_after(flag: str, fields: Iterable[str]) -> str | None:
     return next((name for name in fields if name.replace("_", "").endswith(ending)), None)
 
 
-def _secret_argument(place: str) -> ConfigError:
+def _secret_argument(place: str, cure: str = "add --plain-arguments") -> ConfigError:
     return ConfigError(
         [
             f"{place} looks like a secret, and every user of a machine can read arguments. Leave it out, "
-            "and name the variable that the server reads instead with --secret. If it is no secret, "
-            "add --plain-arguments"
+            f"and name the variable that the server reads instead with --secret. If it is no secret, {cure}"
         ]
     )

@@ -171,6 +171,17 @@ def test_a_pasted_block_becomes_a_shielded_provider_whose_tree_dev_keeps_unchang
     assert "note: the server holds the real OTHER" in run("validate-provider", "--strict", "acme")
 
 
+def test_every_value_that_is_written_is_shown(tmp_path, run):
+    entry = {"command": "uvx", "args": ["acme", "--profile", "hunter2", "--pat=4711"], "env": {"PAT": "x"}}
+    (tmp_path / "mcp.json").write_text(json.dumps(entry))
+    said = run("wrap", "acme", "--from-config", "mcp.json", "--no-check", "--env", "REGION=eu")
+    assert "before you commit:\n  the arguments: --profile hunter2\n  --env REGION=eu\n" in said
+    assert "provider.yaml" in holders(tmp_path / "acme", "hunter2")
+    assert (
+        "4711" not in said and load_provider(tmp_path / "acme").command == "uvx acme==2.0 --profile hunter2"
+    )
+
+
 def test_a_server_with_no_secret_needs_no_option_and_dev_needs_no_index(tmp_path, run):
     assert "No host is open" in run("wrap", "acme", "--", "uvx", "acme")
     said = run("dev", "acme", "--call", "save", status=1, BOX_PIP_INDEX_URL="https://127.0.0.1:9/simple")
@@ -347,6 +358,7 @@ def test_a_program_is_pinned_and_upgraded_where_it_lies(tmp_path, run):
         (["A=1 B=2 uvx acme", "--check-url", "https://a.test"], "which of A, B goes to the vendor?"),
         (["uvx acme", "--env", "USE_TOKEN=true", "ACME_TOKEN=abc"], "Use --secret ACME_TOKEN, with no value"),
         (["uvx acme", "--env", "DB=postgres://ann:abc@db.test"], "--env DB looks like a secret"),
+        (["PIN=4711 uvx acme", "--env", "CODE=4711", "--plain-arguments"], "--env CODE repeats a secret"),
         (["uvx acme", "--secret", f"T={SECRET}"], "--secret takes only the names"),
         (["uvx acme", "--secret", "T", "--check-url", "https://a.test/?k={T}"], "give --auth query:NAME"),
         (["uvx acme", "--no-shield", "--token-shape", "T=<uuid>"], "--token-shape needs the shield"),

@@ -182,7 +182,7 @@ SHORT = "hunter"
     "text",
     [
         *(f"npx acme {words}" for words in ("X", "-p X", "-pX", "--login X", "--pin=X", "--stdio X", "db=X")),
-        *(f"npx acme {words}" for words in ("--user ann X", "--user ann:X", "--user=ann X", "--token -X")),
+        *(f"npx acme {words}" for words in ("--user ann X", "--user ann:X", "--user=ann X")),
         "npx acme --url https://a.test/?k=X",
         "npx acme /srv/db?pw=X",
         "https://a.test/mcp?k=X",
@@ -213,6 +213,51 @@ def test_the_authors_word_does_not_cover_what_they_have_called_a_secret():
     assert without_secrets(source, ["ACME_TOKEN"], pasted=True, vouched=True).arguments == ("contoso",)
     for text in (f"T={SECRET} npx acme --mode {SECRET}", f"T={SECRET} https://a.test/{SECRET}"):
         assert "repeats a secret" in problem(without_secrets, read(text), ["T"], pasted=True, vouched=True)
+
+
+@pytest.mark.parametrize("joint", [" ", "=", " -"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        *("--key", "--figma-key", "--figmaKey", "--FIGMA_KEY", "-apikey", "--keys", "--key2", "--key-id"),
+        *("--token", "--tokenValue", "--token-name", "--accesstoken", "--client.secret", "--secrets"),
+        *("--password", "--passWord", "--passphrase", "--db-pw", "-Dpwd", "--credentials", "--creds"),
+        *("--auth", "--basicAuth", "--authorization", "--auth-header", "--pat", "--githubPAT", "--PATValue"),
+    ],
+)
+def test_the_value_of_a_flag_that_is_named_as_a_secret_is_never_kept(flag, joint):
+    for how in ({"pasted": False}, {"pasted": True}, {"pasted": True, "vouched": True}):
+        said = problem(without_secrets, read(f"npx acme {flag}{joint}{SHORT}"), [], **how)
+        assert "looks like a secret" in said and "--plain-arguments" not in said and SHORT not in said
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"T=X npx acme {words}" for words in ("--profile X", "--user=X", "-pX", "--user ann:X", "/srv/X")),
+        "T='Bearer X' npx acme --name X",
+        "T=postgres://ann:X@db/a npx acme --name X",
+        "OLD_PASSWORD=X npx acme --name X",
+        "npx acme --name X --acme-auth X",
+        "T=X! npx acme --url https://a.test/X%21",
+        "T=X https://a.test/X/mcp",
+        '{"url": "https://a.test/X/mcp", "headers": {"X-Pin": "Bearer X"}}',
+    ],
+)
+def test_a_short_value_that_is_a_secret_elsewhere_is_never_kept(text):
+    source = (pasted if text.startswith("{") else read)(text.replace("X", SHORT))
+    how = {"pasted": True, "vouched": True, "left_out": ["OLD_PASSWORD"]}
+    said = problem(without_secrets, source, ["T", "ACME_AUTH"], **how)
+    assert "repeats a secret" in said and SHORT not in said
+
+
+def test_what_only_resembles_a_secret_or_its_flag_is_kept():
+    words = "--read-only /srv/spreadsheets --debug true --author ann --path x --keyword y --tokenizer z"
+    words += (
+        " --auth oauth --auth-mode pkce --token-url https://a.test --sort-key name --use-auth /srv -u ann"
+    )
+    source = read(f"A=read B=true USER_NAME=ann npx acme {words}")
+    assert without_secrets(source, ["A", "B"], pasted=False, left_out=["USER_NAME"]) == source
 
 
 def test_a_secret_flag_gives_way_to_the_field_of_its_name_and_plain_flags_stay():
