@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, TypeVar
@@ -13,7 +13,9 @@ from stdiobox.accounts import checks, fields, names
 from stdiobox.accounts.checks import Verdict, run_checks
 from stdiobox.accounts.fields import Values
 from stdiobox.accounts.keyrings import Keyrings
+from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.oauth.vendor import OAuth
+from stdiobox.accounts.revocation import LostGrant
 from stdiobox.counters import Counters
 from stdiobox.egress.outbound import Outbound, UrlRefused
 from stdiobox.provider.account import Account
@@ -46,8 +48,9 @@ class Change:
     tx: Transaction
     actor: Actor
     rows: list[AuditRow] = field(default_factory=list)
-    # What is to be done outside the store, and only if the change is on disk.
-    afterwards: list[Callable[[], Awaitable[None]]] = field(default_factory=list)
+    # Once the change is on disk, these are revoked, and the children of those are stopped.
+    lost: list[LostGrant] = field(default_factory=list)
+    deleted: list[str] = field(default_factory=list)
 
     def record(self, action: str, profile_id: str | None = None, **detail: object) -> None:
         """The request's own row."""
@@ -59,9 +62,11 @@ class Change:
         detail = {"action": action, **detail}
         self.rows.append(AuditRow("admin", "ok", self.actor.sub, profile_id=profile_id, detail=detail))
 
-    def add(
+    def get_or_add(
         self, profile_id: str, variant: Variant, public: Mapping[str, str], owner: str | None = None
     ) -> Profile:
+        if known := self.tx.profiles.get(profile_id):
+            return known
         provider, _, name = profile_id.partition("/")
         profile = Profile(
             provider=provider,
@@ -74,13 +79,9 @@ class Change:
         self.tx.profiles.add(profile)
         return profile
 
-    def overwrite(self, profile: Profile, values: Values, verdict: Verdict) -> None:
-        """Save an operator's values. An open form goes: it showed an address that may no longer hold."""
-        self.tx.links.revoke(profile.id)
-        self.save(profile, values, verdict)
-
-    def save(self, profile: Profile, values: Values, verdict: Verdict) -> Profile:
+    def save(self, profile: Profile, values: Values, verdict: Verdict, grant: Grant | None = None) -> Profile:
         """Give a profile that is in the store its next version. Its instance is replaced."""
+        before = self._grant_of(profile)
         if profile.version:
             profile = replace(profile, rotated_at=stamps.now(), rotated_by=self.actor.sub)
         profile = replace(
@@ -91,7 +92,22 @@ class Change:
             last_check=verdict.last_check(),
         )
         self.tx.profiles.update(profile)
-        return replace(profile, version=self.tx.secrets.save(profile.id, values.secrets))
+        version = self.tx.secrets.save(profile.id, values.secrets)
+        if before and (grant or self.tx.grants.load(profile.id) is None):
+            self.lost.append(before)
+        if grant:
+            self.tx.grants.save(profile.id, grant.to_bytes(), ended=bool(grant.ended_for))
+        return replace(profile, version=version)
+
+    def delete(self, profile: Profile) -> None:
+        if lost := self._grant_of(profile):
+            self.lost.append(lost)
+        self.tx.profiles.delete(profile.id)
+        self.deleted.append(profile.id)
+
+    def _grant_of(self, profile: Profile) -> LostGrant | None:
+        grant = Grant.of_profile(self.tx, profile.id)
+        return LostGrant(profile.id, grant, profile.last_check.identity) if grant else None
 
 
 @dataclass(frozen=True)
@@ -102,9 +118,9 @@ class AccountStore:
     provider: Provider
     settings: Settings
     outbound: Outbound
-    supervisor: Supervisor | None
-    counters: Counters
-    observers: Sequence[Callable[[AuditRow], None]]
+    supervisor: Supervisor | None = None
+    counters: Counters = field(default_factory=Counters)
+    observers: Sequence[Callable[[AuditRow], None]] = ()
 
     @cached_property
     def oauth(self) -> OAuth:
@@ -144,8 +160,11 @@ class AccountStore:
         for row in (each for each in done.rows if each.tool is None):
             for observe in self.observers:
                 observe(row)
-        for step in done.afterwards:
-            await step()
+        if self.supervisor:
+            for profile_id in done.deleted:
+                self.supervisor.forget(profile_id)
+        for lost in done.lost:
+            await lost.revoke_if_unused(self.store, self.oauth)
         return result
 
     def running_supervisor(self) -> Supervisor:

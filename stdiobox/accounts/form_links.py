@@ -13,10 +13,11 @@ from typing import Any, Literal
 import msgspec
 
 from stdiobox import stamps
-from stdiobox.accounts import fields, revocation
+from stdiobox.accounts import fields
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.oauth.grant import Grant
+from stdiobox.accounts.revocation import LostGrant
 from stdiobox.accounts.waiting import Candidate
 from stdiobox.budgets import AtOnce
 from stdiobox.provider.descriptor import Field, Variant
@@ -103,7 +104,7 @@ class _AdministratorsLink(LiveLink):
         tx.links.consume(self.token_hash)
 
     def accept(self, change: Change, candidate: Candidate, browser: str) -> SubmitResult:
-        revocation.replace_account(self.context, change, self.profile, candidate)
+        change.save(self.profile, candidate.values, candidate.verdict, candidate.grant)
         return SubmitResult.SAVED
 
 
@@ -228,7 +229,7 @@ class FormLinks:
             def write(change: Change) -> Submission:
                 settled = self._settle(change, post, typed, verdict)
                 if grant and not (settled.fate.accepted and change.rows):
-                    revocation.abandon(self._context, change, live.profile_id, grant, verdict.identity)
+                    change.lost.append(LostGrant(live.profile_id, grant, verdict.identity))
                 return settled
 
             actor = Actor(live.asked_by)

@@ -2,14 +2,15 @@
 
 import secrets
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import trio
 
 from stdiobox import logs, stamps
-from stdiobox.accounts import names, ownership, revocation
+from stdiobox.accounts import names, ownership
 from stdiobox.accounts.context import AccountStore, Actor, Change
+from stdiobox.accounts.oauth.grant import Grant
+from stdiobox.accounts.revocation import LostGrant
 from stdiobox.accounts.waiting import Candidate
 from stdiobox.refusals import Refusal
 from stdiobox.store.connections import WaitingAccount
@@ -61,8 +62,8 @@ class PersonalAccounts:
         tx, values = change.tx, candidate.values
         subject, own = names.user_subject(sub), ownership.personal_id(self._provider, sub)
         self.require_free(tx, sub)
-        profile = tx.profiles.get(own) or change.add(own, values.variant, values.public, owner=sub)
-        revocation.replace_account(self._context, change, profile, candidate)
+        profile = change.get_or_add(own, values.variant, values.public, owner=sub)
+        change.save(profile, values, candidate.verdict, candidate.grant)
         if tx.bindings.get(self._provider, subject) is None:
             tx.bindings.put(self._provider, subject, own, sub)
 
@@ -72,7 +73,7 @@ class PersonalAccounts:
         With `keep_unrevoked`, an account whose revocation fails stays as it is, for another try.
         """
         context, revoked, failed = self._context, False, None
-        if grant := await context.read(lambda tx: context.oauth.load(tx, profile_id)):
+        if grant := await context.read(lambda tx: Grant.of_profile(tx, profile_id)):
             try:
                 revoked = await context.oauth.revoke(grant)
             except Refusal as refusal:
@@ -82,16 +83,15 @@ class PersonalAccounts:
 
         def write(change: Change) -> None:
             # A refresh may have ended while the vendor was being asked.
-            if (newer := context.oauth.load(change.tx, profile_id)) and newer != grant:
-                revocation.abandon(context, change, profile_id, newer, None)
+            if (newer := Grant.of_profile(change.tx, profile_id)) and newer != grant:
+                change.lost.append(LostGrant(profile_id, newer, None))
             for binding in change.tx.bindings.of_profile(profile_id):
                 change.tx.bindings.delete(self._provider, binding.subject)
             if change.tx.profiles.delete(profile_id):
                 change.record("disconnect", profile_id, revoked=revoked)
+            change.deleted.append(profile_id)
 
         await context.change(actor, write)
-        if context.supervisor:
-            context.supervisor.forget(profile_id)
         return Removal(True, revoked, failed)
 
     async def end_connections(self, actor: Actor, sub: str, *, keep_unrevoked: bool) -> Removal:
@@ -100,44 +100,30 @@ class PersonalAccounts:
         `deleted` says whether anything waited. With `keep_unrevoked`, a grant whose revocation fails is kept
         for another try, under no code.
         """
-        failures: list[Refusal] = []
 
-        def write(change: Change) -> WaitingAccount | None:
+        def write(change: Change) -> tuple[WaitingAccount | None, LostGrant | None]:
             change.tx.connect_links.delete_of(sub, self._provider)
-            if waiting := change.tx.waiting.get(self._provider, sub):
-                self.destroy(change, waiting, "ended", leaving=True, on_failure=failures.append)
-            return waiting
+            waiting = change.tx.waiting.get(self._provider, sub)
+            return waiting, self.destroy(change, waiting, "ended", leaving=True) if waiting else None
 
-        waiting = await self._context.change(actor, write)
-        if not (waiting and failures and keep_unrevoked):
+        waiting, lost = await self._context.change(actor, write)
+        if not (waiting and lost and lost.failed and keep_unrevoked):
             return Removal(deleted=waiting is not None)
         until = stamps.stamp(time.time() + UNREVOKED_SECONDS)
         kept = replace(waiting, code_hash=secrets.token_hex(32), expires_at=until)
         await self._context.write(lambda tx: tx.waiting.put(kept))
-        return Removal(deleted=False, failed=failures[0])
+        return Removal(deleted=False, failed=lost.failed)
 
     def destroy(
-        self,
-        change: Change,
-        waiting: WaitingAccount,
-        why: str,
-        *,
-        leaving: bool = False,
-        on_failure: Callable[[Refusal], object] = lambda _: None,
-    ) -> None:
+        self, change: Change, waiting: WaitingAccount, why: str, *, leaving: bool = False
+    ) -> LostGrant | None:
         change.tx.waiting.delete(waiting)
         change.note("connect_abandoned", subject=names.user_subject(waiting.owner), reason=why)
         candidate = Candidate.from_bytes(self._context.provider, waiting.body)
-        if candidate and candidate.grant:
-            revocation.abandon(
-                self._context,
-                change,
-                waiting.profile_id,
-                candidate.grant,
-                waiting.identity,
-                leaving=leaving,
-                on_failure=on_failure,
-            )
+        if candidate is None or candidate.grant is None:
+            return None
+        change.lost.append(lost := LostGrant(waiting.profile_id, candidate.grant, waiting.identity, leaving))
+        return lost
 
     async def sweep(self) -> None:
         """Destroy what has waited in vain."""

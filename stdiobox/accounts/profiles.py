@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from stdiobox.accounts import blocking, fields, names, ownership, revocation
+from stdiobox.accounts import blocking, fields, names, ownership
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
@@ -114,11 +114,12 @@ class Profiles:
                 _require_absent(change.tx, profile_id)
             known = change.tx.profiles.get(profile_id)
             ownership.require_not_personal(known)
-            profile = known or change.add(profile_id, values.variant, values.public)
+            profile = change.get_or_add(profile_id, values.variant, values.public)
             if description is not None:
                 profile = replace(profile, description=described)
-            with revocation.of_lost_grant(self._context, change, profile_id):
-                change.overwrite(profile, values, verdict)
+            # An open form showed an address that may no longer hold.
+            change.tx.links.revoke(profile_id)
+            change.save(profile, values, verdict)
             action = "rotated" if known else "created"
             change.record("profile_import", profile_id, result=action, check=verdict.outcome)
             return action
@@ -130,16 +131,13 @@ class Profiles:
 
     async def delete(self, actor: Actor, profile_id: str) -> dict[str, Any]:
         def write(change: Change) -> None:
-            self._context.profile(change.tx, profile_id)
+            profile = self._context.profile(change.tx, profile_id)
             if subjects := [each.subject for each in change.tx.bindings.of_profile(profile_id)]:
                 raise in_use(profile_id, subjects)
-            with revocation.of_lost_grant(self._context, change, profile_id):
-                change.tx.profiles.delete(profile_id)
+            change.delete(profile)
             change.record("profile_delete", profile_id)
 
         await self._context.change(actor, write)
-        if self._context.supervisor:
-            self._context.supervisor.forget(profile_id)
         return {"profile": profile_id, "deleted": True}
 
     async def _ask_for_secrets(

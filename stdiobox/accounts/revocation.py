@@ -4,65 +4,40 @@ Some vendors end all of a person's grants with any one of them, so one is revoke
 is, or may be, the same person at the vendor.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 
 from stdiobox import logs
-from stdiobox.accounts.context import AccountStore, Change
 from stdiobox.accounts.oauth.grant import Grant
-from stdiobox.accounts.waiting import Candidate
+from stdiobox.accounts.oauth.vendor import OAuth
 from stdiobox.refusals import Refusal
-from stdiobox.store.records import Profile
-from stdiobox.store.store import Transaction
+from stdiobox.store.store import Store, Transaction
 
 log = logs.get("accounts")
 
 
-def replace_account(context: AccountStore, change: Change, profile: Profile, candidate: Candidate) -> None:
-    with of_lost_grant(context, change, profile.id):
-        change.save(profile, candidate.values, candidate.verdict)
-        if candidate.grant:
-            context.oauth.save(change, profile.id, candidate.grant)
+@dataclass
+class LostGrant:
+    """With `leaving`, the profile that the grant was for does not count as live."""
 
+    profile_id: str
+    grant: Grant
+    identity: str | None
+    leaving: bool = False
+    failed: Refusal | None = None
 
-@contextmanager
-def of_lost_grant(context: AccountStore, change: Change, profile_id: str) -> Iterator[None]:
-    """Around whatever may replace a profile's secrets, or delete it."""
-    before = change.tx.grants.load(profile_id)
-    profile = change.tx.profiles.get(profile_id) if before else None
-    yield
-    if before and profile and ((after := change.tx.grants.load(profile_id)) is None or after.id != before.id):
-        abandon(context, change, profile_id, Grant.from_bytes(before.body), profile.last_check.identity)
+    async def revoke_if_unused(self, store: Store, oauth: OAuth) -> None:
+        try:
+            if not await store.reading(self._in_use):
+                await oauth.revoke(self.grant)
+        except Refusal as refusal:
+            log.warning(
+                "revocation_failed", profile=self.profile_id, code=refusal.code, message=refusal.message
+            )
+            self.failed = refusal.copy()
 
-
-def abandon(
-    context: AccountStore,
-    change: Change,
-    profile_id: str,
-    grant: Grant,
-    identity: str | None,
-    *,
-    leaving: bool = False,
-    on_failure: Callable[[Refusal], object] = lambda _: None,
-) -> None:
-    """Once `change` is on disk. With `leaving`, the profile that the grant was for does not count as live."""
-    step = partial(_revoke_if_unused, context, profile_id, grant, identity, leaving, on_failure)
-    change.afterwards.append(step)
-
-
-async def _revoke_if_unused(
-    context: AccountStore,
-    profile_id: str,
-    grant: Grant,
-    identity: str | None,
-    leaving: bool,
-    on_failure: Callable[[Refusal], object],
-) -> None:
-    provider = context.provider.name
-
-    def in_use(tx: Transaction) -> bool:
-        own = None if leaving else tx.profiles.get(profile_id)
+    def _in_use(self, tx: Transaction) -> bool:
+        profile_id, identity, provider = self.profile_id, self.identity, self.profile_id.partition("/")[0]
+        own = None if self.leaving else tx.profiles.get(profile_id)
         # A sign-in whose identity is not known is taken for the same person as the profile's other accounts.
         counts = own and (own.last_check.identity or tx.grants.load(profile_id))
         kin = [own.last_check.identity] if own and counts else []
@@ -73,10 +48,3 @@ async def _revoke_if_unused(
         return (
             bool(elsewhere) or None in kin or identity in kin or tx.waiting.has_identity(provider, identity)
         )
-
-    try:
-        if not await context.read(in_use):
-            await context.oauth.revoke(grant)
-    except Refusal as refusal:
-        log.warning("revocation_failed", profile=profile_id, code=refusal.code, message=refusal.message)
-        on_failure(refusal.copy())

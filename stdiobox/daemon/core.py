@@ -11,6 +11,7 @@ from typing import Any
 import trio
 
 from stdiobox import logs
+from stdiobox.accounts.context import AccountStore
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.router import Router
 from stdiobox.calls import CallPath
@@ -89,15 +90,9 @@ class Daemon:
                 self.store.keys.derive("request-state"), settings.call_timeout_seconds
             ) as questions,
         ):
-            accounts = Accounts(
-                self.store,
-                provider,
-                settings,
-                shield.outbound,
-                supervisor,
-                counters,
-                self.audit_writer.observers,
-            )
+            outbound, observers = shield.outbound, self.audit_writer.observers
+            context = AccountStore(self.store, provider, settings, outbound, supervisor, counters, observers)
+            accounts = Accounts(context)
             accounts.oauth.warn_if_never_offered()
             router = Router(self.store, provider, accounts.keyrings.open)
             calls = CallPath(

@@ -10,6 +10,7 @@ import trio
 
 from stdiobox import settings
 from stdiobox.accounts import fixed_fields, ownership, personal
+from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.waiting import Codes
 from stdiobox.refusals import Refusal
@@ -52,9 +53,9 @@ async def connect(desk, caller):
     await desk.tool("connect", caller, code=await sign_in(desk, caller))
 
 
-def owner_and_grant(store, oauth):
+def owner_and_grant(store):
     with store.read() as tx:
-        return tx.profiles.get(OWN).owner, oauth.load(tx, OWN)
+        return tx.profiles.get(OWN).owner, Grant.of_profile(tx, OWN)
 
 
 def sync(desk, profiles, *options, **bindings):
@@ -121,7 +122,7 @@ def test_an_export_carries_owner_and_grant_and_never_overwrites_one(desk, server
     with OAuthDesk(tmp_path / "new", server, env=SELF_SERVICE | {"BOX_STORE_KEY": OTHER_KEY.reveal()}) as new:
         file = export(desk, new)
         new.result("store", "import", file)
-        assert owner_and_grant(new.store, new.oauth) == (ANN.sub, desk.grant(OWN.partition("/")[2]))
+        assert owner_and_grant(new.store) == (ANN.sub, desk.grant(OWN.partition("/")[2]))
         assert new.bindings() == BOUND
         assert new.result("store", "import", file)["profiles"] == [{"profile": OWN, "action": "unchanged"}]
 
@@ -138,16 +139,16 @@ def test_an_import_binds_it_to_nobody_else(desk, server, tmp_path):
 
 
 def test_a_backup_and_a_rekey_carry_it(desk, server, tmp_path):
-    before = owner_and_grant(desk.store, desk.oauth)
+    before = owner_and_grant(desk.store)
     desk.result("store", "backup", tmp_path / "copy.sqlite3")
     with open_sqlite(tmp_path / "copy.sqlite3", KEY) as copy:
-        assert owner_and_grant(copy, desk.oauth) == before and before[1].refresh_token
+        assert owner_and_grant(copy) == before and before[1].refresh_token
 
     (tmp_path / "new/data").mkdir(parents=True)
     shutil.copy(tmp_path / "copy.sqlite3", tmp_path / "new/data/box.sqlite3")
     with OAuthDesk(tmp_path / "new", server, env=SELF_SERVICE | {"BOX_STORE_KEY": OTHER_KEY.reveal()}) as new:
         new.result("store", "rekey", "--old-key-file", write_private(tmp_path / "old", KEY.reveal()))
-        assert owner_and_grant(new.store, new.oauth) == before
+        assert owner_and_grant(new.store) == before
 
 
 def test_what_waits_in_vain_is_destroyed_and_revoked_with_nobody_asking(desk, server, monkeypatch):

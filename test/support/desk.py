@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from stdiobox import settings
+from stdiobox.accounts.context import AccountStore
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.router import Router
 from stdiobox.accounts.routing import Caller
@@ -122,7 +123,7 @@ class Desk:
         }
         loaded, provider = settings.load(self.env), load_provider(directory)
         self.store = open_store(loaded)
-        self.accounts = Accounts(self.store, provider, loaded, Outbound(loaded, resolver))
+        self.accounts = Accounts(AccountStore(self.store, provider, loaded, Outbound(loaded, resolver)))
         self.directory = Router(self.store, provider)
         self.tools = CredsTools(
             self.accounts, self.directory, lambda: BoxFacts("key", "shared_uid", "off", ())

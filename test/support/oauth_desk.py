@@ -10,8 +10,9 @@ import trio
 
 from stdiobox import settings
 from stdiobox.accounts.checks import SKIPPED
-from stdiobox.accounts.context import Actor
+from stdiobox.accounts.context import AccountStore, Actor
 from stdiobox.accounts.fields import Values
+from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.operations import Accounts
 from stdiobox.egress.addresses import parse_url
 from stdiobox.egress.client import HttpClient, Request
@@ -74,7 +75,7 @@ class OAuthDesk(Desk):
 
     def grant(self, name="ann"):
         with self.store.read() as tx:
-            return self.oauth.load(tx, f"fake/{name}")
+            return Grant.of_profile(tx, f"fake/{name}")
 
     def account(self, name="ann"):
         with self.store.read() as tx:
@@ -112,7 +113,7 @@ def connect_in(box, server, name, subject=None, *, url=None):
         await save_grant(accounts, f"fake/{name}", public, grant)
 
     with open_store(loaded) as store:
-        trio.run(connect, Accounts(store, provider, loaded, Outbound(loaded)))
+        trio.run(connect, Accounts(AccountStore(store, provider, loaded, Outbound(loaded))))
         with store.write() as tx:
             tx.bindings.put("fake", subject or f"user:{name}@example.com", f"fake/{name}", "test")
 
@@ -148,8 +149,6 @@ async def save_grant(accounts, profile_id, public, grant):
     values = Values(accounts.provider.variant(grant.variant), public, grant.secrets)
 
     def write(change):
-        profile = change.tx.profiles.get(profile_id) or change.add(profile_id, values.variant, public)
-        change.save(profile, values, SKIPPED)
-        accounts.oauth.save(change, profile_id, grant)
+        change.save(change.get_or_add(profile_id, values.variant, public), values, SKIPPED, grant)
 
     await accounts.context.change(ACTOR, write)

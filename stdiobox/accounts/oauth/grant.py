@@ -1,4 +1,4 @@
-"""What a sign-in at the vendor gave, and when it is due for a refresh. No I/O."""
+"""What a sign-in at the vendor gave, and when it is due for a refresh."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,6 +8,7 @@ import msgspec
 
 from stdiobox.accounts.oauth.messages import App, Tokens
 from stdiobox.secret import Secret
+from stdiobox.store.store import Transaction
 
 # A token is refreshed in the last quarter of its life, and no earlier than this before its end.
 EARLY_SECONDS = 300
@@ -52,6 +53,11 @@ class Grant:
     def from_bytes(cls, data: bytes) -> Self:
         """Raises ValueError."""
         return decode(data, cls)
+
+    @classmethod
+    def of_profile(cls, tx: Transaction, profile_id: str) -> Self | None:
+        stored = tx.grants.load(profile_id)
+        return cls.from_bytes(stored.body) if stored else None
 
     def is_due(self, now: float) -> bool:
         if self.expires_at is None or not self.refresh_token:

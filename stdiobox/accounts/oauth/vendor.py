@@ -1,14 +1,12 @@
 """A provider's OAuth: where it is offered, which app asks which server, sign-in and revocation."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import time
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import urljoin
 
 import msgspec
@@ -35,9 +33,6 @@ from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import FIELD_PREFIX, PENDING_BASE_URL, Settings
 from stdiobox.store.store import Store, Transaction
-
-if TYPE_CHECKING:
-    from stdiobox.accounts.context import Change
 
 METADATA_SECONDS = 300
 REGISTRATION_SECONDS = 3600
@@ -197,14 +192,6 @@ class OAuth:
             resource=begun.resource,
             app=begun.app,
         )
-
-    def save(self, change: Change, profile_id: str, grant: Grant) -> None:
-        """After `change.save`, in the same transaction."""
-        change.tx.grants.save(profile_id, grant.to_bytes(), ended=bool(grant.ended_for))
-
-    def load(self, tx: Transaction, profile_id: str) -> Grant | None:
-        stored = tx.grants.load(profile_id)
-        return Grant.from_bytes(stored.body) if stored else None
 
     async def revoke(self, grant: Grant) -> bool:
         """False where the vendor has no revocation. Raises Refusal when it failed."""

@@ -8,21 +8,13 @@ from typing import Any
 
 import trio
 
-from stdiobox.accounts import revocation
 from stdiobox.accounts.checks import SKIPPED, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.form_links import FormLinks
 from stdiobox.accounts.sync.parse import Desired
-from stdiobox.accounts.sync.plan import (
-    MANAGER,
-    Action,
-    Plan,
-    ProfileStep,
-    StoredState,
-    make_plan,
-    role_positions,
-)
+from stdiobox.accounts.sync.plan import Action, Plan, ProfileStep, StoredState, make_plan, role_positions
 from stdiobox.refusals import Refusal, ungrouped
+from stdiobox.store.records import Profile
 from stdiobox.store.store import Transaction
 
 CHECKS_AT_ONCE = 4
@@ -80,11 +72,7 @@ class Sync:
             self._write(change, run, plan)
             return _report(run, plan, code)
 
-        report = await self._context.change(actor, write)
-        for leftover in report.leftovers:
-            if self._context.supervisor and leftover["action"] == Action.DELETED:
-                self._context.supervisor.forget(leftover["profile"])
-        return report
+        return await self._context.change(actor, write)
 
     def _plan(self, tx: Transaction, run: _Run, confirm: str | None) -> tuple[Plan, str]:
         profiles = {profile.id: profile for profile in tx.profiles.all(self._provider)}
@@ -126,30 +114,19 @@ class Sync:
     def _write(self, change: Change, run: _Run, plan: Plan) -> None:
         for step in plan.profiles:
             if step.changes:
-                with revocation.of_lost_grant(self._context, change, step.wanted.id):
-                    self._write_profile(change, run, step)
+                self._write_profile(change, run, step)
                 change.note("sync_profile", step.wanted.id, result=step.action)
         self._write_bindings(change, plan)
         for leftover in plan.leftovers:
             if leftover.action is Action.DELETED:
-                with revocation.of_lost_grant(self._context, change, leftover.profile.id):
-                    change.tx.profiles.delete(leftover.profile.id)
+                change.delete(leftover.profile)
                 change.note("sync_profile", leftover.profile.id, result=leftover.action)
         if plan.changes:
             change.record("sync", changes=plan.changes, prune=run.prune)
 
     def _write_profile(self, change: Change, run: _Run, step: ProfileStep) -> None:
-        tx, wanted = change.tx, step.wanted
-        profile = tx.profiles.get(wanted.id) or change.add(wanted.id, wanted.variant, wanted.public)
-        profile = replace(profile, managed_by=MANAGER)
-        if wanted.description is not None:
-            profile = replace(profile, description=wanted.description or None)
-        if step.revoke_link:
-            tx.links.revoke(wanted.id)
-        if step.values:
-            change.save(profile, step.values, run.verdicts.get(wanted.id, SKIPPED))
-        else:
-            tx.profiles.update(profile)
+        wanted = step.wanted
+        profile = write_step(change, step, run.verdicts.get(wanted.id, SKIPPED))
         if step.issue_link:
             parked = {} if wanted.public == profile.public_fields else wanted.public
             link = self._links.issue(change, profile, parked)
@@ -167,6 +144,20 @@ class Sync:
             now = table.get(self._provider, subject)
             if now is None or (now.profile_id, now.position) != (profile, positions.get(subject)):
                 table.put(self._provider, subject, profile, change.actor.sub, positions.get(subject))
+
+
+def write_step(change: Change, step: ProfileStep, verdict: Verdict = SKIPPED) -> Profile:
+    wanted = step.wanted
+    profile = change.get_or_add(wanted.id, wanted.variant, wanted.public, wanted.owner)
+    profile = replace(profile, managed_by=wanted.managed_by)
+    if wanted.description is not None:
+        profile = replace(profile, description=wanted.description or None)
+    if step.revoke_link:
+        change.tx.links.revoke(wanted.id)
+    if step.values:
+        return change.save(profile, step.values, verdict, wanted.grant)
+    change.tx.profiles.update(profile)
+    return profile
 
 
 def _code(key: bytes, run: _Run, state: StoredState) -> str:

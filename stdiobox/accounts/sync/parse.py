@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from stdiobox.accounts import envfile, fields, names
+from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.masking import hide_token_shapes
 from stdiobox.provider import yamlfile
 from stdiobox.provider.descriptor import Provider, Variant
@@ -12,6 +13,7 @@ from stdiobox.provider.problems import Node, suggestion
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.secret import Secret
 
+MANAGER = "credsctl sync"
 PROBLEMS_SHOWN = 10
 
 _REFERENCE_HINT = (
@@ -29,6 +31,10 @@ class Wanted:
     public: Mapping[str, str]
     secrets: Mapping[str, Secret] | None
     description: str | None
+    # Only another box's export sets these.
+    managed_by: str | None = MANAGER
+    owner: str | None = None
+    grant: Grant | None = None
 
 
 @dataclass(frozen=True)

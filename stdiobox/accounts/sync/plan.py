@@ -8,13 +8,11 @@ from stdiobox.accounts import fields, names, ownership
 from stdiobox.accounts.fields import Values
 from stdiobox.accounts.form_links import form_unavailable
 from stdiobox.accounts.profiles import in_use
-from stdiobox.accounts.sync.parse import Desired, Wanted
+from stdiobox.accounts.sync.parse import MANAGER, Desired, Wanted
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.blocks import blocked
 from stdiobox.store.records import Binding, Profile, Unsealed
-
-MANAGER = "credsctl sync"
 
 
 class Action(StrEnum):

@@ -2,21 +2,21 @@
 
 import base64
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 from nacl.exceptions import CryptoError
 from nacl.public import PrivateKey, PublicKey, SealedBox
 
-from stdiobox.accounts import blocking, fields, names, ownership, revocation
-from stdiobox.accounts.checks import SKIPPED
+from stdiobox.accounts import blocking, fields, names, ownership
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
 from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.routing import Caller
-from stdiobox.accounts.sync.parse import Wanted
-from stdiobox.accounts.sync.plan import MANAGER, Action, is_in_place
+from stdiobox.accounts.sync.apply import write_step
+from stdiobox.accounts.sync.parse import MANAGER, Wanted
+from stdiobox.accounts.sync.plan import Action, ProfileStep, is_in_place
 from stdiobox.provider import textfile
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal, invalid
@@ -49,18 +49,6 @@ class _Exported(msgspec.Struct, omit_defaults=True):
     grant: bytes | None = None
 
 
-@dataclass(frozen=True)
-class _Imported:
-    wanted: Wanted
-    managed_by: str | None
-    owner: str | None
-    grant: Grant | None
-
-    @property
-    def id(self) -> str:
-        return self.wanted.id
-
-
 class _Contents(msgspec.Struct):
     provider: str
     profiles: list[_Exported]
@@ -79,7 +67,7 @@ async def export_accounts(context: AccountStore, actor: Actor, to: str) -> dict[
     def read(tx: Transaction) -> _Contents:
         bound = (each for each in tx.bindings.all(provider) if not blocking.is_dead_end(each.profile_id))
         profiles = (each for each in tx.profiles.all(provider) if not blocking.is_dead_end(each.id))
-        exported = [_exported(context, tx, each) for each in profiles]
+        exported = [_exported(tx, each) for each in profiles]
         return _Contents(
             provider, exported, [(each.subject, each.profile_id) for each in bound], tx.blocks.all()
         )
@@ -107,7 +95,10 @@ async def import_accounts(
 ) -> dict[str, Any]:
     """All or nothing. What is here already and differs stops the import, unless `overwrite` is set."""
     provider, name = context.provider, context.provider.name
-    contents = _open(data, context.store.keys, provider)
+    contents = _unseal(data, context.store.keys)
+    if contents.provider != name:
+        message = f"The export is of {fields.shown([contents.provider])}; this box serves {name}."
+        raise invalid(message, "Import it into a box of that provider.")
     profiles = [_validated(provider, each) for each in contents.profiles]
     bindings = {names.subject(subject): profile for subject, profile in contents.bindings}
     blocked = [names.user_subject(Caller.parse(each).sub) for each in contents.blocked]
@@ -137,8 +128,10 @@ async def import_accounts(
         planned = plan(change.tx)
         for wanted, row in zip(profiles, planned["profiles"], strict=True):
             if row["action"].changes:
-                with revocation.of_lost_grant(context, change, wanted.id):
-                    _write_profile(context, change, wanted)
+                values = (
+                    None if wanted.secrets is None else Values(wanted.variant, wanted.public, wanted.secrets)
+                )
+                write_step(change, ProfileStep(wanted, row["action"], values, revoke_link=True))
                 change.note("import_profile", wanted.id, result=row["action"])
         for row in planned["bindings"]:
             if row["action"].changes:
@@ -152,11 +145,11 @@ async def import_accounts(
     return await context.read(plan) if dry_run else await context.change(actor, write)
 
 
-def _exported(context: AccountStore, tx: Transaction, profile: Profile) -> _Exported:
+def _exported(tx: Transaction, profile: Profile) -> _Exported:
     unsealed = tx.secrets.open(profile.id)
     secrets = {name: secret.reveal() for name, secret in unsealed.values.items()} if unsealed else None
     public = dict(profile.public_fields)
-    grant = context.oauth.load(tx, profile.id) if secrets else None
+    grant = Grant.of_profile(tx, profile.id) if secrets else None
     return _Exported(
         profile.id,
         profile.variant,
@@ -188,15 +181,7 @@ def _unseal(data: bytes, keys: Keys) -> _Contents:
         raise invalid("The file is not an export, or it is damaged.", hint) from None
 
 
-def _open(data: bytes, keys: Keys, provider: Provider) -> _Contents:
-    contents = _unseal(data, keys)
-    if contents.provider != provider.name:
-        message = f"The export is of {fields.shown([contents.provider])}; this box serves {provider.name}."
-        raise invalid(message, "Import it into a box of that provider.")
-    return contents
-
-
-def _validated(provider: Provider, exported: _Exported) -> _Imported:
+def _validated(provider: Provider, exported: _Exported) -> Wanted:
     """Anyone can seal to a public key, so the contents get the checks of any other input."""
     names.name_within(provider.name, exported.id)
     try:
@@ -205,9 +190,12 @@ def _validated(provider: Provider, exported: _Exported) -> _Imported:
         fields.require(variant, variant.public_fields, public)
         given = exported.secrets
         secrets = None if given is None else fields.complete_values(variant, given | public).secrets
-        wanted = Wanted(exported.id, variant, public, secrets, fields.description(exported.description))
+        described = fields.description(exported.description) or ""
         managed_by = MANAGER if exported.managed_by == MANAGER else None
-        return _Imported(wanted, managed_by, _owner(provider, exported), _grant(wanted, exported.grant))
+        wanted = Wanted(
+            exported.id, variant, public, secrets, described, managed_by, _owner(provider, exported)
+        )
+        return replace(wanted, grant=_grant(wanted, exported.grant))
     except Refusal as refusal:
         raise invalid(f"{exported.id}: {refusal.message}", refusal.hint) from None
 
@@ -231,13 +219,12 @@ def _grant(wanted: Wanted, data: bytes | None) -> Grant | None:
     raise invalid("Its OAuth grant is damaged, or is another account's.", "Export again on the old box.")
 
 
-def _profile_action(tx: Transaction, imported: _Imported, overwrite: bool) -> Action:
-    wanted = imported.wanted
+def _profile_action(tx: Transaction, wanted: Wanted, overwrite: bool) -> Action:
     if (known := tx.profiles.get(wanted.id)) is None:
         return Action.CREATED
-    if known.owner == imported.owner and is_in_place(wanted, known, tx.secrets.open(wanted.id)):
+    if known.owner == wanted.owner and is_in_place(wanted, known, tx.secrets.open(wanted.id)):
         return Action.UNCHANGED
-    if known.owner is not None or imported.owner is not None:
+    if known.owner is not None or wanted.owner is not None:
         raise ownership.is_personal(wanted.id)
     if not overwrite:
         raise _conflict("profile_exists", f"The profile {wanted.id} exists here with other values.")
@@ -252,18 +239,6 @@ def _binding_action(tx: Transaction, provider: str, subject: str, profile: str, 
     if known.profile_id != profile and not overwrite:
         raise _conflict("binding_exists", f"{subject} is bound to {known.profile_id} here.")
     return Action.UNCHANGED if known.profile_id == profile else Action.REBOUND
-
-
-def _write_profile(context: AccountStore, change: Change, imported: _Imported) -> None:
-    wanted, known = imported.wanted, change.tx.profiles.get(imported.id)
-    profile = known or change.add(wanted.id, wanted.variant, wanted.public, imported.owner)
-    profile = replace(profile, description=wanted.description, managed_by=imported.managed_by)
-    if wanted.secrets is None:
-        change.tx.profiles.update(profile)
-    else:
-        change.overwrite(profile, Values(wanted.variant, wanted.public, wanted.secrets), SKIPPED)
-    if imported.grant:
-        context.oauth.save(change, wanted.id, imported.grant)
 
 
 def _conflict(code: str, message: str) -> Refusal:

@@ -14,7 +14,7 @@ import trio
 
 from stdiobox import logs
 from stdiobox import settings as box_settings
-from stdiobox.accounts.context import Actor
+from stdiobox.accounts.context import AccountStore, Actor
 from stdiobox.accounts.operations import Accounts
 from stdiobox.egress.outbound import Outbound
 from stdiobox.provider.descriptor import Provider
@@ -107,13 +107,10 @@ class Session:
         self, work: Callable[[list[Accounts]], Awaitable[Result]], providers: list[Provider] | None = None
     ) -> Result:
         """By default, with every provider of the box that can be loaded."""
-        chosen = [(each, self.settings.of(each.name)) for each in providers or self.selection.providers]
-        outbounds = [self._outbound.under(settings) for _, settings in chosen]
+        own = [(each, self.settings.of(each.name)) for each in providers or self.selection.providers]
+        chosen = [(provider, settings, self._outbound.under(settings)) for provider, settings in own]
         with self.open_store() as store, ungrouped():
-            each = [
-                Accounts(store, *pair, outbound) for pair, outbound in zip(chosen, outbounds, strict=True)
-            ]
-            return trio.run(work, each)
+            return trio.run(work, [Accounts(AccountStore(store, *each)) for each in chosen])
 
 
 def read_file(path: str | Path, max_bytes: int, *, private: bool = False) -> bytes:
