@@ -1,13 +1,12 @@
 """Turns descriptors that have passed their schema and rules into values."""
 
+from dataclasses import fields as attributes
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from stdiobox.provider import held, oauth
+from stdiobox.provider import held
 from stdiobox.provider.descriptor import (
-    DEFAULT_CHECK_SECONDS,
-    DEFAULT_FIELD_CHARACTERS,
     Auth,
     BasicAuth,
     Check,
@@ -29,7 +28,12 @@ from stdiobox.provider.descriptor import (
     ToolCheck,
     Variant,
 )
+from stdiobox.provider.oauth import Dialect, OAuthEntry
 
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
 Raw = dict[str, Any]
 
 # A held CLI may declare no checks: then logging in is the check.
@@ -42,10 +46,11 @@ def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
     """`box` is box.yaml, and empty without one."""
     server = _server(raw["server"])
     fields = tuple(
-        _field(each, box.get("fields", {}).get(each["name"], {})) for each in raw.get("fields", ())
+        _field(each | box.get("fields", {}).get(each["name"], {})) for each in raw.get("fields", ())
     )
     unchecked = (_LOGIN_CHECK,) if isinstance(server, held.CliServer) else ()
-    discovery = raw.get("discovery", {"mode": DiscoveryMode.MANUAL})
+    tools, discovery = raw.get("tools", {}), raw.get("discovery", {"mode": DiscoveryMode.MANUAL})
+    resource = server.url if isinstance(server, RemoteServer) else ""
     return Provider(
         name=raw["name"],
         title=raw["title"],
@@ -55,73 +60,86 @@ def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
         variants=tuple(
             _variant(each, fields, box, unchecked) for each in raw.get("variants", [_ONLY_VARIANT])
         ),
-        naming=_naming(raw.get("tools", {})),
-        discovery=Discovery(DiscoveryMode(discovery["mode"]), discovery.get("env", {})),
+        naming=_built(Naming, tools, snake=tools.get("normalize") == "snake"),
+        discovery=_built(Discovery, discovery, mode=DiscoveryMode(discovery["mode"])),
         identity_to_child=raw.get("identity_to_child") == "meta",
         elicitation=box.get("elicitation", False),
         progress=box.get("progress", True),
         oauth=tuple(
-            oauth.entry(each, server.url if isinstance(server, RemoteServer) else "")
+            _built(OAuthEntry, each, resource=resource, dialect=_built(Dialect, each))
             for each in box.get("oauth", ())
         ),
         egress=_remote_egress(server) if isinstance(server, RemoteServer) else _egress(box.get("egress")),
     )
 
 
+def cli_server(raw: Raw) -> held.CliServer:
+    """From the mapping under `server.cli`."""
+    return _built(
+        held.CliServer,
+        {"env": {}, "session_files": []} | raw,
+        login=_built(held.Step, {"timeout_seconds": held.DEFAULT_LOGIN_SECONDS} | raw["login"]),
+        health=_built(held.Step, {"timeout_seconds": held.DEFAULT_HEALTH_SECONDS} | raw["health"]),
+        operations=tuple(map(_operation, raw["operations"])),
+    )
+
+
+def _built(cls: type[T], raw: Raw, **derived: Any) -> T:
+    """An attribute that is not `derived` comes from the key of its name, or else keeps its default."""
+    given = {each.name: _frozen(raw[each.name]) for each in attributes(cls) if each.name in raw}
+    return cls(**given | derived)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_frozen, value))
+    # To a schema, 5.0 is an integer.
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _server(raw: Raw) -> StdioServer | ProgramServer | RemoteServer | held.CliServer:
     if "cli" in raw:
-        return held.parse(raw["cli"])
+        return cli_server(raw["cli"])
     if "remote" in raw:
         remote = raw["remote"]
         return RemoteServer(remote["url"], _auth(remote["auth"]) if "auth" in remote else None)
     if "program" in raw:
-        digest = raw["sha256"].lower() if "sha256" in raw else None
-        return ProgramServer(
-            raw["program"], tuple(raw.get("arguments", ())), digest, raw.get("static_env", {})
-        )
-    return StdioServer(raw["command"], raw["bin"], raw["lock"], raw.get("static_env", {}))
+        return _built(ProgramServer, raw, sha256=raw["sha256"].lower() if "sha256" in raw else None)
+    return _built(StdioServer, raw)
 
 
-def _field(raw: Raw, more: Raw) -> Field:
-    to = raw.get("to", "env")
-    return Field(
-        name=raw["name"],
-        type=FieldType(raw["type"]),
-        secret=raw["secret"],
-        hint=raw["hint"],
-        arg=None if to == "env" else to["arg"],
-        max_length=int(raw.get("max_length", DEFAULT_FIELD_CHARACTERS)),
-        label=more.get("label", ""),
-        help_url=more.get("help_url", ""),
-        multiline=more.get("multiline", False),
+def _operation(raw: Raw) -> held.Operation:
+    params = tuple(
+        _built(held.Parameter, each, name=name, type=held.ParameterType(each["type"]))
+        for name, each in raw.get("params", {}).items()
     )
+    return _built(held.Operation, {"description": ""} | raw, step=_built(held.Step, raw), params=params)
+
+
+def _field(raw: Raw) -> Field:
+    to = raw.get("to", "env")
+    return _built(Field, raw, type=FieldType(raw["type"]), arg=None if to == "env" else to["arg"])
 
 
 def _variant(raw: Raw, fields: tuple[Field, ...], box: Raw, unchecked: tuple[Check, ...]) -> Variant:
-    return Variant(
-        name=raw["name"],
+    return _built(
+        Variant,
+        raw,
         title=raw.get("title") or raw["name"],
         fields=tuple(field for field in fields if field.name in raw["fields"]),
-        tools=tuple(raw.get("tools", ())),
-        allowed_hosts=tuple(raw.get("allowed_hosts", ())),
         checks=tuple(_check(each, box) for each in raw["checks"]) if "checks" in raw else unchecked,
     )
 
 
 def _check(raw: Raw, box: Raw) -> Check:
     (check,) = raw.values()
-    seconds = int(check.get("timeout_seconds", DEFAULT_CHECK_SECONDS))
     if "tool" in raw:
-        return ToolCheck(check["name"], check.get("arguments", {}), seconds)
+        return _built(ToolCheck, check)
     rules = [each for each in box.get("checks", ()) if each.get("url", check["url"]) == check["url"]]
-    return HttpCheck(
-        method=check["method"],
-        url=check["url"],
+    return _built(
+        HttpCheck,
+        check,
         auth=_with_schemes(_auth(check["auth"]), rules) if "auth" in check else None,
-        headers=check.get("headers", {}),
-        expect_status=tuple(map(int, check["expect_status"])),
-        identity=check.get("identity"),
-        timeout_seconds=seconds,
         require_keys=tuple(key for each in rules for key in each.get("require_keys", ())),
         require=tuple(pair for each in rules for pair in each.get("require", {}).items()),
         reject=tuple(pair for each in rules for pair in each.get("reject", {}).items()),
@@ -142,40 +160,16 @@ def _auth(raw: Raw) -> Auth:
     return HeaderAuth(header["name"], header.get("scheme"), header["field"])
 
 
-def _naming(raw: Raw) -> Naming:
-    return Naming(
-        strip_prefix=raw.get("strip_prefix", ""),
-        snake=raw.get("normalize") == "snake",
-        rename=raw.get("rename", {}),
-        hide=tuple(raw.get("hide", ())),
-    )
-
-
 def _egress(raw: Raw | None) -> Egress | None:
     if raw is None:
         return None
-    return Egress(
-        hosts=tuple(raw.get("hosts", ())),
-        swap=tuple(map(_swap_rule, raw.get("swap", ()))),
-        env=raw.get("env", {}),
-        sign=tuple(SignRule(**each | {"hosts": tuple(each["hosts"])}) for each in raw.get("sign", ())),
-        files=raw.get("files", {}),
-        shapes=raw.get("shapes", {}),
-    )
+    signing = tuple(_built(SignRule, each) for each in raw.get("sign", ()))
+    return _built(Egress, raw, swap=tuple(map(_swap_rule, raw.get("swap", ()))), sign=signing)
 
 
 def _swap_rule(raw: Raw) -> SwapRule:
-    return SwapRule(
-        field=raw["field"],
-        to=raw["to"],
-        header=raw.get("header", "" if raw.keys() & set(Place) else SwapRule.header),
-        query=raw.get("query", ""),
-        json=raw.get("json", ""),
-        form=raw.get("form", ""),
-        basic_user=raw.get("basic_user", ""),
-        methods=tuple(raw.get("methods", ())),
-        keep_prefixes=tuple(raw.get("keep_prefixes", ())),
-    )
+    """The default header is only for a rule that names no place."""
+    return _built(SwapRule, {"header": ""} | raw if raw.keys() & set(Place) else raw)
 
 
 def _remote_egress(server: RemoteServer) -> Egress:

@@ -30,6 +30,16 @@ class Installer(StrEnum):
     def lock(self) -> str:
         return "requirements.txt" if self is Installer.UVX else "package-lock.json"
 
+    @property
+    def files(self) -> list[str]:
+        """All that an install reads."""
+        return [self.lock] if self is Installer.UVX else [self.lock, "package.json"]
+
+    @property
+    def separator(self) -> str:
+        """Between a package and its exact version."""
+        return "==" if self is Installer.UVX else "@"
+
 
 @dataclass(frozen=True)
 class Command:
@@ -42,7 +52,7 @@ class Command:
 
     @property
     def release(self) -> str:
-        return f"{self.package}{'==' if self.kind is Installer.UVX else '@'}{self.version}"
+        return f"{self.package}{self.kind.separator}{self.version}"
 
     @property
     def text(self) -> str:

@@ -79,7 +79,7 @@ def _text(path: Path) -> str:
     if not path.exists():
         return ""
     try:
-        text = textfile.decode(textfile.read(path, yamlfile.MAX_BYTES))
+        text = textfile.read_text(path, yamlfile.MAX_BYTES)
         return text if yamlfile.parse(text).data else ""
     except (textfile.UnreadableFile, yamlfile.YamlError) as error:
         raise ProviderError([f"{path.name}: {error}"]) from None

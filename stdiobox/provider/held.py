@@ -97,53 +97,6 @@ class CliServer:
         return next((operation for operation in self.operations if operation.name == name), None)
 
 
-def parse(raw: Mapping[str, Any]) -> CliServer:
-    """Read the mapping under `server.cli`, which has passed the schema."""
-    return CliServer(
-        program=raw["program"],
-        env=dict(raw.get("env", {})),
-        login=_step(raw["login"], DEFAULT_LOGIN_SECONDS),
-        health=_step(raw["health"], DEFAULT_HEALTH_SECONDS),
-        session_files=tuple(raw.get("session_files", ())),
-        operations=tuple(_operation(entry) for entry in raw["operations"]),
-    )
-
-
-def _step(raw: Mapping[str, Any], default_seconds: int) -> Step:
-    return Step(
-        argv=tuple(entry if isinstance(entry, str) else tuple(entry) for entry in raw["argv"]),
-        stdin=raw.get("stdin"),
-        env=dict(raw.get("env", {})),
-        timeout_seconds=raw.get("timeout_seconds", default_seconds),
-        max_output_bytes=int(raw.get("max_output_bytes", DEFAULT_OUTPUT_BYTES)),
-    )
-
-
-def _operation(raw: Mapping[str, Any]) -> Operation:
-    return Operation(
-        name=raw["name"],
-        description=raw.get("description", ""),
-        step=_step(raw, DEFAULT_OPERATION_SECONDS),
-        params=tuple(_parameter(name, entry) for name, entry in raw.get("params", {}).items()),
-        read_only=raw.get("read_only", False),
-    )
-
-
-def _parameter(name: str, raw: Mapping[str, Any]) -> Parameter:
-    return Parameter(
-        name=name,
-        type=ParameterType(raw["type"]),
-        description=raw.get("description", ""),
-        optional=raw.get("optional", False),
-        pattern=raw.get("pattern"),
-        max_length=int(raw.get("max_length", DEFAULT_TEXT_CHARACTERS)),
-        choices=tuple(raw.get("choices", ())),
-        minimum=int(raw.get("minimum", 0)),
-        maximum=int(raw.get("maximum", LARGEST_INTEGER)),
-        max_bytes=int(raw.get("max_bytes", DEFAULT_INPUT_BYTES)),
-    )
-
-
 def tool_definitions(server: CliServer) -> list[dict[str, Any]]:
     """The operations as MCP tools, in the form for callers who send and receive files inline."""
     return [

@@ -4,17 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from stdiobox.provider import (
-    building,
-    egress_rules,
-    form_rules,
-    held_rules,
-    oauth_rules,
-    rules,
-    schemas,
-    shipped,
-    yamlfile,
-)
+from stdiobox.provider import box_rules, building, held_rules, rules, schemas, shipped, yamlfile
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.problems import Node, Problem, suggestion
 from stdiobox.settings import ConfigError
@@ -88,16 +78,13 @@ def _descriptor_problems(descriptor: Node, directory: Path) -> Iterator[Problem]
     yield from (each for each in misshapen if not (needs_v2 and each.path == version.path))
     yield from rules.problems(descriptor, directory)
     if server["cli"] and not misshapen:
-        yield from (Problem(*each) for each in held_rules.problems(descriptor.value))
+        yield from held_rules.problems(descriptor)
 
 
 def _read_box(path: Path, descriptor: Node) -> Node:
     document = _read(path)
     box = Node(document.data)
-    found = list(schemas.problems(box.value, "box-v1"))
-    found += egress_rules.problems(box, descriptor)
-    found += form_rules.problems(box, descriptor)
-    found += oauth_rules.problems(box, descriptor)
+    found = [*schemas.problems(box.value, "box-v1"), *box_rules.problems(box, descriptor)]
     if found:
         raise ProviderError(_lines(found, document, BOX_FILE))
     return box

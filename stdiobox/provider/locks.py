@@ -92,7 +92,7 @@ def _npm_packages(provider: Provider) -> Iterator[tuple[str, Node]]:
 
 def _read(path: Path) -> str:
     try:
-        return textfile.decode(textfile.read(path, MAX_LOCK_BYTES))
+        return textfile.read_text(path, MAX_LOCK_BYTES)
     except textfile.UnreadableFile as error:
         raise _NotLocked(f"{path.name} {error}") from None
 

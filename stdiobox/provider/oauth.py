@@ -1,8 +1,8 @@
 """The `oauth` entries of box.yaml: how a sign-in at the vendor fills a secret field."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 ClientAuth = Literal["basic", "body"]
 
@@ -45,9 +45,3 @@ class OAuthEntry:
     @property
     def addresses(self) -> list[str]:
         return [address for key in (*ADDRESS_KEYS, "resource") if (address := getattr(self, key))]
-
-
-def entry(raw: Mapping[str, Any], resource: str) -> OAuthEntry:
-    given: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in raw.items()}
-    dialect = {each.name: given.pop(each.name) for each in fields(Dialect) if each.name in given}
-    return OAuthEntry(**given, resource=resource, dialect=Dialect(**dialect))

@@ -41,6 +41,10 @@ class Scope:
     def within(self, variant: Node) -> "Scope":
         return Scope(self.declared, variant)
 
+    @property
+    def secrets(self) -> set[str]:
+        return {name for name, field in self.declared.items() if field["secret"].value is True}
+
     def is_url(self, name: str) -> bool:
         return name in self.declared and self.declared[name]["type"].text == "url"
 
@@ -54,7 +58,7 @@ class Scope:
             yield at.problem(f"field {name} is not one of the fields of variant {self.variant['name'].text}")
         elif secret is True and self.declared[name]["secret"].value is False:
             yield at.problem(f"field {name} is the credential, so it must be a secret field")
-        elif secret is False and self.declared[name]["secret"].value is True:
+        elif secret is False and name in self.secrets:
             yield at.problem(f"secret field {name} cannot be used here; only a non-secret field can")
 
     def template(self, at: Node) -> Iterator[Problem]:
@@ -128,23 +132,17 @@ def _stdio_server(server: Node, directory: Path) -> Iterator[Problem]:
     except Refusal as refusal:
         yield command.problem(f"{refusal.message} {refusal.hint}")
     if lock.text == kind.lock:
-        needed = [kind.lock, "package.json"] if kind is Installer.NPX else [kind.lock]
-        yield from (
-            lock.problem(f"{name} does not exist in {directory}") for name in _absent(directory, needed)
-        )
+        absent = (name for name in kind.files if not (directory / name).is_file())
+        yield from (lock.problem(f"{name} does not exist in {directory}") for name in absent)
     elif lock.text in (other.lock for other in Installer):
         yield lock.problem(f"must be {kind.lock}, because the command starts with {kind}")
-
-
-def _absent(directory: Path, names: list[str]) -> list[str]:
-    return [name for name in names if not (directory / name).is_file()]
 
 
 def _remote_server(descriptor: Node, scope: Scope) -> Iterator[Problem]:
     remote = descriptor["server"]["remote"]
     if not remote:
         return
-    if not remote["auth"] and any(field["secret"].value is True for field in scope.declared.values()):
+    if not remote["auth"] and scope.secrets:
         yield remote["auth"].problem("is required where there is a secret")
     for variant in descriptor["variants"].each() or [Node({"fields": []})]:
         yield from scope.within(variant).destination(remote["url"])
@@ -193,9 +191,8 @@ def _missing_checks(descriptor: Node, scope: Scope) -> Iterator[Problem]:
     """Version 1's schema asks for checks always, and a held CLI's login is one."""
     if descriptor["schema_version"].value != 2 or descriptor["server"]["cli"]:
         return
-    secrets = {name for name, field in scope.declared.items() if field["secret"].value is True}
     for variant in descriptor["variants"].each():
-        if not variant["checks"] and secrets.intersection(field_names(variant)):
+        if not variant["checks"] and scope.secrets.intersection(field_names(variant)):
             yield variant["checks"].problem("is required where there is a secret; write [] to go without")
 
 

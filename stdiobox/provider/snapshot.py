@@ -82,7 +82,7 @@ def read(path: Path) -> dict[str, Any]:
 def read_checked(path: Path, faults_of: Callable[[Node], Iterable[str]], command: str) -> dict[str, Any]:
     """Either snapshot file. `command` is the one that writes it."""
     try:
-        doc = lossless_json.loads(textfile.decode(textfile.read(path, MAX_BYTES)))
+        doc = lossless_json.loads(textfile.read_text(path, MAX_BYTES))
     except textfile.UnreadableFile as error:
         faults = [str(error)]
     except ValueError as error:

@@ -30,6 +30,10 @@ def read(path: Path, max_bytes: int) -> bytes:
     return data
 
 
+def read_text(path: Path, max_bytes: int) -> str:
+    return decode(read(path, max_bytes))
+
+
 def decode(data: bytes) -> str:
     """UTF-8, or what a byte order mark says, with every line end as a line feed.
 

@@ -69,11 +69,10 @@ class Recipe:
 
 
 def recipe_for(provider: Provider, server: StdioServer, command: Command) -> Recipe:
-    names = [server.lock] if command.kind is Installer.UVX else [server.lock, "package.json"]
     # Decoded, because the installers do not read every encoding that the lock check does.
     files = {
-        name: textfile.decode(textfile.read(provider.directory / name, MAX_LOCK_BYTES)).encode()
-        for name in names
+        name: textfile.read_text(provider.directory / name, MAX_LOCK_BYTES).encode()
+        for name in command.kind.files
     }
     installer, runtime, versions = _python_tools() if command.kind is Installer.UVX else _node_tools()
     return Recipe(provider.name, command, server, files, installer, runtime, versions)

@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 from stdiobox.provider import filling, shapes
 from stdiobox.provider.descriptor import REFERENCE, Place, references
-from stdiobox.provider.problems import Node, Problem
+from stdiobox.provider.oauth import ADDRESS_KEYS
+from stdiobox.provider.problems import Node, Problem, suggestion
 from stdiobox.provider.rules import STEERS_RUNTIME, Scope, field_names, http_host
 
 _HOST_PATTERN = re.compile(r"[A-Za-z0-9*?._-]{1,253}")
@@ -14,15 +15,35 @@ _HOST_PATTERN = re.compile(r"[A-Za-z0-9*?._-]{1,253}")
 _UNSWAPPABLE_HEADERS = frozenset(
     ["host", "connection", "content-length", "transfer-encoding", "upgrade", "proxy-authorization"]
 )
+# What makes the flow safe is not a descriptor's to replace.
+_OWN_OAUTH_PARAMETERS = frozenset(
+    [
+        "response_type",
+        "response_mode",
+        "client_id",
+        "client_secret",
+        "redirect_uri",
+        "state",
+        "scope",
+        "code_challenge",
+        "code_challenge_method",
+    ]
+)
 
 
 def problems(box: Node, descriptor: Node) -> Iterator[Problem]:
-    egress = box["egress"]
-    yield from _several_lines(box, Scope.of(descriptor))
+    scope = Scope.of(descriptor)
+    yield from _several_lines(box, scope)
+    yield from _egress(box["egress"], descriptor, scope)
+    yield from _fields_and_checks(box, descriptor, scope)
+    yield from _oauth(box["oauth"], descriptor, scope)
+
+
+def _egress(egress: Node, descriptor: Node, scope: Scope) -> Iterator[Problem]:
     if egress and descriptor["server"]["remote"]:
         yield egress.problem("a remote provider's egress follows from server.remote; remove it")
         return
-    scope, variants = Scope.of(descriptor), descriptor["variants"].each()
+    variants = descriptor["variants"].each()
     for host in egress["hosts"].each():
         yield from _host(host, scope)
     for rule in egress["swap"].each():
@@ -123,7 +144,7 @@ def _template(at: Node, scope: Scope) -> Iterator[Problem]:
     """Unlike an address, it may hold a secret field."""
     if "\N{NO-BREAK SPACE}" in at.text:
         yield at.problem("has a no-break space, as text pasted from a page may; type a plain one")
-    secret = {name for name, field in scope.declared.items() if field["secret"].value is True}
+    secret = scope.secrets
     rest = REFERENCE.sub(lambda found: "" if found[1] in secret and not found[2] else found[0], at.text)
     yield from scope.template(Node(rest, at.path))
 
@@ -152,3 +173,68 @@ def _shapes(egress: Node) -> Iterator[Problem]:
         # The schema refuses a longer one.
         if 0 < len(shape.text) <= shapes.MAX_CHARACTERS and (fault := shapes.fault(shape.text)):
             yield shape.problem(fault)
+
+
+def _fields_and_checks(box: Node, descriptor: Node, scope: Scope) -> Iterator[Problem]:
+    for name, field in box["fields"].pairs():
+        if name not in scope.declared:
+            yield field.problem(f"is no field of provider.yaml{suggestion(name, scope.declared)}")
+        if field["help_url"]:
+            yield from scope.destination(field["help_url"])
+    urls = {
+        check["http"]["url"].text
+        for variant in descriptor["variants"].each()
+        for check in variant["checks"].each()
+        if check["http"]
+    }
+    for rule in box["checks"].each():
+        if not urls:
+            yield rule.problem("applies to no check, since provider.yaml has none over http")
+        elif rule["url"] and rule["url"].text not in urls:
+            yield rule["url"].problem(f"must be written as in one of the checks: {', '.join(sorted(urls))}")
+
+
+def _oauth(entries: Node, descriptor: Node, scope: Scope) -> Iterator[Problem]:
+    if entries and descriptor["server"]["cli"]:
+        yield entries.problem("a held CLI logs in by itself; remove it")
+        return
+    variants = {each["name"].text: each for each in descriptor["variants"].each()}
+    seen = set()
+    for entry in entries.each():
+        name = entry["variant"].text
+        if name in seen:
+            yield entry["variant"].problem(f"variant {name} has an entry already")
+        elif name in variants:
+            seen.add(name)
+            yield from _oauth_fields(entry, scope, variants[name])
+        elif name:
+            yield entry["variant"].problem(f"there is no variant {name!a}{suggestion(name, variants)}")
+        yield from _oauth_addresses(entry, is_remote=bool(descriptor["server"]["remote"]))
+        for key, value in entry["authorize_params"].pairs():
+            if key in _OWN_OAUTH_PARAMETERS:
+                yield value.problem(f"the box sets {key} itself")
+
+
+def _oauth_fields(entry: Node, declared: Scope, variant: Node) -> Iterator[Problem]:
+    scope, field = declared.within(variant), entry["field"]
+    faults = list(scope.use(field, field.text, secret=True))
+    yield from faults
+    others = [name for name in field_names(variant) if name in scope.secrets and name != field.text]
+    if others and field.text and not faults:
+        yield field.problem(f"a sign-in fills one secret field, but the variant also has {', '.join(others)}")
+    for key in ADDRESS_KEYS:
+        yield from scope.destination(entry[key])
+    if "?" in entry["issuer"].text:
+        yield entry["issuer"].problem("an issuer has no query")
+
+
+def _oauth_addresses(entry: Node, *, is_remote: bool) -> Iterator[Problem]:
+    endpoints = [key for key in ("authorize_url", "token_url") if entry[key]]
+    if entry["issuer"] and endpoints:
+        yield entry[endpoints[0]].problem("give issuer, or authorize_url and token_url, but not both")
+    elif len(endpoints) == 1:
+        yield entry[endpoints[0]].problem("authorize_url and token_url go together")
+    elif not (entry["issuer"] or endpoints or is_remote):
+        yield entry.problem("needs issuer, or authorize_url and token_url")
+    if is_remote and not entry["issuer"] and not endpoints and entry["pkce"].value is False:
+        yield entry["pkce"].problem("MCP requires PKCE of a remote server that names its own issuer")
