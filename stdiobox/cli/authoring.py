@@ -1,4 +1,4 @@
-"""The steps that `new-provider`, `wrap` and `upgrade` share while they fill a provider's directory."""
+"""The steps that `new-provider`, `wrap`, `upgrade` and `snapshot-tools` share, and what those say."""
 
 import argparse
 import os
@@ -7,23 +7,31 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.cli import discovery
+from stdiobox.accounts.envfile import MAX_ENV_FILE_BYTES, parse_env
+from stdiobox.cli.dev import state
 from stdiobox.cli.draft_options import title
 from stdiobox.cli.policy_example import offer_of
-from stdiobox.cli.snapshot_tools import EXIT_FAILED
-from stdiobox.provider import changes, door_files, drafting, naming, review, schemas
-from stdiobox.provider.command import Command, Installer
-from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.drafting import Draft
-from stdiobox.provider.loading import DESCRIPTOR_FILE, load_provider
-from stdiobox.refusals import Refusal
+from stdiobox.daemon.discovery import Real
+from stdiobox.daemon.rehearsal import Stage, open_stage
+from stdiobox.processes.install.resolver import resolve_lock
+from stdiobox.provider import changes, door_files, drafting, locks, naming, review, schemas, snapshot, staging
+from stdiobox.provider.catalog import needs_task
+from stdiobox.provider.command import Command
+from stdiobox.provider.descriptor import Naming, Provider
+from stdiobox.provider.loading import DESCRIPTOR_FILE
+from stdiobox.provider.readme_command import Package
+from stdiobox.provider.snapshot import Definition
+from stdiobox.refusals import Refusal, ungrouped
 from stdiobox.settings import ConfigError, Settings
+from stdiobox.wire.extras import Extras
+
+EXIT_FAILED = 3
 
 _START_HINT = (
     "Nothing was written. If the server refuses made-up values, give better ones with --placeholder "
@@ -53,15 +61,43 @@ def warn(text: str) -> None:
 
 
 def failed(refusal: Refusal) -> int:
-    discovery.report_failure(refusal)
+    print(f"error: {refusal.code}: {refusal.message} {refusal.hint}", file=sys.stderr)
+    for line in refusal.stderr_tail or []:
+        print(f"  | {line if line.isprintable() else ascii(line)}", file=sys.stderr)
+    return EXIT_FAILED
+
+
+def not_created(refusal: Refusal) -> int:
+    failed(refusal)
     if refusal.code == "instance_unavailable":
         say(_START_HINT)
     return EXIT_FAILED
 
 
+def add_env_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--env-file", metavar="FILE", help="a real account's fields, for manual discovery")
+    parser.add_argument("--unquote", action="store_true", help="strip quotes and comments from its values")
+
+
+def read_env_file(args: argparse.Namespace, provider: Provider) -> Real:
+    if not (path := args.env_file):
+        return None
+    try:
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
+            data = file.read(MAX_ENV_FILE_BYTES + 1)
+        found = parse_env(data, [field.name for field in provider.fields], unquote=args.unquote)
+    except OSError as error:
+        raise ConfigError([f"--env-file {path} cannot be read: {error.strerror}"]) from None
+    except Refusal as refusal:
+        raise ConfigError([f"--env-file {path}: {refusal.message} {refusal.hint}"]) from None
+    for warning in (*found.warnings, *(f"{name} is not a field, and is ignored." for name in found.unknown)):
+        print(f"warning: {path}: {warning}", file=sys.stderr)
+    return found.values
+
+
 def write_template(args: argparse.Namespace) -> int:
-    with appearing(place := target(args)) as directory:
-        write(directory, drafting.template_files(args.template, args.name, title(args)))
+    with staging.appearing(place := target(args)) as directory:
+        staging.write(directory, drafting.template_files(args.template, args.name, title(args)))
     print(f"Wrote {place}. Edit its {DESCRIPTOR_FILE}; the comments at the top say what comes next.")
     return 0
 
@@ -76,15 +112,58 @@ def target(args: argparse.Namespace) -> Path:
     return place
 
 
+def lock(package: Package, directory: Path, settings: Settings) -> tuple[Command, list[str]]:
+    say(f"Resolving the lock of {package.requirement}")
+    return resolve_lock(package, directory, settings)
+
+
 @contextmanager
-def appearing(target: Path) -> Iterator[Path]:
-    """A directory to fill, which becomes `target` if the block ends well."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".new-provider-", dir=target.parent) as staging:
-        directory = Path(staging, target.name).absolute()
-        directory.mkdir()
-        yield directory
-        directory.rename(target)
+def rehearsing(settings: Settings, provider: Provider) -> Iterator[Stage]:
+    """The install is kept where `dev` will look for it. Raises Refusal."""
+    with ExitStack() as stack:
+        try:
+            cache = state.cache_directory()
+        except Refusal:
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stdio-box-cache-")))
+        for name in locks.skipped_scripts(provider):
+            warn(f"the install script of {name} is not run; whatever needs its work will fail")
+        if lacking := locks.not_offered(provider):
+            warn(f"the registry lacks the optional {', '.join(lacking)}, so the lock does too")
+        stage = stack.enter_context(
+            open_stage(replace(settings, cache_dir=cache), provider.for_discovery(), warn)
+        )
+        who = f"as you, since {stage.why_shared}" if stage.why_shared else "under a uid of its own"
+        say(f"Starting the server with read-only code and an empty home, {who}")
+        try:
+            with ungrouped():
+                yield stage
+        except Refusal as refusal:
+            stage.explain(refusal)
+            raise
+        finally:
+            for host, reason in stage.refused.items():
+                warn(f"the shield kept the server from {host}: {reason}")
+
+
+def unusable_tools(rules: Naming, tools: list[Definition]) -> list[str]:
+    """The entries that `tools.hide` needs for what can never run through the box. It warns of each."""
+    hidden = []
+    for tool in tools:
+        name = naming.renamed(rules, tool["name"])
+        fault = naming.fault(name)
+        why = "it requires a task, and the box relays none" if needs_task(tool) else None
+        why = why or (fault and f"its name {fault}; tools.rename can give it another")
+        if why and not any(naming.matches(name, pattern) for pattern in rules.hide):
+            warn(f"the tool {tool['name']} is not published: {why}")
+            hidden.append(name)
+    return hidden
+
+
+def write_snapshots(provider: Provider, tools: list[Definition], extras: Extras | None = None) -> None:
+    documents = {snapshot.FILE: snapshot.document(provider, tools)}
+    if extras is not None:
+        documents[snapshot.EXTRAS_FILE] = snapshot.extras_document(provider, extras)
+    staging.write(provider.directory, {name: snapshot.render(doc) for name, doc in documents.items()})
 
 
 def write_door_files(provider: Provider) -> list[str]:
@@ -94,7 +173,7 @@ def write_door_files(provider: Provider) -> list[str]:
         door_files.POLICY_FILE: door_files.policy(offer),
         door_files.MANIFEST_FILE: door_files.manifest(offer),
     }
-    write(provider.directory, files)
+    staging.write(provider.directory, files)
     warn_of_findings(offer)
     return list(offer.catalog.tools)
 
@@ -104,48 +183,3 @@ def warn_of_findings(offer: door_files.Offer) -> None:
         warn(finding)
     if len(offer.tools) > door_files.MAX_MANIFEST_TOOLS:
         warn(f"keystonectl takes {door_files.MAX_MANIFEST_TOOLS} tools, not {len(offer.tools)}; hide some")
-
-
-def write(directory: Path, files: dict[str, str]) -> None:
-    for name, text in files.items():
-        # An argument that was not UTF-8 is then refused by the reader, with its line.
-        (directory / name).write_bytes(text.encode(errors="surrogateescape"))
-
-
-def load(draft: Draft, directory: Path) -> Provider:
-    write(directory, drafting.files(draft))
-    return load_provider(directory, named_after_directory=True)
-
-
-def load_without_lock(draft: Draft, directory: Path) -> Provider:
-    """With empty lock files, a slip in the options shows before anything is downloaded."""
-    empty = dict.fromkeys([*(kind.lock for kind in Installer), "package.json"], "")
-    write(directory, empty)
-    provider = load(draft, directory)
-    for name in empty:
-        (directory / name).unlink()
-    return provider
-
-
-def executable(command: Command, executables: list[str]) -> str:
-    """The one that uvx or npx would run."""
-    if len(executables) == 1:
-        return executables[0]
-    for name in executables:
-        if naming.snake(name) == naming.snake(command.package.rpartition("/")[2]):
-            return name
-    has = f"the executables {', '.join(executables)}" if executables else "no executable of its own"
-    raise ConfigError([f"{command.release} has {has}; name the server's with --bin"])
-
-
-def fitted(draft: Draft, names: list[str]) -> Draft:
-    """Normalise names only where the server's own cannot be published, and check with the server's own."""
-    if naming.publish(draft.naming, names)[1]:
-        draft = replace(draft, naming=replace(draft.naming, snake=True))
-    check = draft.check.get("tool")
-    if check is None or check["name"] in names:
-        return draft
-    own = {naming.renamed(draft.naming, name): name for name in names}
-    if check["name"] not in own:
-        raise ConfigError([f"--check-tool {check['name']} is not one of the server's: {', '.join(names)}"])
-    return replace(draft, check={"tool": {**check, "name": own[check["name"]]}})

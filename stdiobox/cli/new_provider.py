@@ -13,9 +13,9 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from stdiobox.cli import authoring, discovery, draft_options
-from stdiobox.processes.install.resolver import resolve_lock
-from stdiobox.provider import drafting, snapshot
+from stdiobox.cli import authoring, draft_options
+from stdiobox.daemon import discovery
+from stdiobox.provider import drafting, snapshot, staging
 from stdiobox.provider.command import Command, parse_command
 from stdiobox.provider.readme_command import Package
 from stdiobox.refusals import Refusal
@@ -41,10 +41,10 @@ def run(args: argparse.Namespace) -> int:
     if not (args.check_url or args.check_tool):
         raise ConfigError([draft_options.NEEDS_CHECK])
     try:
-        with authoring.appearing(target) as directory:
+        with staging.appearing(target) as directory:
             published = _fill(args, command, directory)
     except Refusal as refusal:
-        return authoring.failed(refusal)
+        return authoring.not_created(refusal)
     print(f"Wrote {target}, with {len(published)} tools: {', '.join(published)}")
     print(
         f"Read their descriptions in {snapshot.FILE}, then try it: stdio-box dev {shlex.quote(str(target))}"
@@ -59,16 +59,15 @@ def _fill(args: argparse.Namespace, command: Command, directory: Path) -> list[s
     settings = authoring.quiet_settings()
     # The executable is a guess until the lock is resolved, unless --bin names it.
     draft = draft_options.draft(args, drafting.locked_server(args.command, args.bin or args.name))
-    provider = authoring.load_without_lock(draft, directory)
-    real = discovery.read_env_file(args.env_file, provider, args.unquote) if args.env_file else None
+    provider = drafting.load_without_lock(draft, directory)
+    real = authoring.read_env_file(args, provider)
 
-    authoring.say(f"Resolving the lock of {command.release}")
-    _, executables = resolve_lock(Package.of(command), directory, settings)
-    executable = args.bin or authoring.executable(command, executables)
+    _, executables = authoring.lock(Package.of(command), directory, settings)
+    executable = args.bin or drafting.executable(command, executables)
     draft = replace(draft, server=drafting.locked_server(args.command, executable))
 
     authoring.say(f"Installing and starting {executable}")
-    tools = discovery.list_tools(settings, authoring.load(draft, directory), real)
-    provider = authoring.load(authoring.fitted(draft, [tool["name"] for tool in tools]), directory)
-    authoring.write(directory, {snapshot.FILE: snapshot.render(snapshot.document(provider, tools))})
+    tools, _ = discovery.discover(settings, drafting.load(draft, directory), real, with_extras=False)
+    provider = drafting.load(drafting.fitted(draft, [tool["name"] for tool in tools]), directory)
+    authoring.write_snapshots(provider, tools)
     return authoring.write_door_files(provider)

@@ -11,8 +11,9 @@ from typing import Any
 
 from stdiobox import logs
 from stdiobox import settings as table
-from stdiobox.cli import discovery, options
-from stdiobox.provider import changes, extras_snapshot, snapshot
+from stdiobox.cli import authoring, options
+from stdiobox.daemon import discovery
+from stdiobox.provider import changes, snapshot
 from stdiobox.provider.catalog import build_catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import ProviderError
@@ -20,7 +21,6 @@ from stdiobox.refusals import Refusal
 from stdiobox.wire.extras import Extras
 
 EXIT_DIFFERENT = 1
-EXIT_FAILED = 3
 STDOUT = "-"
 
 
@@ -32,29 +32,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all",
         action="store_true",
-        help=f"also prompts, resources and instructions, in {extras_snapshot.FILE} beside FILE",
+        help=f"also prompts, resources and instructions, in {snapshot.EXTRAS_FILE} beside FILE",
     )
     parser.add_argument("--check", action="store_true", help="write nothing, and show how FILE differs")
-    parser.add_argument("--env-file", metavar="FILE", help="a real account's fields, for manual discovery")
-    parser.add_argument("--unquote", action="store_true", help="strip quotes and comments from its values")
+    authoring.add_env_file(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     settings = table.load(os.environ)
     logs.setup(settings.log_level)
     provider = options.provider(args)
-    real = discovery.read_env_file(args.env_file, provider, args.unquote) if args.env_file else None
+    real = authoring.read_env_file(args, provider)
     path = provider.directory / snapshot.FILE if args.out in (None, STDOUT) else Path(args.out)
-    second = path.with_name(extras_snapshot.FILE)
+    second = path.with_name(snapshot.EXTRAS_FILE)
     if args.all and not args.check and (args.out == STDOUT or second == path):
         raise table.ConfigError([f"--all writes two files, so --out must be a file, and not {second.name}"])
     # What is pinned is always checked.
     with_extras = args.all or (args.check and os.path.lexists(second))
     try:
-        tools, extras = discovery.list_all(settings, provider, real, with_extras=with_extras)
+        tools, extras = discovery.discover(settings, provider, real, with_extras=with_extras)
     except Refusal as refusal:
-        discovery.report_failure(refusal)
-        return EXIT_FAILED
+        return authoring.failed(refusal)
     live = snapshot.document(provider, tools)
     if args.check:
         return max(_check(path, live), _check_extras(second, provider, extras) if with_extras else 0)
@@ -69,14 +67,14 @@ def run(args: argparse.Namespace) -> int:
         return 0
     files = {path: (text, f"{len(tools)} tools")}
     if args.all:
-        rendered = snapshot.render(extras_snapshot.document(provider, extras)).encode()
-        files[second] = rendered, extras_snapshot.summary(extras)
+        rendered = snapshot.render(snapshot.extras_document(provider, extras)).encode()
+        files[second] = rendered, snapshot.summary(extras)
     for file, (content, what) in files.items():
         try:
             _replace(file, content)
         except OSError as error:
             print(f"error: cannot write {file}: {error.strerror}. Try --out -.", file=sys.stderr)
-            return EXIT_FAILED
+            return authoring.EXIT_FAILED
         print(f"wrote {what} to {file}", file=sys.stderr)
     if not args.all and second.is_file() and second != path:
         _warn_if_left_behind(second, provider)
@@ -86,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
 def _warn_if_left_behind(path: Path, provider: Provider) -> None:
     """The box would not start."""
     try:
-        snapshot.check_origin(provider, extras_snapshot.read(path), path.name, extras_snapshot.COMMAND)
+        snapshot.check_origin(provider, snapshot.read_extras(path), path.name, snapshot.EXTRAS_COMMAND)
     except ProviderError as error:
         _warn(error)
 
@@ -105,13 +103,13 @@ def _check(path: Path, live: dict[str, Any]) -> int:
 
 def _check_extras(path: Path, provider: Provider, live: Extras) -> int:
     try:
-        doc = extras_snapshot.read(path)
-        lines = extras_snapshot.describe(extras_snapshot.extras_of(doc), live)
+        doc = snapshot.read_extras(path)
+        lines = changes.describe_extras(snapshot.extras_of(doc), live)
         if doc.get("server") != snapshot.origin(provider):
             lines.insert(0, f"changed the server of {path.name}")
     except ProviderError as error:
         lines = error.problems
-    return _report(lines, f"{path} matches the server: {extras_snapshot.summary(live)}")
+    return _report(lines, f"{path} matches the server: {snapshot.summary(live)}")
 
 
 def _report(differences: list[str], otherwise: str) -> int:

@@ -13,18 +13,18 @@ Exit status: 2 for a wrong option, 3 when the server cannot be resolved, install
 import argparse
 import secrets
 import shlex
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import trio
 
 from stdiobox.accounts.checks import Finding, Outcome
-from stdiobox.cli import authoring, discovery, rehearsal, shield_options, wrap_options
-from stdiobox.cli.rehearsal import Rehearsal
+from stdiobox.cli import authoring, shield_options, wrap_options
+from stdiobox.daemon import discovery
+from stdiobox.daemon.discovery import Real
+from stdiobox.daemon.rehearsal import Stage
 from stdiobox.instances.instance import ReadyChild
-from stdiobox.processes.install.resolver import resolve_lock
-from stdiobox.provider import changes, drafting, extras_snapshot, naming, snapshot
+from stdiobox.provider import changes, drafting, naming, snapshot, staging
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import load_catalog, needs_task
 from stdiobox.provider.descriptor import HttpCheck, Provider, ToolCheck, references
@@ -51,14 +51,14 @@ def run(args: argparse.Namespace) -> int:
     authoring.tidy_up_when_terminated()
     try:
         source, draft = wrap_options.read(args)
-        with authoring.appearing(target) as directory:
+        with staging.appearing(target) as directory:
             provider = _fill(args, settings, source, draft, directory)
             published, extras = authoring.write_door_files(provider), load_catalog(provider).extras
     except Refusal as refusal:
-        return authoring.failed(refusal)
+        return authoring.not_created(refusal)
     print(f"Wrote {target}, with {len(published)} tools: {', '.join(published)}")
     if extras:
-        print(f"It also offers {extras_snapshot.summary(extras)}: see {extras_snapshot.FILE}.")
+        print(f"It also offers {snapshot.summary(extras)}: see {snapshot.EXTRAS_FILE}.")
     print(f"Read the descriptions in {snapshot.FILE}, then try it: stdio-box dev {shlex.quote(str(target))}")
     if literals := _literals(args, source):
         print("Written as given, so see that none is a secret before you commit:")
@@ -82,30 +82,26 @@ def _literals(args: argparse.Namespace, source: Source) -> list[str]:
 def _fill(
     args: argparse.Namespace, settings: Settings, source: Source, draft: Draft, directory: Path
 ) -> Provider:
-    provider = authoring.load_without_lock(draft, directory)
+    provider = drafting.load_without_lock(draft, directory)
     for note in source.notes:
         authoring.say(f"note: {note}")
-    real = discovery.read_env_file(args.env_file, provider, args.unquote) if args.env_file else None
+    real = authoring.read_env_file(args, provider)
     account = discovery.account_for(provider, real)
     if isinstance(package := source.server, Package):
-        authoring.say(f"Resolving the lock of {package.requirement}")
-        command, executables = resolve_lock(package, directory, settings)
-        executable = args.bin or package.executable or authoring.executable(command, executables)
+        command, executables = authoring.lock(package, directory, settings)
+        executable = args.bin or package.executable or drafting.executable(command, executables)
         command = replace(command, arguments=source.arguments)
         draft = replace(draft, server=drafting.locked_server(command.text, executable))
         authoring.say(f"Installing {command.release}")
-    with rehearsal.rehearsing(settings, authoring.load(draft, directory)) as stage:
+    with authoring.rehearsing(settings, drafting.load(draft, directory)) as stage:
         return trio.run(_rehearse, stage, draft, account, real)
 
 
-async def _rehearse(
-    stage: Rehearsal, draft: Draft, account: Account, real: Mapping[str, str] | None
-) -> Provider:
-    provider = stage.stage.provider
+async def _rehearse(stage: Stage, draft: Draft, account: Account, real: Real) -> Provider:
     async with stage.child(account) as child:
-        tools, extras = await rehearsal.read_lists(child, provider, account, real)
-        provider = authoring.load(_fitted(draft, tools), provider.directory)
-        rehearsal.write_snapshots(provider, tools, extras)
+        tools, extras = await stage.read_lists(child, account, real)
+        provider = drafting.load(_fitted(draft, tools), stage.provider.directory)
+        authoring.write_snapshots(provider, tools, extras)
         account = replace(account, variant=provider.variants[0])
         if not account.variant.checks:
             if account.secrets:
@@ -120,17 +116,17 @@ async def _rehearse(
 
 
 def _fitted(draft: Draft, tools: list[Definition]) -> Draft:
-    draft = authoring.fitted(draft, [tool["name"] for tool in tools])
+    draft = drafting.fitted(draft, [tool["name"] for tool in tools])
     if (check := draft.check.get("tool")) and needs_task(snapshot.by_name(tools)[check["name"]]):
         raise ConfigError([f"--check-tool {check['name']} requires a task, and the box relays none"])
-    hide = (*draft.naming.hide, *rehearsal.unusable_tools(draft.naming, tools))
+    hide = (*draft.naming.hide, *authoring.unusable_tools(draft.naming, tools))
     draft = replace(draft, naming=replace(draft.naming, hide=hide))
     if clashes := naming.publish(draft.naming, [tool["name"] for tool in tools])[1]:
         raise ConfigError([f"{clash.message}; see --rename and --hide" for clash in clashes])
     return draft
 
 
-def _require_passed(finding: Finding, stage: Rehearsal) -> None:
+def _require_passed(finding: Finding, stage: Stage) -> None:
     """With values that are not made up. A check that the shield stopped says nothing about them."""
     if finding.outcome is Outcome.REJECTED and not stage.refused:
         hint = "No account could be saved with it, so nothing was written. Correct the check or the values."
@@ -139,7 +135,7 @@ def _require_passed(finding: Finding, stage: Rehearsal) -> None:
         authoring.warn(f"the check did not pass: {_why(finding)}")
 
 
-async def _try_made_up(stage: Rehearsal, account: Account, child: ReadyChild) -> None:
+async def _try_made_up(stage: Stage, account: Account, child: ReadyChild) -> None:
     addresses = (check.url for check in account.variant.checks if isinstance(check, HttpCheck))
     if any(map(references, addresses)):
         authoring.say(
@@ -149,7 +145,7 @@ async def _try_made_up(stage: Rehearsal, account: Account, child: ReadyChild) ->
         _report_made_up(account, (await stage.check(account, child)).worst)
 
 
-async def _try_wrong_secrets(stage: Rehearsal, account: Account) -> None:
+async def _try_wrong_secrets(stage: Stage, account: Account) -> None:
     wrong = replace(
         account, secrets={name: Secret(secrets.token_hex(MADE_UP_BYTES)) for name in account.secrets}
     )

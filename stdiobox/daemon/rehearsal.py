@@ -1,17 +1,24 @@
 """One child under production's conditions: a read-only tree, the shield and, as root, a slot's uid."""
 
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+from stdiobox.accounts import checks
+from stdiobox.accounts.checks import Verdict
 from stdiobox.counters import Counters
 from stdiobox.daemon import launch
+from stdiobox.daemon.discovery import Lists, Real, read_lists
 from stdiobox.daemon.spawning import open_spawner
+from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import open_shield
+from stdiobox.instances.instance import ReadyChild
 from stdiobox.instances.starter import Starter
 from stdiobox.kinds import kind_of
 from stdiobox.processes import owners, spawner_client
@@ -19,9 +26,21 @@ from stdiobox.processes.children import Slots, Spawner
 from stdiobox.processes.handover import Handover, InstalledServer
 from stdiobox.processes.install.installer import tree_of
 from stdiobox.processes.root import run_dir, uids
+from stdiobox.provider import locks
+from stdiobox.provider.account import Account
+from stdiobox.provider.command import Installer
 from stdiobox.provider.descriptor import Provider
+from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.store.records import AuditRow
+
+_NOT_WRITABLE = re.compile(
+    r"EACCES|EROFS|EPERM|(?i:permission denied|read-only|readonly|unable to open database)"
+)
+_WRONG_LIBRARY = re.compile(
+    r"[ |]*(ImportError|ModuleNotFoundError|AttributeError: (?!'NoneType')|TypeError: .* keyword argument)"
+)
+_ODD_TOKEN = re.compile(r"(?i)(?=.*(token|jwt|key))(?=.*\b(invalid|not a valid|malformed|format))")
 
 
 @dataclass(frozen=True)
@@ -32,13 +51,67 @@ class Stage:
     provider: Provider
     server: InstalledServer
     tree: Path | None
+    warn: Callable[[str], None]
     why_shared: str = ""
+    # What the shield turned away, by host.
+    refused: dict[str, str] = field(default_factory=dict)
 
     @asynccontextmanager
-    async def starter(self, record: Callable[[AuditRow], None]) -> AsyncIterator[Starter]:
-        settings, provider = self.settings, self.provider
-        async with self._spawner() as spawner, open_shield(settings, spawner, record) as shield:
-            yield Starter(provider, spawner, Slots(), shield, settings, Counters())
+    async def child(self, account: Account) -> AsyncIterator[ReadyChild]:
+        async with self._spawner() as spawner, open_shield(self.settings, spawner, self._note) as shield:
+            starter = Starter(self.provider, spawner, Slots(), shield, self.settings, Counters())
+            async with starter.start(account) as child:
+                yield child
+                if cause := writes_beside_code(child.log.tail(), self.tree):
+                    self.warn(f"the server went on after an error. {cause}")
+
+    async def read_lists(self, child: ReadyChild, account: Account, real: Real) -> Lists:
+        lists = await read_lists(child, self.provider, account, real)
+        for refused in child.client.refused_lists:
+            cure = " If it needs a working account, give one with --env-file." if real is None else ""
+            self.warn(f"{refused}, so that list is recorded as empty.{cure}")
+        return lists
+
+    async def check(self, account: Account, child: ReadyChild | None) -> Verdict:
+        """Raises Refusal for a failure that no account's values could mend."""
+        call = partial(checks.within_time, child.call) if child else None
+        verdict = await checks.run_checks(Outbound(self.settings), account, call)
+        if writes_beside_code([verdict.worst.reason], self.tree):
+            raise Refusal("check_failed", f"The check fails: {verdict.worst.reason}.")
+        return verdict
+
+    def explain(self, refusal: Refusal) -> None:
+        """Put the cause in place of the hint, where the server's last words show it."""
+        said = [refusal.message, *(refusal.stderr_tail or [])]
+        is_python = (self.provider.command or "").startswith(Installer.UVX)
+        if cause := writes_beside_code(said, self.tree):
+            refusal.hint = cause
+        elif cure := kind_of(self.provider, self.settings).cure_for(refusal.message):
+            refusal.hint = cure
+        elif is_python and any(map(_WRONG_LIBRARY.match, said)):
+            refusal.hint = self._mend_the_lock()
+        elif any(map(_NOT_WRITABLE.search, said)):
+            refusal.hint += " In the box, a server can write in its home, and not beside its code."
+        elif (egress := self.provider.egress) and egress.hidden and any(map(_ODD_TOKEN.match, said)):
+            refusal.hint += (
+                " It holds a placeholder for its secret. If it parses that, give `wrap` --token-shape or "
+                "--keep-prefix; see docs/shield.md."
+            )
+
+    def _mend_the_lock(self) -> str:
+        """The SDK is the example, since most servers set it no upper bound."""
+        majors = [version.partition(".")[0] for version in locks.packages(self.provider).get("mcp", ())]
+        bound = f"mcp<{majors[0]}" if majors and majors[0] not in ("0", "1") else "NAME<2"
+        return (
+            "A package that it needs seems to be missing, or newer than it expects. Add that package or "
+            f"hold it back: give `wrap` --with '{bound}', or `upgrade` such a line in requirements.in."
+        )
+
+    def _note(self, row: AuditRow) -> None:
+        detail = row.detail or {}
+        # A made-up address leads nowhere on purpose.
+        if not re.search(r"\.invalid(:|$)", host := str(detail.get("host"))):
+            self.refused.setdefault(host, str(detail.get("reason")))
 
     def _spawner(self) -> AbstractAsyncContextManager[Spawner]:
         return open_spawner(self.settings, [self.provider]) if self.why_shared else self._root_spawner()
@@ -57,7 +130,7 @@ class Stage:
 
 
 @contextmanager
-def open_stage(settings: Settings, provider: Provider) -> Iterator[Stage]:
+def open_stage(settings: Settings, provider: Provider, warn: Callable[[str], None]) -> Iterator[Stage]:
     """Installs the server into the settings' cache, where it stays. Blocks, and raises Refusal."""
     with tempfile.TemporaryDirectory(prefix="stdio-box-rehearsal-") as scratch:
         os.chmod(scratch, 0o711)
@@ -65,18 +138,32 @@ def open_stage(settings: Settings, provider: Provider) -> Iterator[Stage]:
         settings = replace(settings, run_dir=Path(scratch, "run"), command="", shield=Settings().shield)
         kind = kind_of(provider, settings)
         server, recipe = kind.ensure_installed(), kind.recipe()
-        stage = Stage(settings, provider, server, tree_of(recipe, settings.cache_dir) if recipe else None)
+        tree = tree_of(recipe, settings.cache_dir) if recipe else None
+        stage = Stage(settings, provider, server, tree, warn)
         program = recipe.runtime if recipe else server.program.argv[0]
         ours = [] if recipe or provider.egress is None or not provider.egress.always else owners.our_code()
         try:
             owners.check_reach(uids.PROBE_UID, [Path(scratch), Path(program), *ours])
         except owners.NoIsolation as reason:
             stage = replace(stage, why_shared=str(reason))
-        if recipe and stage.tree and not stage.why_shared:
+        if recipe and tree and not stage.why_shared:
             # The cache may lie in root's home, which a slot's uid cannot enter.
-            copy = Path(shutil.copytree(stage.tree, Path(scratch, "tree"), True, copy_function=_link_or_copy))
+            copy = Path(shutil.copytree(tree, Path(scratch, "tree"), True, copy_function=_link_or_copy))
             stage = replace(stage, server=replace(server, program=recipe.program(copy)), tree=copy)
         yield stage
+
+
+def writes_beside_code(lines: Iterable[str], installed: Path | None) -> str | None:
+    """The cause and the cure, if one of these errors names a path below `installed`."""
+    named = re.compile(rf"{re.escape(str(installed))}/([^\s'\",:\\]+)")
+    found = (named.search(line) for line in lines if installed and _NOT_WRITABLE.search(line))
+    if (path := next((each[1] for each in found if each), None)) is None:
+        return None
+    # Not a relative path, which some servers join to their code's directory.
+    return (
+        f"It writes beside its code ({path}), which is read-only in the box because every account shares it. "
+        "Set the variable or flag that moves that file to /proc/self/cwd/NAME, which is in the child's home."
+    )
 
 
 def _link_or_copy(source: str, destination: str) -> None:

@@ -22,7 +22,7 @@ from stdiobox.instances.starter import Starter, StartFailed
 from stdiobox.instances.turns import Turns
 from stdiobox.instances.waiter import Waiter
 from stdiobox.processes.children import CannotStart
-from stdiobox.provider import extras_snapshot, snapshot
+from stdiobox.provider import snapshot
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Catalog
 from stdiobox.refusals import Refusal
@@ -384,8 +384,8 @@ class Supervisor:
             instance.tools = len(tools := await running.list_tools())
             pinned, live = (list(filter(usable, each)) for each in (self._catalog.listed, tools))
             if self._catalog.pinned is not None:
-                pinned += extras_snapshot.labelled(self._catalog.pinned.only(usable))
-                live += extras_snapshot.labelled((await running.list_extras()).only(usable))
+                pinned += snapshot.labelled(self._catalog.pinned.only(usable))
+                live += snapshot.labelled((await running.list_extras()).only(usable))
         except Refusal as refusal:
             log.warning("tools_list_failed", **_labels(instance), reason=refusal.message)
             raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from stdiobox.provider import definitions, extras_snapshot, held, naming, snapshot
+from stdiobox.provider import definitions, held, naming, snapshot
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.loading import ProviderError
 from stdiobox.provider.problems import Node
@@ -98,4 +98,4 @@ def load_catalog(provider: Provider) -> Catalog:
         return build_catalog(provider, held.tool_definitions(provider.server))
     doc = snapshot.read(provider.directory / snapshot.FILE)
     snapshot.check_origin(provider, doc, snapshot.FILE, snapshot.COMMAND)
-    return build_catalog(provider, doc["tools"], extras_snapshot.load(provider))
+    return build_catalog(provider, doc["tools"], snapshot.load_extras(provider))

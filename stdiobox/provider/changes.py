@@ -7,6 +7,7 @@ from typing import Any
 from stdiobox.provider import snapshot
 from stdiobox.provider.yamlfile import child_path
 from stdiobox.wire import lossless_json
+from stdiobox.wire.extras import Extras
 
 _ABSENT = object()
 
@@ -14,6 +15,10 @@ _ABSENT = object()
 def describe(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """No lines when nothing but the time and the order differs."""
     return list(map(visible, _lines(old, new)))
+
+
+def describe_extras(old: Extras, new: Extras) -> list[str]:
+    return describe(*({"server": {}, "tools": snapshot.labelled(each)} for each in (old, new)))
 
 
 def packages(old: Mapping[str, set[str]], new: Mapping[str, set[str]]) -> list[str]:

@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from stdiobox.provider.command import parse_command
-from stdiobox.provider.descriptor import Field, FieldType, Naming
-from stdiobox.provider.loading import BOX_FILE, DESCRIPTOR_FILE
+from stdiobox.provider import naming, staging
+from stdiobox.provider.command import Command, Installer, parse_command
+from stdiobox.provider.descriptor import Field, FieldType, Naming, Provider
+from stdiobox.provider.loading import BOX_FILE, DESCRIPTOR_FILE, load_provider
+from stdiobox.settings import ConfigError
 
 TEMPLATE_KINDS = ("stdio", "remote", "cli")
 
@@ -52,17 +54,53 @@ def locked_server(command: str, executable: str) -> dict[str, str]:
     return {"command": command, "bin": executable, "lock": parse_command(command).kind.lock}
 
 
-def files(draft: Draft) -> dict[str, str]:
-    return {DESCRIPTOR_FILE: _descriptor(draft)} | ({BOX_FILE: _box(draft.box)} if draft.box else {})
+def load(draft: Draft, directory: Path) -> Provider:
+    box = {BOX_FILE: _box(draft.box)} if draft.box else {}
+    staging.write(directory, {DESCRIPTOR_FILE: _descriptor(draft), **box})
+    return load_provider(directory, named_after_directory=True)
+
+
+def load_without_lock(draft: Draft, directory: Path) -> Provider:
+    """With empty lock files, a slip in the options shows before anything is downloaded."""
+    empty = dict.fromkeys([name for kind in Installer for name in kind.files], "")
+    staging.write(directory, empty)
+    provider = load(draft, directory)
+    for name in empty:
+        (directory / name).unlink()
+    return provider
+
+
+def executable(command: Command, executables: list[str]) -> str:
+    """The one that uvx or npx would run."""
+    if len(executables) == 1:
+        return executables[0]
+    for name in executables:
+        if naming.snake(name) == naming.snake(command.package.rpartition("/")[2]):
+            return name
+    has = f"the executables {', '.join(executables)}" if executables else "no executable of its own"
+    raise ConfigError([f"{command.release} has {has}; name the server's with --bin"])
+
+
+def fitted(draft: Draft, names: list[str]) -> Draft:
+    """Normalise names only where the server's own cannot be published, and check with the server's own."""
+    if naming.publish(draft.naming, names)[1]:
+        draft = replace(draft, naming=replace(draft.naming, snake=True))
+    check = draft.check.get("tool")
+    if check is None or check["name"] in names:
+        return draft
+    own = {naming.renamed(draft.naming, name): name for name in names}
+    if check["name"] not in own:
+        raise ConfigError([f"--check-tool {check['name']} is not one of the server's: {', '.join(names)}"])
+    return replace(draft, check={"tool": {**check, "name": own[check["name"]]}})
 
 
 def _descriptor(draft: Draft) -> str:
-    naming = draft.naming
+    rules = draft.naming
     tools = {
-        "strip_prefix": naming.strip_prefix,
-        "normalize": "snake" if naming.snake else "",
-        "rename": naming.rename,
-        "hide": naming.hide,
+        "strip_prefix": rules.strip_prefix,
+        "normalize": "snake" if rules.snake else "",
+        "rename": rules.rename,
+        "hide": rules.hide,
     }
     fields = draft.fields or ([_UNUSED] if draft.version == 1 else [])
     lines = [

@@ -1,8 +1,13 @@
-"""`tools.snapshot.json`: a server's tool list as it was reviewed, and how a live list differs from it."""
+"""A server's lists as they were reviewed, and how live ones differ from them.
+
+`tools.snapshot.json` has the tools. `extras.snapshot.json` has prompts, resources, templates and
+instructions, which are words for a model too; a provider without it offers tools only.
+"""
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +18,12 @@ from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
 from stdiobox.provider.loading import ProviderError
 from stdiobox.provider.problems import Node
 from stdiobox.wire import lossless_json
+from stdiobox.wire.extras import EXTRA_LISTINGS, Extras
 
 FILE = "tools.snapshot.json"
 COMMAND = "stdio-box snapshot-tools"
+EXTRAS_FILE = "extras.snapshot.json"
+EXTRAS_COMMAND = f"{COMMAND} --all"
 MAX_BYTES = 16 * 1024 * 1024
 
 Definition = dict[str, Any]
@@ -44,7 +52,11 @@ def origin(provider: Provider) -> dict[str, str]:
 
 
 def document(provider: Provider, tools: Iterable[Definition]) -> dict[str, Any]:
-    return {"schema_version": 1, "server": origin(provider), "taken_at": stamps.now(), "tools": list(tools)}
+    return {**_heading(provider), "tools": list(tools)}
+
+
+def _heading(provider: Provider) -> dict[str, Any]:
+    return {"schema_version": 1, "server": origin(provider), "taken_at": stamps.now()}
 
 
 def render(doc: Mapping[str, Any]) -> str:
@@ -76,10 +88,10 @@ def by_name(tools: Iterable[Definition]) -> dict[str, Definition]:
 
 def read(path: Path) -> dict[str, Any]:
     """Raises ProviderError unless the file has the shape of a snapshot."""
-    return read_checked(path, _faults, COMMAND)
+    return _read(path, _faults, COMMAND)
 
 
-def read_checked(path: Path, faults_of: Callable[[Node], Iterable[str]], command: str) -> dict[str, Any]:
+def _read(path: Path, faults_of: Callable[[Node], Iterable[str]], command: str) -> dict[str, Any]:
     """Either snapshot file. `command` is the one that writes it."""
     try:
         doc = lossless_json.loads(textfile.read_text(path, MAX_BYTES))
@@ -107,3 +119,63 @@ def _faults(doc: Node) -> list[str]:
     if not isinstance(doc["tools"].value, list) or not isinstance(doc["server"].value, dict):
         return ["must have the object server and the list tools"]
     return [f"{tool.path} has no name" for tool in doc["tools"].each() if not tool["name"].text]
+
+
+def extras_document(provider: Provider, extras: Extras) -> dict[str, Any]:
+    return {
+        **_heading(provider),
+        "instructions": extras.instructions,
+        "completions": extras.completions,
+        **{listing.member: list(entries) for listing, entries in extras.lists.items()},
+    }
+
+
+def extras_of(doc: Mapping[str, Any]) -> Extras:
+    prompts, resources, templates = (tuple(doc.get(listing.member) or ()) for listing in EXTRA_LISTINGS)
+    return Extras(prompts, resources, templates, doc.get("instructions") or "", bool(doc.get("completions")))
+
+
+def read_extras(path: Path) -> dict[str, Any]:
+    """Raises ProviderError unless the file has the shape of such a snapshot."""
+    return _read(path, _extras_faults, EXTRAS_COMMAND)
+
+
+def load_extras(provider: Provider) -> Extras | None:
+    """None without the file. Raises ProviderError."""
+    if not os.path.lexists(path := provider.directory / EXTRAS_FILE):
+        return None
+    doc = read_extras(path)
+    check_origin(provider, doc, EXTRAS_FILE, EXTRAS_COMMAND)
+    return extras_of(doc)
+
+
+def labelled(extras: Extras) -> list[Definition]:
+    """Each thing under a name such as `prompt review`, so that it is compared as a tool is."""
+    found: list[Definition] = [
+        {"name": f"{listing.noun} {entry[listing.key]}", listing.noun: entry}
+        for listing, entries in extras.lists.items()
+        for entry in entries
+    ]
+    if extras.instructions:
+        found.append({"name": "the instructions", "text": extras.instructions})
+    if extras.completions:
+        found.append({"name": "the completions"})
+    return found
+
+
+def summary(extras: Extras) -> str:
+    """Such as `4 prompts, 1 resource, instructions`."""
+    counts = [(len(entries), listing.noun) for listing, entries in extras.lists.items() if entries]
+    parts = [f"{count} {noun}{'s' * (count != 1)}" for count, noun in counts]
+    parts += ["instructions"] if extras.instructions else []
+    return ", ".join(parts) or "no prompts, resources or instructions"
+
+
+def _extras_faults(doc: Node) -> Iterator[str]:
+    if not isinstance(doc["instructions"].value, str | None):
+        yield "instructions must be a string"
+    for listing in EXTRA_LISTINGS:
+        if not isinstance(doc[listing.member].value, list | None):
+            yield f"{listing.member} must be a list"
+        for entry in doc[listing.member].each():
+            yield from (f"{entry.path} has no {key}" for key in {listing.key, "name"} if not entry[key].text)

@@ -12,7 +12,7 @@ import pytest
 
 from stdiobox.cli import upgrade, wrap_options
 from stdiobox.kinds import kind_of
-from stdiobox.provider import yamlfile
+from stdiobox.provider import staging, yamlfile
 from stdiobox.provider.command import parse_command
 from stdiobox.provider.descriptor import RemoteServer, SwapRule
 from stdiobox.provider.loading import load_provider
@@ -334,7 +334,7 @@ def test_files_are_put_back_when_one_cannot_be_replaced(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "replace", replace)
     with pytest.raises(PermissionError):
-        upgrade._replace_all(tmp_path, {"provider.yaml": b"1", "new.json": b"2", "last.yaml": b"3"}, before)
+        staging.replace_all(tmp_path, {"provider.yaml": b"1", "new.json": b"2", "last.yaml": b"3"}, before)
     assert contents(tmp_path) == before
 
 

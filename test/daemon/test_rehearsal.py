@@ -13,7 +13,7 @@ RANGES = range(uids.FIRST_UID, uids.END_UID - uids.RANGE_SIZE + 1, uids.RANGE_SI
 
 def rehearse(tmp_path):
     settings = Settings(debug=True, child_argv_override="/bin/cat")
-    with open_stage(settings, load_provider(providers.write_provider(tmp_path))):
+    with open_stage(settings, load_provider(providers.write_provider(tmp_path)), print):
         pass
 
 

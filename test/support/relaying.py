@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from stdiobox.provider import extras_snapshot
+from stdiobox.provider import snapshot
 from support import asking_child, providers
 from support.box import ENVELOPE, STATELESS, sign
 
@@ -21,7 +21,7 @@ def write_asking(parent, era="handshake", *, pinned=True, **switches):
     if pinned:
         doc = {"schema_version": 1, "server": {"command": providers.COMMAND}, "completions": True}
         doc |= {key: each for page in asking_child.LISTS.values() for key, each in page.items()}
-        (directory / extras_snapshot.FILE).write_text(json.dumps(doc | {"instructions": "Be brief."}))
+        (directory / snapshot.EXTRAS_FILE).write_text(json.dumps(doc | {"instructions": "Be brief."}))
     program = providers.write_program(parent, Path(asking_child.__file__))
     return directory, {"BOX_DEBUG": "1", "BOX_CHILD_ARGV_OVERRIDE": str(program)}
 

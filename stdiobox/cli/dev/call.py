@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from stdiobox.cli import unwritable
+from stdiobox.daemon.rehearsal import writes_beside_code
 from stdiobox.front import creds_tools
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.problems import suggestion
@@ -70,7 +70,7 @@ def show(raw: bytes, cache: Path, *, as_json: bool) -> int:
     else:
         text = "\n".join(_block(each) for each in _blocks(result)) or raw.decode()
         print(printable(text) if sys.stdout.isatty() else text)
-    if result.get("isError") and (cause := unwritable.cause(map(_block, _blocks(result)), cache)):
+    if result.get("isError") and (cause := writes_beside_code(map(_block, _blocks(result)), cache)):
         print(printable(f"The server failed. {cause}"), file=sys.stderr)
     return 1 if result.get("isError") else 0
 
