@@ -134,6 +134,9 @@ class AccountStore:
     def has_public_address(self) -> bool:
         return self.settings.public_base_url not in ("", PENDING_BASE_URL)
 
+    def form_url(self, token: str) -> str:
+        return f"{self.settings.public_base_url}/creds/{token}"
+
     async def read(self, work: Callable[[Transaction], Result]) -> Result:
         return await self.store.reading(work)
 

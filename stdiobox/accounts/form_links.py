@@ -4,8 +4,7 @@ import hmac
 import json
 import secrets
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Literal
@@ -13,24 +12,27 @@ from typing import Any, Literal
 import msgspec
 
 from stdiobox import stamps
-from stdiobox.accounts import fields
+from stdiobox.accounts import fields, ownership
 from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
+from stdiobox.accounts.fixed_fields import fixed_for
 from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.revocation import LostGrant
+from stdiobox.accounts.self_service import SelfService
 from stdiobox.accounts.waiting import Candidate
 from stdiobox.budgets import AtOnce
 from stdiobox.provider.descriptor import Field, Variant
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
-from stdiobox.store.links import hash_token
+from stdiobox.store.links import TOKEN_BYTES, hash_token
 from stdiobox.store.records import AuditOutcome, AuditRow, FormLink, Profile, ProfileState
 from stdiobox.store.store import Transaction
 
-TOKEN_BYTES = 32
 MAX_ATTEMPTS = 5
 # On the links of one person, or of one profile. Every preview of a link begins a sign-in.
 MAX_STEPS = {"post": 20, "sign-in": 100}
+# On administrators' links together.
+MAX_POSTS = 60
 STEP_WINDOW_SECONDS = 60
 # A check can fail for a reason that has passed, and calls on such an account still run.
 _SERVING = (ProfileState.READY, ProfileState.CHECK_FAILED)
@@ -58,7 +60,7 @@ class SubmitResult(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LiveLink(ABC):
+class LiveLink:
     """What the form shows. `public` is what will be saved, with whatever is typed."""
 
     token_hash: str
@@ -70,42 +72,15 @@ class LiveLink(ABC):
     profile: Profile | None
     variant: Variant
     public: Mapping[str, str]
-
-    @property
-    def owner(self) -> str | None:
-        """The person whose own account this is to be."""
-        return None
+    # The person whose own account this is to be. Without one, an administrator asked for the link. That is
+    # meant to be handed on, so whoever finishes it is taken at their word.
+    owner: str | None = None
 
     @property
     def typed_fields(self) -> tuple[Field, ...]:
-        return self.variant.secret_fields
-
-    @abstractmethod
-    def count_attempt(self, tx: Transaction) -> None: ...
-
-    @abstractmethod
-    def use_up(self, tx: Transaction) -> None: ...
-
-    @abstractmethod
-    def accept(self, change: Change, candidate: Candidate, browser: str) -> SubmitResult: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class _AdministratorsLink(LiveLink):
-    """It is meant to be handed on, so whoever finishes it is taken at their word."""
-
-    context: AccountStore
-    profile: Profile
-
-    def count_attempt(self, tx: Transaction) -> None:
-        tx.links.count_attempt(self.token_hash)
-
-    def use_up(self, tx: Transaction) -> None:
-        tx.links.consume(self.token_hash)
-
-    def accept(self, change: Change, candidate: Candidate, browser: str) -> SubmitResult:
-        change.save(self.profile, candidate.values, candidate.verdict, candidate.grant)
-        return SubmitResult.SAVED
+        if self.owner is None:
+            return self.variant.secret_fields
+        return tuple(each for each in self.variant.fields if each.name not in self.public)
 
 
 @dataclass(frozen=True)
@@ -122,47 +97,34 @@ class Submission:
 @dataclass(frozen=True, repr=False)
 class _Post:
     token_hash: str
-    browser: str
-    typed: str
+    typed: Mapping[str, Secret]
     unchecked: bool
     grant: Grant | None
-
-    @property
-    def key(self) -> str:
-        """Of the receipt for these very values. The browser's own says how it used the link up."""
-        return f"{self.browser}|{self.typed}"
+    # The keys of two receipts: for how the browser used the link up, and for its post of these very values.
+    browser: str
+    digest: str
 
     def repeated(self, tx: Transaction) -> Submission:
         """For a link that is not live. Back sends again whatever the browser sent on its way to the end."""
-        ending = _receipt(tx, self.browser) if _receipt(tx, self.key) else None
+        ending = _receipt(tx, self.browser) if _receipt(tx, self.digest) else None
         return ending or Submission(SubmitResult.NOT_LIVE)
-
-    def was_rejected(self, tx: Transaction) -> bool:
-        return (before := _receipt(tx, self.key)) is not None and before.fate is SubmitResult.REJECTED
 
 
 class FormLinks:
-    def __init__(
-        self, context: AccountStore, persons_link: Callable[[Transaction, str], LiveLink | None]
-    ) -> None:
+    def __init__(self, context: AccountStore, self_service: SelfService) -> None:
         self._context = context
-        self._persons_link = persons_link
+        self._self_service = self_service
         self._turns = AtOnce(1)
-
-    @property
-    def available(self) -> bool:
-        return self._context.has_public_address
 
     def issue(self, change: Change, profile: Profile, parked: Mapping[str, str]) -> dict[str, Any]:
         """Replace the profile's link. `parked` fields take effect only when the form is saved."""
-        settings = self._context.settings
         token = secrets.token_urlsafe(TOKEN_BYTES)
         link = FormLink(
             token_hash=hash_token(token),
             profile_id=profile.id,
             purpose="rotate" if profile.version else "create",
             pending_public_fields=parked or None,
-            expires_at=stamps.stamp(time.time() + settings.form_ttl_seconds),
+            expires_at=stamps.stamp(time.time() + self._context.settings.form_ttl_seconds),
             created_by=change.actor.sub,
         )
         change.tx.links.put(link)
@@ -173,7 +135,7 @@ class FormLinks:
         return {
             "profile": profile.id,
             "state": profile.state.value,
-            "form_url": f"{settings.public_base_url}/creds/{token}",
+            "form_url": self._context.form_url(token),
             "expires_at": link.expires_at,
             "secret_fields": [field.name for field in self._context.variant_of(profile).secret_fields],
             "next": "Give form_url to the owner of the account, who types the secrets there and never in the "
@@ -190,12 +152,16 @@ class FormLinks:
         return last if last and last.provider == self._context.provider.name else None
 
     async def admit(self, live: LiveLink, step: Literal["post", "sign-in"]) -> bool:
-        """Count a step against the share of this link's profile alone."""
-        return await self._context.write(
-            lambda tx: tx.connect_links.admit_step(
-                f"{live.profile_id}|{step}", time.time(), MAX_STEPS[step], STEP_WINDOW_SECONDS
-            )
-        )
+        """Count a step against the share of this link's profile. Only administrators' posts share more."""
+
+        def count(tx: Transaction) -> bool:
+            now, share = time.time(), f"{live.profile_id}|{step}"
+            admitted = tx.connect_links.admit_step(share, now, MAX_STEPS[step], STEP_WINDOW_SECONDS)
+            if admitted and step == "post" and live.owner is None:
+                return tx.links.admit_post(now, MAX_POSTS, STEP_WINDOW_SECONDS)
+            return admitted
+
+        return await self._context.write(count)
 
     async def submit(
         self,
@@ -212,22 +178,17 @@ class FormLinks:
         `unchecked` lets secrets that could not be checked replace working ones. `grant` fills its own field.
         Raises `invalid_argument` or `missing_fields`, and counts no attempt, for values that no field takes.
         """
-        post = _Post(
-            hash_token(token),
-            browser,
-            self._digest(browser, {**typed, **(grant.secrets if grant else {})}),
-            unchecked,
-            grant,
-        )
+        digest = self._digest(browser, {**typed, **(grant.secrets if grant else {})})
+        post = _Post(hash_token(token), typed, unchecked, grant, browser, digest)
         # The store alone decides who saves. Taking turns spares the vendor the checks of the losers.
         async with self._turns.of(post.token_hash):
             live = await self.find(token)
             if live is None:
                 return await self._context.read(post.repeated)
-            verdict = await self._context.try_out(live.profile_id, _values(live, typed, grant))
+            verdict = await self._context.try_out(live.profile_id, _values(live, post))
 
             def write(change: Change) -> Submission:
-                settled = self._settle(change, post, typed, verdict)
+                settled = self._settle(change, post, verdict)
                 if grant and not (settled.fate.accepted and change.rows):
                     change.lost.append(LostGrant(live.profile_id, grant, verdict.identity))
                 return settled
@@ -241,46 +202,58 @@ class FormLinks:
         text = json.dumps([browser, {name: each.reveal() for name, each in typed.items()}], sort_keys=True)
         return hmac.digest(self._context.store.keys.form_csrf, text.encode(), "sha256").hex()
 
-    def _settle(
-        self, change: Change, post: _Post, typed: Mapping[str, Secret], verdict: Verdict
-    ) -> Submission:
-        live = self._live(change.tx, post.token_hash)
-        if live is None:
-            return post.repeated(change.tx)
+    def _settle(self, change: Change, post: _Post, verdict: Verdict) -> Submission:
+        tx = change.tx
+        if (live := self._live(tx, post.token_hash)) is None:
+            return post.repeated(tx)
         serves = live.profile is not None and live.profile.state in _SERVING
+        before = _receipt(tx, post.digest)
+        was_rejected = before is not None and before.fate is SubmitResult.REJECTED
         if verdict.worst.vendor_in_trouble:
             submission = Submission(SubmitResult.VENDOR_IN_TROUBLE, verdict)
         elif verdict.outcome is Outcome.UNREACHABLE and serves and not post.unchecked:
             submission = Submission(SubmitResult.KEPT_OLD_SECRETS, verdict)
         elif verdict.outcome is Outcome.REJECTED:
-            submission = self._reject(change, post, live, verdict)
+            left = MAX_ATTEMPTS - live.attempts
+            if not was_rejected:
+                left -= 1
+                (tx.connect_links if live.owner else tx.links).count_attempt(live.token_hash)
+                change.rows.append(_row(live, "rejected", verdict))
+            submission = Submission(
+                SubmitResult.REJECTED if left > 0 else SubmitResult.EXHAUSTED, verdict, left
+            )
         else:
-            # Read again, because a field that names no address may have changed during the check.
-            candidate = Candidate(_values(live, typed, post.grant), verdict, post.grant)
-            submission = Submission(live.accept(change, candidate, post.browser), verdict)
+            submission = Submission(self._accept(change, live, post, verdict), verdict)
             change.rows.append(_row(live, "saved", verdict))
-        if submission.fate.ends_link:
-            live.use_up(change.tx)
+        if submission.fate.ends_link and live.owner:
+            tx.connect_links.delete_of(live.owner, self._context.provider.name)
+        elif submission.fate.ends_link:
+            tx.links.consume(live.token_hash)
         if post.browser:
-            self._keep_receipts(change.tx, post, submission)
+            self._keep_receipts(tx, post, submission, was_rejected)
         return submission
 
-    def _keep_receipts(self, tx: Transaction, post: _Post, submission: Submission) -> None:
+    def _keep_receipts(
+        self, tx: Transaction, post: _Post, submission: Submission, was_rejected: bool
+    ) -> None:
         until = stamps.stamp(time.time() + self._context.settings.form_ttl_seconds)
         receipt = msgspec.json.encode(replace(submission, provider=self._context.provider.name)).decode()
-        if not post.was_rejected(tx):
-            tx.links.put_receipt(post.key, post.typed, receipt, until)
+        if not was_rejected:
+            tx.links.put_receipt(post.digest, receipt, until)
         if submission.fate.ends_link:
-            tx.links.put_receipt(post.browser, post.typed, receipt, until)
+            tx.links.put_receipt(post.browser, receipt, until)
 
-    def _reject(self, change: Change, post: _Post, live: LiveLink, verdict: Verdict) -> Submission:
-        attempts = live.attempts
-        if not post.was_rejected(change.tx):
-            live.count_attempt(change.tx)
-            attempts += 1
-            change.rows.append(_row(live, "rejected", verdict))
-        left = MAX_ATTEMPTS - attempts
-        return Submission(SubmitResult.REJECTED if left > 0 else SubmitResult.EXHAUSTED, verdict, left)
+    def _accept(self, change: Change, live: LiveLink, post: _Post, verdict: Verdict) -> SubmitResult:
+        # Read again, because a field that names no address may have changed during the check.
+        values = _values(live, post)
+        if live.owner:
+            self._self_service.accept(
+                change, live.owner, Candidate(values, verdict, post.grant), post.browser
+            )
+            return SubmitResult.WAITING if self._self_service.needs_code else SubmitResult.SAVED
+        assert live.profile is not None
+        change.save(live.profile, values, verdict, post.grant)
+        return SubmitResult.SAVED
 
     def _live(self, tx: Transaction, token_hash: str) -> LiveLink | None:
         provider = self._context.provider
@@ -291,7 +264,7 @@ class FormLinks:
         # An older release, which knows no owners, may have made a link for a personal profile.
         if profile is None or variant is None or profile.owner is not None:
             return None
-        return _AdministratorsLink(
+        return LiveLink(
             token_hash=token_hash,
             expires_at=link.expires_at,
             attempts=link.attempts,
@@ -301,7 +274,26 @@ class FormLinks:
             profile=profile,
             variant=variant,
             public={**profile.public_fields, **(link.pending_public_fields or {})},
-            context=self._context,
+        )
+
+    def _persons_link(self, tx: Transaction, token_hash: str) -> LiveLink | None:
+        provider, settings = self._context.provider, self._context.settings
+        link = tx.connect_links.get(provider.name, token_hash)
+        variant = provider.variant(link.variant) if link else None
+        if link is None or variant is None or variant.name not in settings.self_service:
+            return None
+        profile_id = ownership.personal_id(link.provider, link.owner)
+        return LiveLink(
+            token_hash=token_hash,
+            expires_at=link.expires_at,
+            attempts=link.attempts,
+            asked_by=link.owner,
+            purpose="connect",
+            profile_id=profile_id,
+            profile=tx.profiles.get(profile_id),
+            variant=variant,
+            public=fixed_for(variant, settings),
+            owner=link.owner,
         )
 
 
@@ -315,12 +307,12 @@ def form_unavailable(profile_id: str) -> Refusal:
 
 
 def _receipt(tx: Transaction, key: str) -> Submission | None:
-    row = tx.links.receipt(key)
-    return msgspec.json.decode(row[1], type=Submission) if row else None
+    body = tx.links.receipt(key)
+    return msgspec.json.decode(body, type=Submission) if body else None
 
 
-def _values(live: LiveLink, typed: Mapping[str, Secret], grant: Grant | None) -> fields.Values:
-    granted = grant.secrets if grant else {}
+def _values(live: LiveLink, post: _Post) -> fields.Values:
+    typed, granted = post.typed, post.grant.secrets if post.grant else {}
     wanted = [field for field in live.typed_fields if field.name not in granted]
     fields.require(live.variant, wanted, typed)
     entered = {field: fields.checked(field, typed[field.name].reveal()) for field in wanted}

@@ -26,7 +26,7 @@ class Accounts:
         self.keyrings = context.keyrings
         self.personal = PersonalAccounts(context)
         self.self_service = SelfService(context, self.personal)
-        self.links = FormLinks(context, self.self_service.live_link)
+        self.links = FormLinks(context, self.self_service)
         self.sign_ins = SignIns(context, self.links)
         self.profiles = Profiles(context, self.links)
         self.listing = Listing(context)

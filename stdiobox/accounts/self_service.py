@@ -4,48 +4,23 @@ import base64
 import hmac
 import secrets
 import time
-from dataclasses import dataclass
 from typing import Any
 
 from stdiobox import stamps
 from stdiobox.accounts import fields, names, ownership
 from stdiobox.accounts.context import AccountStore, Actor, Change
-from stdiobox.accounts.fixed_fields import fixed_for
-from stdiobox.accounts.form_links import TOKEN_BYTES, LiveLink, SubmitResult
 from stdiobox.accounts.personal import PersonalAccounts
 from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.waiting import CODE_ATTEMPTS, CODE_SECONDS, Candidate, Codes
-from stdiobox.provider.descriptor import Field, Variant
+from stdiobox.provider.descriptor import Variant
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.connections import ConnectLink, WaitingAccount
-from stdiobox.store.links import hash_token
+from stdiobox.store.links import TOKEN_BYTES, hash_token
 from stdiobox.store.store import Transaction
 
 START_AGAIN = "Call creds_connect without a code for a new link."
 # The second is that of a sign-in from before the operator changed the vendor's address, or turned OAuth off.
 _CURED_BY_CONNECTING = ("profile_needs_reentry", "oauth_not_offered")
-
-
-@dataclass(frozen=True, kw_only=True)
-class PersonsLink(LiveLink):
-    service: "SelfService"
-
-    @property
-    def owner(self) -> str:
-        return self.asked_by
-
-    @property
-    def typed_fields(self) -> tuple[Field, ...]:
-        return tuple(each for each in self.variant.fields if each.name not in self.public)
-
-    def count_attempt(self, tx: Transaction) -> None:
-        tx.connect_links.count_attempt(self.token_hash)
-
-    def use_up(self, tx: Transaction) -> None:
-        tx.connect_links.delete_of(self.owner, self.profile_id.partition("/")[0])
-
-    def accept(self, change: Change, candidate: Candidate, browser: str) -> SubmitResult:
-        return self.service.accept(change, self.owner, candidate, browser)
 
 
 class SelfService:
@@ -113,35 +88,16 @@ class SelfService:
             return None
         return self._url(link), self._next(link, f"the link {self._url(link)}")
 
-    def live_link(self, tx: Transaction, token_hash: str) -> LiveLink | None:
-        link = tx.connect_links.get(self._provider.name, token_hash)
-        variant = self._provider.variant(link.variant) if link else None
-        if link is None or variant is None or variant.name not in self._settings.self_service:
-            return None
-        profile_id = ownership.personal_id(link.provider, link.owner)
-        return PersonsLink(
-            token_hash=token_hash,
-            expires_at=link.expires_at,
-            attempts=link.attempts,
-            asked_by=link.owner,
-            purpose="connect",
-            profile_id=profile_id,
-            profile=tx.profiles.get(profile_id),
-            variant=variant,
-            public=fixed_for(variant, self._settings),
-            service=self,
-        )
-
     @property
     def needs_code(self) -> bool:
         """Who confirms. Without a code, whoever finishes a link must be known to be its starter."""
         return not (self._settings.browser_is_caller or self._settings.oidc_client_id)
 
-    def accept(self, change: Change, owner: str, candidate: Candidate, browser: str) -> SubmitResult:
+    def accept(self, change: Change, owner: str, candidate: Candidate, browser: str) -> None:
         """A browser has finished the owner's link."""
         if not self.needs_code:
             self._personal.save(change, owner, candidate)
-            return SubmitResult.SAVED
+            return
         if earlier := change.tx.waiting.get(self._provider.name, owner):
             self._personal.destroy(change, earlier, "replaced")
         change.tx.waiting.put(
@@ -156,7 +112,6 @@ class SelfService:
                 body=candidate.to_bytes(),
             )
         )
-        return SubmitResult.WAITING
 
     async def code_for(self, browser: str) -> tuple[str, WaitingAccount] | None:
         """For the browser that finished a link, as long as the code is of use."""
@@ -213,7 +168,7 @@ class SelfService:
         return base64.urlsafe_b64encode(digest).decode().rstrip("=")
 
     def _url(self, link: ConnectLink) -> str:
-        return f"{self._settings.public_base_url}/creds/{self._token(link.seed)}"
+        return self._context.form_url(self._token(link.seed))
 
     def _next(self, link: ConnectLink, url: str) -> str:
         steps = [f"Give {url} to the person you work for, and to nobody else, to open in a browser."]

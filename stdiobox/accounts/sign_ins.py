@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from stdiobox.accounts.context import AccountStore
-from stdiobox.accounts.form_links import TOKEN_BYTES, FormLinks, LiveLink, Submission, SubmitResult
+from stdiobox.accounts.form_links import FormLinks, LiveLink, Submission, SubmitResult
 from stdiobox.accounts.oauth import grant as grants
 from stdiobox.provider.descriptor import Field
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.store.connections import SignIn
-from stdiobox.store.links import hash_token
+from stdiobox.store.links import TOKEN_BYTES, hash_token
 from stdiobox.store.store import Transaction
 
 SIGN_INS_A_LINK = 10

@@ -8,6 +8,7 @@ import msgspec
 
 from stdiobox.accounts.checks import Verdict
 from stdiobox.accounts.fields import Values
+from stdiobox.accounts.oauth import grant as grants
 from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.provider.descriptor import Provider
 from stdiobox.secret import Secret
@@ -39,9 +40,9 @@ class Codes:
 class _Body(msgspec.Struct):
     variant: str
     public: dict[str, str]
-    secrets: dict[str, str]
+    secrets: dict[str, Secret]
     verdict: Verdict
-    grant: bytes | None
+    grant: Grant | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -53,17 +54,13 @@ class Candidate:
     grant: Grant | None = None
 
     def to_bytes(self) -> bytes:
-        values, grant = self.values, self.grant.to_bytes() if self.grant else None
-        secrets = {name: each.reveal() for name, each in values.secrets.items()}
-        return msgspec.json.encode(
-            _Body(values.variant.name, dict(values.public), secrets, self.verdict, grant)
-        )
+        variant, public, secrets = self.values.variant.name, self.values.public, self.values.secrets
+        return grants.encode(_Body(variant, dict(public), dict(secrets), self.verdict, self.grant))
 
     @classmethod
     def from_bytes(cls, provider: Provider, data: bytes | None) -> "Candidate | None":
         """None after a change of the store's key, and for a variant that the provider no longer has."""
-        body = msgspec.json.decode(data, type=_Body) if data else None
+        body = grants.decode(data, _Body) if data else None
         if body is None or (variant := provider.variant(body.variant)) is None:
             return None
-        values = Values(variant, body.public, {name: Secret(text) for name, text in body.secrets.items()})
-        return cls(values, body.verdict, Grant.from_bytes(body.grant) if body.grant else None)
+        return cls(Values(variant, body.public, body.secrets), body.verdict, body.grant)

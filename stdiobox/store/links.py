@@ -6,10 +6,12 @@ from dataclasses import asdict
 
 from stdiobox import stamps
 from stdiobox.store.records import FormLink
-from stdiobox.store.sql import Row, Sql, to_json
+from stdiobox.store.sql import Sql, to_json
 
 _SELECT = """SELECT token_hash, profile_id, purpose, expires_at, created_by, pending_public_fields,
     attempts, created_at FROM form_links WHERE consumed_at IS NULL AND expires_at > ?"""
+
+TOKEN_BYTES = 32
 
 
 def hash_token(token: str) -> str:
@@ -53,16 +55,16 @@ class Links:
     def revoke_by(self, sub: str) -> None:
         self._sql.run("DELETE FROM form_links WHERE LOWER(created_by) = ?", sub)
 
-    def put_receipt(self, browser: str, typed: str, body: str, expires_at: str) -> None:
-        """What one browser's post of one link came to. `typed` is a keyed digest of its values."""
+    def put_receipt(self, browser: str, body: str, expires_at: str) -> None:
+        """What one browser's post of one link came to."""
         key = hash_token(browser)
         self._sql.run("DELETE FROM form_receipts WHERE browser = ? OR expires_at <= ?", key, stamps.now())
-        self._sql.insert("form_receipts", browser=key, typed=typed, body=body, expires_at=expires_at)
+        self._sql.insert("form_receipts", browser=key, body=body, expires_at=expires_at)
 
-    def receipt(self, browser: str) -> Row | None:
-        """Its `typed` and `body`."""
-        statement = "SELECT typed, body FROM form_receipts WHERE browser = ? AND expires_at > ?"
-        return self._sql.row(statement, hash_token(browser), stamps.now())
+    def receipt(self, browser: str) -> str | None:
+        statement = "SELECT body FROM form_receipts WHERE browser = ? AND expires_at > ?"
+        body: str | None = self._sql.value(statement, hash_token(browser), stamps.now())
+        return body
 
     def admit_post(self, now: float, limit: int, window_seconds: float) -> bool:
         """Count a post at epoch `now`, unless all replicas together had `limit` within the window."""

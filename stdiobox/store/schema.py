@@ -91,8 +91,7 @@ ADDITIONS = {
     "blocked_subjects": """CREATE TABLE blocked_subjects (
         subject {text} PRIMARY KEY, created_at {text} NOT NULL, created_by {text} NOT NULL)""",
     "form_receipts": """CREATE TABLE form_receipts (
-        browser {text} PRIMARY KEY, typed {text} NOT NULL, body {text} NOT NULL,
-        expires_at {text} NOT NULL)""",
+        browser {text} PRIMARY KEY, body {text} NOT NULL, expires_at {text} NOT NULL)""",
     "audit_sweeps": "CREATE TABLE audit_sweeps (at_seconds BIGINT NOT NULL)",
     "box_audit_by_time": "CREATE INDEX box_audit_by_time ON audit (at, id)",
     "box_audit_by_profile": "CREATE INDEX box_audit_by_profile ON audit (profile_id, at, id)",

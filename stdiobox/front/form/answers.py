@@ -40,19 +40,17 @@ class Page:
 
 
 def after(submission: Submission, entry: Entry) -> Page:
+    """The form again, for a link that lives on."""
     title, verdict = entry.provider.title, submission.verdict
-    match submission.fate:
-        case SubmitResult.REJECTED:
-            return Page(422, page.form(entry, rejection(entry, verdict, submission.attempts_left)))
-        case SubmitResult.VENDOR_IN_TROUBLE:
-            return Page(503, page.form(entry, vendor_trouble(entry, verdict)))
-        case SubmitResult.KEPT_OLD_SECRETS:
-            message = (
-                f"{title} could not be reached to check these values, so the account keeps its old ones."
-            )
-            advice = f"{NO_ATTEMPT_LOST} Try again later, or enter them again and tick the box below."
-            return Page(503, page.form(entry, Problem(message, advice, "", offers_unchecked=True)))
-    return ended(title, submission)
+    if submission.fate is SubmitResult.REJECTED:
+        return Page(422, page.form(entry, rejection(entry, verdict, submission.attempts_left)))
+    if submission.fate is SubmitResult.VENDOR_IN_TROUBLE:
+        problem = Problem(verdict.trouble(title), f"{NO_ATTEMPT_LOST} Try again in a few minutes.", "")
+    else:
+        message = f"{title} could not be reached to check these values, so the account keeps its old ones."
+        advice = f"{NO_ATTEMPT_LOST} Try again later, or enter them again and tick the box below."
+        problem = Problem(message, advice, "", offers_unchecked=True)
+    return Page(503, page.form(entry, problem))
 
 
 def ended(title: str, submission: Submission) -> Page:
@@ -86,12 +84,6 @@ def rejection(entry: Entry, verdict: Verdict, attempts_left: int) -> Problem:
     left = f"{attempts_left} attempts are left." if attempts_left > 1 else "One attempt is left."
     advice = " ".join([*failed, cure, "Nothing was saved.", left])
     return Problem(verdict.rejection(entry.provider.title), advice, finding.field)
-
-
-def vendor_trouble(entry: Entry, verdict: Verdict) -> Problem:
-    return Problem(
-        verdict.trouble(entry.provider.title), f"{NO_ATTEMPT_LOST} Try again in a few minutes.", ""
-    )
 
 
 def _saved(title: str, verdict: Verdict) -> bytes:
@@ -155,20 +147,17 @@ def replayed(link: str) -> Page:
 
 
 def sign_in_failed(refusal: Refusal, link: str) -> Page:
-    advice = f"No account was connected. {refusal.hint}"
-    status = 503 if refusal.extra.get("retryable") else 400
-    return Page(status, page.notice(Tone.BAD, "Not connected", refusal.message, advice, ("Try again", link)))
+    return _not_connected(503 if refusal.extra.get("retryable") else 400, refusal.message, refusal.hint, link)
 
 
 def grant_not_accepted(title: str, submission: Submission, link: str) -> Page:
     verdict = submission.verdict
     if submission.fate is SubmitResult.VENDOR_IN_TROUBLE:
-        status, message, advice = 503, verdict.trouble(title), "Try again in a few minutes."
-    elif submission.fate is SubmitResult.KEPT_OLD_SECRETS:
-        message = f"You signed in, but {title} could not be reached to check that, so nothing was replaced."
-        status, advice = 503, "Try again in a few minutes."
-    else:
-        status, message = 422, f"You signed in, but {verdict.rejection(title)}"
-        advice = "Your account, or the company's app, may lack a permission. Tell the administrator."
+        return _not_connected(503, verdict.trouble(title), "Try again in a few minutes.", link)
+    advice = "Your account, or the company's app, may lack a permission. Tell the administrator."
+    return _not_connected(422, f"You signed in, but {verdict.rejection(title)}", advice, link)
+
+
+def _not_connected(status: int, message: str, advice: str, link: str) -> Page:
     advice = f"No account was connected. {advice}"
     return Page(status, page.notice(Tone.BAD, "Not connected", message, advice, ("Try again", link)))

@@ -26,9 +26,6 @@ from stdiobox.wire.jsonrpc import encode
 
 PREFIX = "/creds/"
 MAX_BODY_BYTES = 16 * 1024
-# On administrators' links together. Each link also counts against its profile's own share.
-MAX_POSTS = 60
-POST_WINDOW_SECONDS = 60
 # Anyone can make a link be looked up, so that gets few of the store's threads.
 LOOKUPS_AT_ONCE = 2
 LOOKUP_WAIT_SECONDS = 10
@@ -53,11 +50,10 @@ class Form:
         self._accounts = accounts
         self._links = accounts.links
         self._sign_ins = accounts.sign_ins
-        self._oauth = accounts.context.oauth
+        self._oauth = accounts.oauth
         self._provider = accounts.provider
-        self._store = accounts.context.store
-        self._base_url = accounts.context.settings.public_base_url
-        self._rules = FormRules(self._base_url, self._store.keys.form_csrf)
+        self._context = context = accounts.context
+        self._rules = FormRules(context.settings.public_base_url, context.store.keys.form_csrf)
         self._starter = StarterCheck(accounts, issuer, self._rules) if issuer else None
         self._lookups = trio.Semaphore(LOOKUPS_AT_ONCE)
 
@@ -86,7 +82,7 @@ class Form:
 
     async def handle(self, exchange: Exchange) -> None:
         wants_metadata = exchange.path == self._oauth.client_metadata_path and exchange.method == "GET"
-        if wants_metadata and self._provider.oauth and self._links.available:
+        if wants_metadata and self._provider.oauth and self._context.has_public_address:
             await exchange.reply(200, encode(self._oauth.client_metadata()), CLIENT_METADATA_HEADERS)
             return
         try:
@@ -122,7 +118,7 @@ class Form:
         token = exchange.path.removeprefix(PREFIX)
         csrf = self._rules.csrf(token, nonce)
         async with self._as_stranger(exchange):
-            live = await self._links.find(token) if self._links.available else None
+            live = await self._links.find(token) if self._context.has_public_address else None
             ending = None if live else await self._links.ending(csrf)
         if live is None:
             return await self._again(exchange, token, csrf, ending)
@@ -216,8 +212,7 @@ class Form:
         if before_sign_in:
             return Page(200, page.form(await self._entry(visit, typed)))
         # Counted last, so that someone without a link cannot use up anyone's allowance.
-        admitted = await self._links.admit(live, "post")
-        if not (admitted and (live.owner or await self._store.run(self._admit_post))):
+        if not await self._links.admit(live, "post"):
             return answers.too_fast()
         submission = await self._links.submit(visit.token, typed, visit.csrf, unchecked=unchecked)
         log.info("form_submitted", profile=live.profile_id, fate=submission.fate.name.lower())
@@ -225,10 +220,6 @@ class Form:
             return await self._ended(submission, visit.csrf)
         kept = {each.name: typed[each.name].reveal() for each in wanted if not each.secret}
         return answers.after(submission, replace(await self._entry(visit), typed=kept))
-
-    def _admit_post(self) -> bool:
-        with self._store.write() as tx:
-            return tx.links.admit_post(time.time(), MAX_POSTS, POST_WINDOW_SECONDS)
 
     async def _callback(self, exchange: Exchange, nonce: str) -> Page:
         query = dict(parse_qsl(exchange.query))
@@ -242,7 +233,7 @@ class Form:
         except OtherBrowser:
             log.warning("sign_in_refused", reason="other_browser")
             return answers.other_browser()
-        link = f"{self._base_url}{PREFIX}{back.token}"
+        link = self._context.form_url(back.token)
         if not back.first:
             return answers.replayed(link)
         result = await self._sign_ins.finish(back, query)

@@ -100,7 +100,7 @@ class StarterCheck:
         cookie = (
             f"{self._proof(trip.token, nonce)}; Secure; HttpOnly; SameSite=Lax; Path=/; Max-Age={lifetime}"
         )
-        return _redirect(self._link(trip.token), cookie)
+        return _redirect(self.accounts.context.form_url(trip.token), cookie)
 
     async def _person(self, trip: _Trip, query: Mapping[str, str]) -> str:
         client = await self._oauth_client()
@@ -157,14 +157,14 @@ class StarterCheck:
             "If someone sent it to you, they may have wanted to use your account: tell an administrator. "
             "To connect an account of your own, ask your own agent for a link."
         )
-        onward = ("Sign in under another name", f"{self._link(token)}?{ANEW}")
+        onward = ("Sign in under another name", f"{self.accounts.context.form_url(token)}?{ANEW}")
         return Page(403, page.notice(Tone.BAD, "This link is not yours", message, advice, onward))
 
     def _failed(self, refusal: Refusal, token: str) -> Page:
         log.warning("sign_in_refused", reason=refusal.code, message=refusal.message)
         # Its endpoints may have moved.
         self._client = None
-        return answers.sign_in_failed(refusal, self._link(token))
+        return answers.sign_in_failed(refusal, self.accounts.context.form_url(token))
 
     async def _oauth_client(self) -> OAuthClient:
         if self._client is None:
@@ -195,9 +195,6 @@ class StarterCheck:
         key = self.accounts.context.store.keys.derive("starter-proof")
         digest = hmac.digest(key, f"{token}|{nonce}".encode(), "sha256").hex()
         return f"__Host-box_starter_{digest[:8]}={digest[8:]}"
-
-    def _link(self, token: str) -> str:
-        return f"{self.issuer.settings.public_base_url}/creds/{token}"
 
     @property
     def _callback_url(self) -> str:
