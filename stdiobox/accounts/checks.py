@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
@@ -110,10 +110,12 @@ class Verdict:
 SKIPPED = Verdict()
 
 
-async def run_checks(outbound: Outbound, account: Account, call_tool: CallTool | None) -> Verdict:
+async def run_checks(
+    outbound: Outbound, account: Account, call_tool: CallTool | None, wanted: Iterable[Check] | None = None
+) -> Verdict:
     """The first rejection ends the run. Without `call_tool`, a tool check is unreachable."""
     findings = []
-    for check in account.variant.checks:
+    for check in account.variant.checks if wanted is None else wanted:
         try:
             finding = await _run_check(outbound, account, check, call_tool)
         except Refusal as refusal:
@@ -262,10 +264,6 @@ async def call_one_off(supervisor: Supervisor, account: Account, check: ToolChec
     with ungrouped():
         async with supervisor.one_off(account) as running:
             return await within_time(running.call, check)
-
-
-async def call_serving(supervisor: Supervisor, account: Account, check: ToolCheck) -> bytes:
-    return await within_time(lambda call: supervisor.call(account, call), check)
 
 
 async def within_time(call: Callable[[ToolCall], Awaitable[bytes]], check: ToolCheck) -> bytes:

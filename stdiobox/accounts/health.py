@@ -1,34 +1,37 @@
 """Knowing whose account is broken: checks of stored secrets, on request and in the background."""
 
-from __future__ import annotations
-
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from itertools import filterfalse
+from typing import Any, TypeGuard
 
 import trio
 
 from stdiobox import logs
 from stdiobox.accounts import blocking, checks, ownership
-from stdiobox.accounts.checks import Outcome, Verdict, run_checks
+from stdiobox.accounts.checks import SKIPPED, Finding, Outcome, Verdict, run_checks
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.router import needs_reentry
 from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.self_service import SelfService
+from stdiobox.kinds.cli.errors import refusal_in
 from stdiobox.provider import held
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import ToolCheck
+from stdiobox.provider.descriptor import Check, ToolCheck
 from stdiobox.refusals import Refusal
 from stdiobox.store.records import Profile, ProfileState
-
-if TYPE_CHECKING:
-    from stdiobox.instances.supervisor import Supervisor
 
 CHECKS_A_SECOND = 5
 # A child can provoke 401s at will.
 QUIET_SECONDS = 60
 BACKGROUND_CHECKS_AT_ONCE = 4
 WATCHER = "box:health"
+
+_INSTANCE_KEYS = ("state", "slot", "generation", "tools")
+# These say that the box is full or cannot refresh just now, and nothing about the account.
+_NOT_THE_ACCOUNT = ("instances_exhausted", "instance_busy", "oauth_unavailable", "oauth_failed")
+_READ_THE_TAIL = "stderr_tail has the server's last words. If a value is wrong,"
 
 log = logs.get("health")
 
@@ -109,7 +112,7 @@ async def check_many(context: AccountStore, actor: Actor, profile_id: str | None
         except Refusal as refusal:
             if refusal.code.startswith("store_"):
                 raise
-            verdict = Verdict((checks.Finding(Outcome.REJECTED, reason=refusal.message),))
+            verdict = Verdict((Finding(Outcome.REJECTED, reason=refusal.message),))
         worst = verdict.worst
         reason = worst.reason or (
             f"HTTP {worst.http_status}" if verdict.outcome is Outcome.REJECTED else None
@@ -123,18 +126,122 @@ async def check_many(context: AccountStore, actor: Actor, profile_id: str | None
 async def check_stored(context: AccountStore, actor: Actor, profile_id: str) -> Verdict:
     """A vendor that gives no verdict changes nothing in the store."""
     account = await stored_account(context, profile_id)
-    call_tool = partial(_call_gently, context.supervisor, account) if context.supervisor else None
-    verdict = await run_checks(context.outbound, account, call_tool)
+    call_tool = partial(_call_serving, context, account) if context.supervisor else None
+    # A held CLI's check logs in during a backoff, and vendors lock accounts. Its health tool does not.
+    gently = [
+        replace(each, name=held.HEALTH_TOOL) if _is_login(each) else each for each in account.variant.checks
+    ]
+    verdict = await run_checks(context.outbound, account, call_tool, gently)
     if verdict.outcome.ok is not None:
         await context.change(actor, lambda change: remember(change, account, verdict))
     return verdict
 
 
-async def _call_gently(supervisor: Supervisor, account: Account, check: ToolCheck) -> bytes:
-    """A held CLI's check logs in during a backoff, and vendors lock accounts. Its health tool does not."""
-    if check.name == held.CHECK_TOOL:
-        check = replace(check, name=held.HEALTH_TOOL)
-    return await checks.call_serving(supervisor, account, check)
+async def check_profile(context: AccountStore, actor: Actor, profile_id: str) -> dict[str, Any]:
+    """For `creds_check`. A failure of the checks or of the start is an answer, not a refusal."""
+    account = await stored_account(context, profile_id)
+    probe = Probe(context, account)
+    verdict = await probe.run(account.variant.checks)
+    await context.change(actor, lambda change: remember(change, account, verdict))
+    answer: dict[str, Any] = {
+        "profile": profile_id,
+        "ok": verdict.outcome is Outcome.OK,
+        "identity": verdict.identity,
+        "checks": [_finding_json(each) for each in probe.checked.findings],
+        "instance": probe.instance,
+    }
+    if probe.failure:
+        # A caller's hint sends them to creds_check, which is where this answer comes from.
+        mend = (
+            "its owner connects again" if ownership.is_personal_id(profile_id) else "use creds_profile_rotate"
+        )
+        cure = {"hint": f"{_READ_THE_TAIL} {mend}."} if probe.failure.stderr_tail else {}
+        answer["error"] = probe.failure.as_json() | cure
+    return answer
+
+
+async def find_fault(
+    context: AccountStore, actor: Actor, account: Account, login: list[ToolCheck]
+) -> Refusal | None:
+    """What `creds_check` would find wrong, for `holderctl`. `login` has its own way to try a held CLI's."""
+    probe = Probe(context, account)
+    verdict = await probe.run([*login, *filterfalse(_is_login, account.variant.checks)])
+    # It is the first declared check that names the identity.
+    verdict = Verdict(verdict.findings[len(login) :] + verdict.findings[: len(login)])
+    await context.change(actor, lambda change: remember(change, account, verdict))
+    return probe.fault(verdict)
+
+
+class Probe:
+    """An account is healthy when its checks pass and its instance starts, which is tried once."""
+
+    def __init__(self, context: AccountStore, account: Account) -> None:
+        self._context = context
+        self._supervisor = context.running_supervisor()
+        self._account = account
+        self.checked = SKIPPED
+        self.instance: dict[str, object] | None = None
+        # Of the start.
+        self.failure: Refusal | None = None
+        self._tool_failure: Refusal | None = None
+
+    async def run(self, wanted: Iterable[Check]) -> Verdict:
+        self.checked = await run_checks(self._context.outbound, self._account, self._call_tool, wanted)
+        if self.checked.outcome is not Outcome.REJECTED:
+            await self._start()
+        if self.failure is None:
+            return Verdict((*self.checked.findings, Finding(Outcome.OK)))
+        # A server that asks its vendor as it starts cannot start while that is in trouble.
+        if self.checked.worst.vendor_in_trouble:
+            return self.checked
+        outcome = Outcome.UNREACHABLE if self.failure.code in _NOT_THE_ACCOUNT else Outcome.REJECTED
+        return Verdict((*self.checked.findings, Finding(outcome)))
+
+    def fault(self, verdict: Verdict) -> Refusal | None:
+        if verdict.outcome is Outcome.OK:
+            return None
+        if refusal := self.failure or self._tool_failure or self._account.keyring.ending:
+            return refusal
+        if verdict.outcome is Outcome.REJECTED:
+            hint = "Replace them with `credsctl profile import`."
+            return Refusal("check_failed", verdict.rejection(self._context.provider.title), hint)
+        message = f"The check could not be made ({verdict.worst.reason.rstrip('.')})."
+        return Refusal("check_failed", message, "Try again in a few minutes.", retryable=True)
+
+    async def _start(self) -> None:
+        if self.instance or self.failure:
+            return
+        try:
+            view = await self._supervisor.probe(self._account)
+            self.instance = {key: getattr(view, key) for key in _INSTANCE_KEYS}
+        except Refusal as refusal:
+            self.failure = refusal
+
+    async def _call_tool(self, check: ToolCheck) -> bytes:
+        await self._start()
+        if self.failure:
+            raise self.failure
+        try:
+            raw = await _call_serving(self._context, self._account, check)
+        except Refusal as refusal:
+            self._tool_failure = self._tool_failure or refusal
+            raise
+        if check.name in (held.HEALTH_TOOL, held.REENROLL_TOOL):
+            self._tool_failure = refusal_in(raw)
+        return raw
+
+
+async def _call_serving(context: AccountStore, account: Account, check: ToolCheck) -> bytes:
+    return await checks.within_time(partial(context.running_supervisor().call, account), check)
+
+
+def _is_login(check: Check) -> TypeGuard[ToolCheck]:
+    return isinstance(check, ToolCheck) and check.name == held.CHECK_TOOL
+
+
+def _finding_json(finding: Finding) -> dict[str, object]:
+    why = {"reason": finding.reason} if finding.reason else {}
+    return {"ok": finding.outcome.ok, "http_status": finding.http_status, **why}
 
 
 async def stored_account(context: AccountStore, profile_id: str) -> Account:

@@ -1,13 +1,10 @@
 """The one layer behind `credsctl`, the `creds_*` tools and the form."""
 
-from typing import Any
-
 from stdiobox.accounts.bindings import Bindings
-from stdiobox.accounts.context import AccountStore, Actor
+from stdiobox.accounts.context import AccountStore
 from stdiobox.accounts.form_links import FormLinks
 from stdiobox.accounts.health import HealthWatch
 from stdiobox.accounts.personal import PersonalAccounts
-from stdiobox.accounts.probing import check_profile
 from stdiobox.accounts.profiles import Listing, Profiles
 from stdiobox.accounts.self_service import SelfService
 from stdiobox.accounts.sign_ins import SignIns
@@ -35,6 +32,3 @@ class Accounts:
         self.sync = Sync(context, self.links)
         self.desired = DesiredSets(context, self.sync)
         self.health = HealthWatch(context, self.self_service)
-
-    async def check(self, actor: Actor, profile_id: str) -> dict[str, Any]:
-        return await check_profile(self.context, actor, profile_id)

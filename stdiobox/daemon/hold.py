@@ -95,7 +95,7 @@ async def _open_services(
         for provider in selection.providers:
             try:
                 host = await hosts.enter_async_context(daemon.host(provider))
-                services[provider.name] = Service(host.calls, daemon.store, daemon.spawner)
+                services[provider.name] = Service(host.calls, host.accounts.context, daemon.spawner)
             except ConfigError as error:
                 problems[provider.name] = error.problems
         # BOX_SHIELD=required is a promise about the whole daemon.

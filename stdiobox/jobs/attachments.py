@@ -13,7 +13,7 @@ import trio
 from stdiobox import logs
 from stdiobox.jobs import runtime as sockets
 from stdiobox.jobs.forwarding import PlaceholderSite
-from stdiobox.jobs.job import AttachRequest, Job, check_apart
+from stdiobox.jobs.job import OPERATOR, AttachRequest, Job, check_apart
 from stdiobox.jobs.mcp_socket import Endpoint, Limits
 from stdiobox.jobs.runtime import Runtime
 from stdiobox.jobs.services import Service
@@ -24,7 +24,6 @@ from stdiobox.store.audit_writer import AuditWriter
 from stdiobox.store.records import AuditRow
 
 MAX_JOBS = 1000
-OPERATOR = "cli:holderctl"
 
 log = logs.get("jobs")
 

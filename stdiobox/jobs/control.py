@@ -12,8 +12,8 @@ import msgspec
 import trio
 
 from stdiobox import __version__, logs
-from stdiobox.jobs.attachments import OPERATOR, Attachments
-from stdiobox.jobs.job import AttachRequest
+from stdiobox.jobs.attachments import Attachments
+from stdiobox.jobs.job import OPERATOR, AttachRequest
 from stdiobox.jobs.line_socket import LineSocket
 from stdiobox.jobs.services import Report, Service, verdict
 from stdiobox.refusals import Refusal, invalid

@@ -25,6 +25,7 @@ from stdiobox.settings import YEAR_SECONDS
 from stdiobox.wire.jsonrpc import REFUSED, RpcError
 
 DEFAULT_SUBJECT = "svc:job"
+OPERATOR = "cli:holderctl"
 DEFAULT_TTL_SECONDS = 2 * 3600
 MAX_NAME_CHARACTERS = 256
 MAX_LIST_ITEMS = 256

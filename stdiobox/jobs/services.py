@@ -8,18 +8,21 @@ from typing import Any
 import trio
 
 from stdiobox import stamps
+from stdiobox.accounts import blocking, health
+from stdiobox.accounts.context import AccountStore, Actor
 from stdiobox.accounts.router import needs_reentry, tool_refusal
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Call, CallPath, Outcome
 from stdiobox.front.mcp import Offering
-from stdiobox.instances.mcp_client import ToolCall
-from stdiobox.jobs.job import DEFAULT_SUBJECT, AttachRequest
+from stdiobox.jobs.job import DEFAULT_SUBJECT, OPERATOR, AttachRequest
 from stdiobox.kinds.base import Kind
 from stdiobox.processes.children import Spawner
+from stdiobox.provider import held
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Tool
+from stdiobox.provider.descriptor import ToolCheck
 from stdiobox.refusals import Refusal
-from stdiobox.store.store import Store, Transaction
+from stdiobox.store.store import Transaction
 
 CHECKS_AT_ONCE = 4
 
@@ -35,7 +38,7 @@ def verdict(fault: Refusal | None) -> Report:
 @dataclass
 class Service:
     calls: CallPath
-    store: Store
+    context: AccountStore
     spawner: Spawner
     # What the last start, `health` or `reenroll` found.
     last_check: Report = field(default_factory=lambda: verdict(_STARTING))
@@ -76,14 +79,15 @@ class Service:
         return outcome
 
     async def start(self) -> Refusal | None:
-        """Install the server, and try the account that a job gets by default. Having none is no fault."""
+        """Install the server, and start the account that a job gets by default. Having none is no fault."""
         fault = None
         try:
             await self._prepare()
             route = await self.calls.router.route(
                 Caller.parse(DEFAULT_SUBJECT), await self.calls.replay_guard.revision()
             )
-            await self._try(route.account, False)
+            probe = health.Probe(self.context, route.account)
+            fault = probe.fault(await probe.run(self._login(reenroll=False)))
         except Refusal as refusal:
             fault = refusal
         self._remember(verdict(fault))
@@ -93,7 +97,7 @@ class Service:
         """Try one account, or each one that is bound to anybody."""
         try:
             await self._prepare()
-            profiles = [profile] if profile else await self.store.reading(self._bound_profiles)
+            profiles = [profile] if profile else await self.context.read(self._bound_profiles)
         except Refusal as refusal:
             return self._remember(verdict(refusal))
         accounts = await self._check_each(profiles, reenroll)
@@ -114,7 +118,8 @@ class Service:
         return report
 
     def _bound_profiles(self, tx: Transaction) -> list[str]:
-        profiles = sorted({binding.profile_id for binding in tx.bindings.all(self.name)})
+        bound = {binding.profile_id for binding in tx.bindings.all(self.name)}
+        profiles = sorted(each for each in bound if not blocking.is_dead_end(each))
         if not profiles:
             hint = "Add one with `credsctl profile import`, then `credsctl bind default PROFILE`."
             raise Refusal("no_credentials_profile", f"No account of {self.name} is bound to anybody.", hint)
@@ -134,8 +139,11 @@ class Service:
         async def work() -> None:
             for profile in waiting:
                 try:
-                    await self._try(await self.store.reading(partial(self._account, profile)), reenroll)
-                    reports[profile] = verdict(None)
+                    account = await self.context.read(partial(self._account, profile))
+                    fault = await health.find_fault(
+                        self.context, Actor(OPERATOR), account, self._login(reenroll)
+                    )
+                    reports[profile] = verdict(fault)
                 except Refusal as refusal:
                     reports[profile] = verdict(refusal)
 
@@ -144,7 +152,9 @@ class Service:
                 workers.start_soon(work)
         return reports
 
-    async def _try(self, account: Account, reenroll: bool) -> None:
-        supervisor = self.calls.supervisor
-        await supervisor.probe(account)
-        await self.kind.check_login(lambda *call: supervisor.call(account, ToolCall(*call)), renew=reenroll)
+    def _login(self, reenroll: bool) -> list[ToolCheck]:
+        """Unless it is asked for, a lost login is reported and not replaced."""
+        tool = held.REENROLL_TOOL if reenroll else held.HEALTH_TOOL
+        return (
+            [ToolCheck(tool, {}, self.context.settings.call_timeout_seconds)] if self.kind.has_login else []
+        )

@@ -111,9 +111,6 @@ class Kind:
     async def call(self, send: Send, name: str, arguments: bytes | None, root: JobRoot | None) -> bytes:
         return await send(name, arguments)
 
-    async def check_login(self, send: Send, *, renew: bool) -> None:
-        """Raises Refusal when a running child's login does not work."""
-
     def casts_doubt(self, refusal: Refusal) -> bool:
         """Whether bad secrets could be why a call ended so."""
         return refusal.failed

@@ -324,3 +324,20 @@ def test_a_socket_path_that_is_too_long_is_refused_at_attach(make):
     with pytest.raises(Refusal, match="too long for a socket"):
         holder.start().attach("j" * 64)
     assert holder.attach("short")["socket"]
+
+
+def test_health_runs_the_declared_checks_and_records_them_but_passes_over_who_has_left(make):
+    holder = make()
+    holder.account("fake/main", "default", FAKE_TOKEN="token-main")
+    holder.credsctl("offboard", "gone@example.com")
+    assert holder.start().ask("health")["providers"]["fake"]["accounts"] == {"fake/main": {"healthy": True}}
+
+    holder.account("fake/ops", "role:ops", FAKE_TOKEN="bad-token")
+    status, health = holder.holderctl("health")
+    error = health["providers"]["fake"]["accounts"]["fake/ops"]["error"]
+    assert (status, error["code"], "did not accept" in error["message"]) == (1, "check_failed", True)
+    listed = holder.credsctl("profile", "list")["profiles"]
+    assert [(row["state"], row["last_check_ok"]) for row in listed] == [
+        ("ready", True),
+        ("check_failed", False),
+    ]

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from stdiobox.accounts import fields
+from stdiobox.accounts import fields, health
 from stdiobox.accounts.context import Actor
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.router import Router, explain, refusal_for, tool_patterns
@@ -120,7 +120,7 @@ class CredsTools:
             ),
             "creds_unbind": lambda subject: accounts.bindings.unbind(actor, subject),
             "creds_whoami": lambda: self._whoami(caller),
-            "creds_check": lambda profile: accounts.check(actor, profile),
+            "creds_check": lambda profile: health.check_profile(accounts.context, actor, profile),
             "creds_snapshot_tools": lambda: self._snapshot(actor, caller),
             "creds_desired_get": accounts.desired.get,
             "creds_desired_set": lambda text, from_version: accounts.desired.set(actor, text, from_version),

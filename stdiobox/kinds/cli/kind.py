@@ -15,7 +15,7 @@ from stdiobox import logs
 from stdiobox.kinds.base import ChildRpc, Kind, Send, our_module
 from stdiobox.kinds.cli import messages
 from stdiobox.kinds.cli.calls import JobRoot, call_operation
-from stdiobox.kinds.cli.errors import HeldRefusal, Reason, refusal_in
+from stdiobox.kinds.cli.errors import HeldRefusal, Reason
 from stdiobox.kinds.cli.grammar import find_operation
 from stdiobox.kinds.cli.messages import Opening, SavedLogin
 from stdiobox.processes.root.forking import Program
@@ -71,10 +71,6 @@ class HeldCli(Kind):
 
     async def call(self, send: Send, name: str, arguments: bytes | None, root: JobRoot | None) -> bytes:
         return await call_operation(self._server, name, arguments, root, partial(send, name))
-
-    async def check_login(self, send: Send, *, renew: bool) -> None:
-        if refusal := refusal_in(await send(held.REENROLL_TOOL if renew else held.HEALTH_TOOL, None)):
-            raise refusal
 
     def casts_doubt(self, refusal: Refusal) -> bool:
         """After any other failure the runner has tried the login itself, or will at the next call."""
