@@ -10,26 +10,60 @@ Exit status: 0 when the box can serve, 1 when a check fails.
 import argparse
 import json
 import os
+import select
+import sys
+import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
+
+import trio
 
 from stdiobox.accounts import fixed_fields
-from stdiobox.cli import doctor_identity
+from stdiobox.accounts.policy import AccessPolicy, Rights, read_policy
 from stdiobox.cli.credsctl.session import Session
-from stdiobox.cli.findings import Finding, Verdict
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
+from stdiobox.front import creds_tools, offers
+from stdiobox.front.auth import claims
+from stdiobox.front.auth.admission import door_keys, oidc_problems
+from stdiobox.front.auth.oidc import Issuer, audiences_at
+from stdiobox.front.auth.signing_keys import BadToken, Jws, SigningKeys
 from stdiobox.kinds import kind_of
 from stdiobox.processes import needs, owners
 from stdiobox.processes.install import installer
 from stdiobox.processes.root import confinement, uids
+from stdiobox.provider import textfile
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.served import load_settings, served_providers
+from stdiobox.provider.served import ProviderSelection, load_settings, served_providers
 from stdiobox.refusals import Refusal
 from stdiobox.settings import PENDING_BASE_URL, SLOT_UIDS, ConfigError, Settings, unknown_names
 from stdiobox.store import damage
 from stdiobox.store.sqlite import FILE_NAME
+from stdiobox.tasks import background
+
+MAX_TOKEN_BYTES = 64 * 1024
+# Without --token, how long a pipe on stdin may take to show that it brings one.
+PIPE_SECONDS = 0.5
+MAX_SHOWN_CHARACTERS = 200
+
+Tools = dict[str, list[str]]
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    WARN = "warn"
+    FAIL = "fail"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    verdict: Verdict
+    message: str
+    cure: str = ""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -94,7 +128,7 @@ def _examine(*, wants_token: bool) -> Iterator[Finding]:
     for provider in selection.providers:
         shield = _shield(settings.of(provider.name), provider, isolated=isolation.verdict is Verdict.OK)
         yield from _named(settings, provider, shield)
-    yield from doctor_identity.examine(settings, selection, wants_token=wants_token)
+    yield from _callers(settings, selection, wants_token=wants_token)
     # Last, because opening the store gives up root.
     yield from _store(settings)
 
@@ -189,3 +223,130 @@ def _store(settings: Settings) -> Iterator[Finding]:
     else:
         cure = "Restore the old key, run `credsctl store rekey`, or enter the secrets again."
         yield Finding("key", Verdict.FAIL, "BOX_STORE_KEY is not the key that sealed the secrets.", cure)
+
+
+def _callers(settings: Settings, selection: ProviderSelection, *, wants_token: bool) -> Iterator[Finding]:
+    """Who may call: keys, the policy, and a token that is given on stdin."""
+    for problem in oidc_problems(settings):
+        yield Finding("settings", Verdict.FAIL, problem, "Set it in the box's environment.")
+    for keys in door_keys(settings, selection.names).values():
+        yield _fetched("door", keys, "BOX_IDENTITY_JWKS_URL")
+    if settings.auth == "oidc" or settings.oidc_client_id:
+        issuer = Issuer(settings)
+        yield _fetched("issuer", issuer.keys, "BOX_OIDC_ISSUER")
+    if settings.auth != "oidc" or settings.policy_file is None:
+        if wants_token:
+            yield Finding("token", Verdict.FAIL, "This box takes no access tokens.", "Set BOX_AUTH=oidc.")
+        return
+    tools = {
+        each.name: [*load_catalog(each).tools, *creds_tools.names(settings.of(each.name).self_service)]
+        for each in selection.providers
+    }
+    for problem in offers.naming_problems(tools) if settings.providers else ():
+        yield Finding("provider", Verdict.FAIL, problem)
+    policy = None
+    try:
+        policy = read_policy(settings.policy_file)
+        yield from _policy(policy, tools, selection)
+    except ConfigError as error:
+        cure = "`stdio-box policy-example` prints the format."
+        yield from (Finding("policy", Verdict.FAIL, problem, cure) for problem in error.problems)
+    if token := _token_on_stdin(wait=wants_token):
+        yield from _token(issuer, token, policy, tools)
+    elif wants_token:
+        yield Finding("token", Verdict.FAIL, "There is no token on stdin.", "Pipe an access token in.")
+
+
+def _fetched(check: str, keys: SigningKeys, setting: str) -> Finding:
+    trio.run(keys.fetch)
+    if keys.fault:
+        return Finding(
+            check, Verdict.FAIL, keys.fault.message, f"Check {setting}, BOX_CA_FILE and the proxy."
+        )
+    return Finding(check, Verdict.OK, "Its signing keys can be fetched.")
+
+
+def _policy(policy: AccessPolicy, tools: Tools, selection: ProviderSelection) -> Iterator[Finding]:
+    yield Finding("policy", Verdict.OK, f"It has {len(policy.roles)} role(s).")
+    cure = f"A name there is <provider>_<tool>, with one of {', '.join(map(offers.prefix_of, tools))}"
+    for role in policy.roles:
+        if not _usable(policy, [role], tools, is_person=True):
+            yield Finding("policy", Verdict.WARN, f"The role {role!a} allows no tool of this box.", cure)
+    named = [(provider, name) for provider in tools for name in tools[provider]]
+    named += [(each.name, name) for each in selection.providers for name in load_catalog(each).extra_names]
+    # A slip in `allow` shows at the first call. One in these lists never would.
+    for key, patterns in ("deny", policy.denied), ("requires_human_identity", policy.for_people):
+        for pattern in patterns:
+            if all(Rights(frozenset([pattern])).refusal(*each) for each in named):
+                yield Finding(
+                    "policy", Verdict.WARN, f"In {key}, {pattern!a} matches nothing in this box.", cure
+                )
+
+
+def _token(issuer: Issuer, text: str, policy: AccessPolicy | None, tools: Tools) -> Iterator[Finding]:
+    settings, found = issuer.settings, {}
+    paths = ["/mcp", *(f"/mcp/{name}" for name in tools)]
+    audiences = tuple(each for path in paths for each in audiences_at(settings, path))
+    try:
+        found = dict(claims.claims_of(Jws.parse(text)))
+        holder = trio.run(_holder, issuer, text, audiences)
+    except BadToken as bad:
+        seen = ", ".join(f"{name}={_shown(found[name])}" for name in ("iss", "aud") if name in found)
+        message = f"The token {bad.fault}." + (
+            f" It has {seen}, and {_shown(sorted(found))}." if found else ""
+        )
+        yield Finding("token", Verdict.FAIL, message, bad.cure)
+        return
+    caller, minutes = holder.caller, (found["exp"] - time.time()) // 60
+    message = f"It is good for {minutes:.0f} more minute(s): {caller.sub}, in {_shown(list(holder.groups))}."
+    yield Finding("token", Verdict.OK, message)
+    subject = claims.claim_at(found, settings.oidc_subject_claim)
+    if caller.sub_type == "service" and subject is None:
+        cure = "If it is a person's, have the issuer add that claim, or change BOX_OIDC_SUBJECT_CLAIM."
+        message = f"It counts as a service's, and has no claim {settings.oidc_subject_claim}."
+        yield Finding("token", Verdict.WARN, message, cure)
+    if "oid" in found and "tid" in found and settings.oidc_subject_claim == "email":
+        message = "At Entra an email can change hands, and its accounts here would go with it."
+        yield Finding("token", Verdict.WARN, message, "Set BOX_OIDC_SUBJECT_CLAIM=oid.")
+    if not holder.groups:
+        yield _no_groups(settings, found)
+    elif policy and not _usable(policy, list(holder.groups), tools, is_person=caller.sub_type == "human"):
+        cure = "Name a role of the policy exactly as the token spells the group."
+        yield Finding("token", Verdict.FAIL, "The policy lets it use no tool.", cure)
+
+
+async def _holder(issuer: Issuer, text: str, audiences: tuple[str, ...]) -> claims.Holder:
+    async with background(issuer.keys.run):
+        return await issuer.holder(text, audiences)
+
+
+def _no_groups(settings: Settings, found: claims.Claims) -> Finding:
+    cure = "Have the issuer add it to access tokens; at Okta that takes a custom authorization server."
+    if "_claim_names" in found or "hasgroups" in found:
+        cure = "Entra leaves out more than about 200 groups. Send only the app's groups, or use app roles."
+    elif other := next(
+        (name for name in ("realm_access.roles", "roles", "groups") if claims.claim_at(found, name)), None
+    ):
+        cure = f"It has {other}: set BOX_OIDC_ROLES_CLAIM={other}."
+    message = f"It has nothing in the claim {settings.oidc_roles_claim}, so the policy denies it everything."
+    return Finding("token", Verdict.FAIL, message, cure)
+
+
+def _usable(policy: AccessPolicy, roles: list[str], tools: Tools, *, is_person: bool) -> bool:
+    rights = policy.rights(roles, is_person=is_person)
+    return any(rights.refusal(provider, name) is None for provider in tools for name in tools[provider])
+
+
+def _token_on_stdin(*, wait: bool) -> str:
+    with suppress(OSError, ValueError, AttributeError):
+        if wait and sys.stdin.isatty():
+            print("Paste the token, and press Enter.", file=sys.stderr)
+        if wait or (not sys.stdin.isatty() and select.select([sys.stdin], [], [], PIPE_SECONDS)[0]):
+            words = textfile.decode(sys.stdin.buffer.readline(MAX_TOKEN_BYTES)).split()
+            # It may have been copied with "Authorization: Bearer", or out of JSON.
+            return words[-1].strip("\"',") if words else ""
+    return ""
+
+
+def _shown(value: object) -> str:
+    return ascii(value)[:MAX_SHOWN_CHARACTERS]

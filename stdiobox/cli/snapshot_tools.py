@@ -6,8 +6,9 @@ Exit status: 1 when --check finds a difference, 2 for a wrong setting or provide
 import argparse
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from stdiobox import logs
 from stdiobox import settings as table
@@ -55,12 +56,15 @@ def run(args: argparse.Namespace) -> int:
         return authoring.failed(refusal)
     live = snapshot.document(provider, tools)
     if args.check:
-        return max(_check(path, live), _check_extras(second, provider, extras) if with_extras else 0)
-    try:
-        build_catalog(provider, live["tools"])
-    except ProviderError as error:
-        # Still written: the author needs the names in order to write the rules for them.
-        _warn(error)
+        matches = f"{path} matches the server's {len(tools)} tools"
+        status = _check(lambda: changes.describe(snapshot.read(path), live), matches)
+        if with_extras:
+            matches = f"{second} matches the server: {snapshot.summary(extras)}"
+            status |= _check(lambda: _extras_differences(second, provider, extras), matches)
+        return status
+    # Still written: the author needs the names in order to write the rules for them.
+    with _only_warning():
+        build_catalog(provider, tools)
     text = snapshot.render(live).encode()
     if args.out == STDOUT:
         sys.stdout.buffer.write(text)
@@ -77,42 +81,33 @@ def run(args: argparse.Namespace) -> int:
             return authoring.EXIT_FAILED
         print(f"wrote {what} to {file}", file=sys.stderr)
     if not args.all and second.is_file() and second != path:
-        _warn_if_left_behind(second, provider)
+        # With a second file that is left behind, the box would not start.
+        with _only_warning():
+            snapshot.check_origin(
+                provider, snapshot.read_extras(second), second.name, snapshot.EXTRAS_COMMAND
+            )
     return 0
 
 
-def _warn_if_left_behind(path: Path, provider: Provider) -> None:
-    """The box would not start."""
+@contextmanager
+def _only_warning() -> Iterator[None]:
     try:
-        snapshot.check_origin(provider, snapshot.read_extras(path), path.name, snapshot.EXTRAS_COMMAND)
+        yield
     except ProviderError as error:
-        _warn(error)
+        print(*(f"warning: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
 
 
-def _warn(error: ProviderError) -> None:
-    print(*(f"warning: {problem}" for problem in error.problems), sep="\n", file=sys.stderr)
+def _extras_differences(path: Path, provider: Provider, live: Extras) -> list[str]:
+    doc = snapshot.read_extras(path)
+    moved = [f"changed the server of {path.name}"] if doc.get("server") != snapshot.origin(provider) else []
+    return moved + changes.describe_extras(snapshot.extras_of(doc), live)
 
 
-def _check(path: Path, live: dict[str, Any]) -> int:
+def _check(compare: Callable[[], list[str]], otherwise: str) -> int:
     try:
-        lines = changes.describe(snapshot.read(path), live)
+        differences = compare()
     except ProviderError as error:
-        lines = error.problems
-    return _report(lines, f"{path} matches the server's {len(live['tools'])} tools")
-
-
-def _check_extras(path: Path, provider: Provider, live: Extras) -> int:
-    try:
-        doc = snapshot.read_extras(path)
-        lines = changes.describe_extras(snapshot.extras_of(doc), live)
-        if doc.get("server") != snapshot.origin(provider):
-            lines.insert(0, f"changed the server of {path.name}")
-    except ProviderError as error:
-        lines = error.problems
-    return _report(lines, f"{path} matches the server: {snapshot.summary(live)}")
-
-
-def _report(differences: list[str], otherwise: str) -> int:
+        differences = error.problems
     report = "\n".join(differences or [otherwise])
     sys.stdout.buffer.write(f"{report}\n".encode(errors="backslashreplace"))
     return EXIT_DIFFERENT if differences else 0

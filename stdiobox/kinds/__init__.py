@@ -7,19 +7,19 @@ from stdiobox.settings import Settings
 
 def kind_of(provider: Provider, settings: Settings) -> Kind:
     """Only the kinds in use are loaded."""
-    match server := provider.server:
+    match provider.server:
         case StdioServer():
             from stdiobox.kinds.stdio import Stdio
 
-            return Stdio(provider, settings, server)
+            return Stdio(provider, settings)
         case ProgramServer():
             from stdiobox.kinds.program import OwnProgram
 
-            return OwnProgram(provider, settings, server)
+            return OwnProgram(provider, settings)
         case RemoteServer():
             from stdiobox.kinds.remote import Remote
 
-            return Remote(provider, settings, server)
+            return Remote(provider, settings)
     from stdiobox.kinds.cli.kind import HeldCli
 
-    return HeldCli(provider, settings, server)
+    return HeldCli(provider, settings)

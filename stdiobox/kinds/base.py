@@ -8,7 +8,7 @@ import shutil
 import sys
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from stdiobox import logs
 from stdiobox.processes import owners
@@ -59,6 +59,8 @@ class Kind:
     def __init__(self, provider: Provider, settings: Settings) -> None:
         self.provider = provider
         self.settings = settings
+        # Each kind declares the type of its own.
+        self._server: Any = provider.server
 
     def program(self) -> Program | None:
         """What the children run, unless it has to be installed first."""

@@ -9,18 +9,14 @@ from stdiobox.kinds.base import Kind, field_launch
 from stdiobox.processes.install.recipe import Recipe
 from stdiobox.processes.root.forking import Program
 from stdiobox.provider.account import Account
-from stdiobox.provider.descriptor import ProgramServer, Provider
+from stdiobox.provider.descriptor import ProgramServer
 from stdiobox.refusals import Refusal
-from stdiobox.settings import Settings
 
 
 class OwnProgram(Kind):
     name = "stdio"
     starts_blank = True
-
-    def __init__(self, provider: Provider, settings: Settings, server: ProgramServer) -> None:
-        super().__init__(provider, settings)
-        self._server = server
+    _server: ProgramServer
 
     def program(self) -> Program:
         override = super().program()

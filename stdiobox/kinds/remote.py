@@ -15,12 +15,12 @@ from stdiobox.settings import Settings
 
 class Remote(Kind):
     name = "remote"
+    _server: RemoteServer
 
-    def __init__(self, provider: Provider, settings: Settings, server: RemoteServer) -> None:
+    def __init__(self, provider: Provider, settings: Settings) -> None:
         super().__init__(provider, settings)
-        self._server = server
         # With no secret there is no placeholder to give a job.
-        self.endpoint = server if server.auth else None
+        self.endpoint = self._server if self._server.auth else None
 
     def launch(self, account: Account, values: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
         auth = self._server.auth

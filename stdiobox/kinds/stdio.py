@@ -17,11 +17,12 @@ from stdiobox.settings import Settings
 class Stdio(Kind):
     name = "stdio"
     starts_blank = True
+    _server: StdioServer
 
-    def __init__(self, provider: Provider, settings: Settings, server: StdioServer) -> None:
+    def __init__(self, provider: Provider, settings: Settings) -> None:
         super().__init__(provider, settings)
-        self._server = self.package = server
-        self.installer_programs = ("node", "npm") if server.lock == Installer.NPX.lock else ()
+        self.package = self._server
+        self.installer_programs = ("node", "npm") if self._server.lock == Installer.NPX.lock else ()
 
     def program(self) -> Program | None:
         if (override := super().program()) is None:

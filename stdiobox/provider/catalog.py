@@ -52,6 +52,10 @@ class Catalog:
     def extras(self) -> Extras:
         return (self.pinned or NO_EXTRAS).each(definitions.mended_extra)
 
+    @property
+    def extra_names(self) -> list[str]:
+        return [entry["name"] for entries in self.extras.lists.values() for entry in entries]
+
     def find(self, method: str, target: str) -> Tool | None:
         """What a call acts on. For a URI that is not listed, it is the first template that fits."""
         if method == eras.CALL_TOOL:

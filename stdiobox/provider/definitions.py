@@ -10,14 +10,6 @@ from stdiobox.provider.snapshot import Definition
 from stdiobox.wire.extras import Entry
 
 
-class _Annotations(msgspec.Struct, rename="camel"):
-    title: str = ""
-    read_only_hint: bool = False
-    destructive_hint: bool = False
-    idempotent_hint: bool = False
-    open_world_hint: bool = False
-
-
 class _Icon(msgspec.Struct, rename="camel"):
     src: str
     mime_type: str = ""
@@ -33,6 +25,8 @@ _OF_ALL = {"title": str, "description": str, "annotations": dict, "icons": list[
 _OF_TOOL = {**_OF_ALL, "execution": _Execution, "outputSchema": dict}
 _OF_EXTRA = {**_OF_ALL, "arguments": list, "mimeType": str, "size": int}
 _OF_ARGUMENT = {"name": str, "title": str, "description": str, "required": bool}
+_TOOL_FLAGS = ("readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint")
+_OF_TOOL_HINTS = {"title": str, **dict.fromkeys(_TOOL_FLAGS, bool)}
 _OF_RESOURCE_HINTS = {
     "audience": list[Literal["user", "assistant"]],
     "priority": Annotated[float, msgspec.Meta(ge=0, le=1)],
@@ -61,7 +55,7 @@ def mended(definition: Definition) -> Definition:
     if tool.get("outputSchema", {}).get("type") == "object":
         tool["outputSchema"] = _object_schema(tool["outputSchema"])
     if hints := tool.get("annotations"):
-        tool["annotations"] = {key: hint for key, hint in hints.items() if _fits({key: hint}, _Annotations)}
+        tool["annotations"] = _sound(hints, _OF_TOOL_HINTS)
     return tool
 
 

@@ -98,8 +98,7 @@ def _lists(file: str, text: str) -> dict[Keys, list[str]]:
 def _gone_test(file: str, text: str, namespace: str, catalog: Catalog) -> Callable[[str], bool]:
     prefix = f"{namespace}_" if file == POLICY_FILE else ""
     # The door's policy names prompts and resources as it does tools.
-    extras = (entry["name"] for entries in catalog.extras.lists.values() for entry in entries)
-    published = {*catalog.tools, *((*extras, _HARMLESS) if prefix else ())}
+    published = {*catalog.tools, *((*catalog.extra_names, _HARMLESS) if prefix else ())}
     reserved = [each.text for each in _data(text)["reserved_allow_patterns"].each()]
 
     def is_gone(entry: str) -> bool:

@@ -1,7 +1,6 @@
 """The two files that put a provider behind Keystone: an example policy and keystonectl's manifest."""
 
 import glob
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.descriptor import Provider, StdioServer
 from stdiobox.provider.naming import RESERVED_PREFIX
 from stdiobox.provider.problems import Node
+from stdiobox.provider.yaml_edits import quoted
 from stdiobox.settings import FIELD_PREFIX
 
 POLICY_FILE = "policy.example.yaml"
@@ -66,7 +66,7 @@ def policy(offer: Offer) -> str:
 
     def listed(names: Iterable[str], indent: int) -> str:
         named = (f"{ns}_{name}" for name in names if name not in unknown)
-        return _items((name if _PLAIN.fullmatch(name) else _quoted(name) for name in named), indent)
+        return _items((name if _PLAIN.fullmatch(name) else quoted(name) for name in named), indent)
 
     # Each entry is a pattern, and a resource's name may hold anything.
     extras = [glob.escape(name) for name in door_limits.grantable(offer.catalog)]
@@ -77,15 +77,15 @@ version: "2.0.0"
 default_deny: true
 roles:
   {ns}_reader:
-    description: {_quoted(f"{title}: the tools that the server marks as read-only")}
+    description: {quoted(f"{title}: the tools that the server marks as read-only")}
     allow:
 {listed([*offer.marked("readOnlyHint"), *extras, *_FOR_EVERYONE, *offer.personal], 6)}
   {ns}_writer:
-    description: {_quoted(f"{title}: every tool of the server")}
+    description: {quoted(f"{title}: every tool of the server")}
     allow:
 {listed([*offer.catalog.tools, *extras, *_FOR_EVERYONE, *offer.personal], 6)}
   {ns}_box_admin:
-    description: {_quoted(f"{title}: manages everyone's accounts in the box")}
+    description: {quoted(f"{title}: manages everyone's accounts in the box")}
     allow:
 {listed([f"{RESERVED_PREFIX}*"], 6)}
 critical_tools:
@@ -101,7 +101,7 @@ def manifest(offer: Offer) -> str:
     variables = {"BOX_PROVIDER": provider.name}
     if isinstance(provider.server, StdioServer):
         variables["BOX_COMMAND"] = provider.server.command
-    env = [f"{{name: {name}, default: {_quoted(value)}}}" for name, value in variables.items()]
+    env = [f"{{name: {name}, default: {quoted(value)}}}" for name, value in variables.items()]
     secrets = ["{name: BOX_STORE_KEY, generate: {bytes: 32}}"]
     if offer.personal:
         more_env, more_secrets = _self_service_settings(provider)
@@ -112,7 +112,7 @@ kind: service
 name: {_word(package if len(package) >= 3 else f"{package}-box")}
 version: 0.1.0
 publisher: keystone-codes
-summary: {_quoted(f"{provider.title} in stdio-box, with an account for each person, role or service")}
+summary: {quoted(f"{provider.title} in stdio-box, with an account for each person, role or service")}
 compat:
   keystone_mcp: ">=0.6.1,<0.7"
   contracts: [upstream-registry/1, identity-assertion/1]
@@ -152,9 +152,9 @@ def _self_service_settings(provider: Provider) -> tuple[list[str], list[str]]:
     entry = next(iter(provider.oauth), None)
     variant = (provider.variant(entry.variant) if entry else None) or provider.variants[0]
     steering = provider.steering_fields(variant)
-    env = [f"{{name: BOX_SELF_SERVICE, default: {_quoted(variant.name)}}}"]
+    env = [f"{{name: BOX_SELF_SERVICE, default: {quoted(variant.name)}}}"]
     env += [
-        f"{{name: {FIELD_PREFIX}{each.name}, required: {json.dumps(each.name in steering)}}}"
+        f"{{name: {FIELD_PREFIX}{each.name}, required: {quoted(each.name in steering)}}}"
         for each in provider.fields
         if not each.secret
     ]
@@ -169,10 +169,6 @@ def _items(texts: Iterable[str], indent: int) -> str:
     return "\n".join(f"{' ' * indent}- {text}" for text in texts)
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 def _word(name: str) -> str:
     """keystonectl reads YAML 1.1, in which these names would not be text."""
-    return _quoted(name) if name in ("yes", "no", "on", "off", "true", "false", "null") else name
+    return quoted(name) if name in ("yes", "no", "on", "off", "true", "false", "null") else name

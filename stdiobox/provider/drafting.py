@@ -1,6 +1,5 @@
 """Writes the text of a new provider: from a commented template, or from what its author has said."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from stdiobox.provider import naming, staging
 from stdiobox.provider.command import Command, Installer, parse_command
 from stdiobox.provider.descriptor import Field, FieldType, Naming, Provider
 from stdiobox.provider.loading import BOX_FILE, DESCRIPTOR_FILE, load_provider
+from stdiobox.provider.yaml_edits import quoted
 from stdiobox.settings import ConfigError
 
 TEMPLATE_KINDS = ("stdio", "remote", "cli")
@@ -41,7 +41,7 @@ class Draft:
 
 
 def template_files(kind: str, name: str, title: str) -> dict[str, str]:
-    heading = f"name: {_json(name)}\ntitle: {_json(title)}\n"
+    heading = f"name: {quoted(name)}\ntitle: {quoted(title)}\n"
     texts = {DESCRIPTOR_FILE: _template(f"{kind}.yaml").replace("name: example\ntitle: Example\n", heading)}
     return texts | {BOX_FILE: _template(BOX_FILE)} if kind == "stdio" else texts
 
@@ -142,8 +142,8 @@ def _template(name: str) -> str:
 
 
 def _field(field: Field) -> str:
-    name, hint = _json(field.name), _json(field.hint)
-    return f"{{name: {name}, type: {field.type}, secret: {_json(field.secret)}, hint: {hint}}}"
+    name, hint = quoted(field.name), quoted(field.hint)
+    return f"{{name: {name}, type: {field.type}, secret: {quoted(field.secret)}, hint: {hint}}}"
 
 
 def _section(name: str, values: Mapping[str, Any], indent: int) -> list[str]:
@@ -152,11 +152,6 @@ def _section(name: str, values: Mapping[str, Any], indent: int) -> list[str]:
 
 def _pairs(values: Mapping[str, Any], indent: int) -> list[str]:
     return [
-        f"{' ' * indent}{key if re.fullmatch(r'[A-Za-z_0-9]+', key) else _json(key)}: {_json(value)}"
+        f"{' ' * indent}{key if re.fullmatch(r'[A-Za-z_0-9]+', key) else quoted(key)}: {quoted(value)}"
         for key, value in values.items()
     ]
-
-
-def _json(value: Any) -> str:
-    """JSON is YAML, and reads the same in every version of it."""
-    return json.dumps(value, ensure_ascii=False)

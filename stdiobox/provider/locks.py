@@ -56,38 +56,34 @@ def check_lock(provider: Provider, command: Command) -> None:
 def packages(provider: Provider) -> dict[str, set[str]]:
     """The versions of each package in the lock. Nothing, if there is no lock that can be read."""
     found: dict[str, set[str]] = defaultdict(set)
-    lock = provider.server.lock if isinstance(provider.server, StdioServer) else None
     with suppress(_NotLocked):
-        if lock == Installer.UVX.lock:
-            for name, version in _pins(_read(provider.directory / lock)):
+        if isinstance(provider.server, StdioServer) and provider.server.lock == Installer.UVX.lock:
+            for name, version in _pins(_read(provider.directory / provider.server.lock)):
                 found[name].add(str(version))
-        for name, package in _npm_packages(provider):
-            if package.value != NOT_OFFERED:
-                found[name].add(package["version"].text)
+    for name, package in _npm_packages(provider):
+        if package.value != NOT_OFFERED:
+            found[name].add(package["version"].text)
     return dict(found)
 
 
 def skipped_scripts(provider: Provider) -> list[str]:
     """The packages whose install script a Linux machine would run, and the box does not."""
-    with suppress(_NotLocked):
-        scripted = [each for each in _npm_packages(provider) if each[1]["hasInstallScript"].value]
-        systems = {name: [system.text for system in package["os"].each()] for name, package in scripted}
-        return sorted(name for name, wanted in systems.items() if not wanted or "linux" in wanted)
-    return []
+    scripted = [each for each in _npm_packages(provider) if each[1]["hasInstallScript"].value]
+    systems = {name: [system.text for system in package["os"].each()] for name, package in scripted}
+    return sorted(name for name, wanted in systems.items() if not wanted or "linux" in wanted)
 
 
 def not_offered(provider: Provider) -> list[str]:
     """The optional packages that the registry lacked, which are mostly programs for other systems."""
+    return sorted(name for name, package in _npm_packages(provider) if package.value == NOT_OFFERED)
+
+
+def _npm_packages(provider: Provider) -> list[tuple[str, Node]]:
     with suppress(_NotLocked):
-        return sorted(name for name, package in _npm_packages(provider) if package.value == NOT_OFFERED)
+        if isinstance(provider.server, StdioServer) and provider.server.lock == Installer.NPX.lock:
+            listed = _json(provider.directory / provider.server.lock)["packages"].pairs()
+            return [(path.rpartition("node_modules/")[2], package) for path, package in listed if path]
     return []
-
-
-def _npm_packages(provider: Provider) -> Iterator[tuple[str, Node]]:
-    if isinstance(provider.server, StdioServer) and provider.server.lock == Installer.NPX.lock:
-        for path, package in _json(provider.directory / provider.server.lock)["packages"].pairs():
-            if path:
-                yield path.rpartition("node_modules/")[2], package
 
 
 def _read(path: Path) -> str:

@@ -67,7 +67,7 @@ def _naming(provider: Provider, catalog: Catalog) -> Iterator[str]:
 
 def _variants(provider: Provider, catalog: Catalog) -> Iterator[str]:
     listed = snapshot.by_name(catalog.listed)
-    names = [*listed, *(each["name"] for entries in catalog.extras.lists.values() for each in entries)]
+    names = [*listed, *catalog.extra_names]
     for number, variant in enumerate(provider.variants):
         for index, pattern in enumerate(variant.tools):
             if not any(fnmatchcase(name, pattern) for name in names):

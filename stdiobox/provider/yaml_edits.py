@@ -10,12 +10,17 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 Keys = tuple[str, ...]
 
 
+def quoted(value: object) -> str:
+    """JSON is YAML, and reads the same in every version of it."""
+    return json.dumps(value, ensure_ascii=False)
+
+
 def word(text: str) -> str:
     """Plain where that is text in YAML 1.1 too, which keystonectl reads."""
     plain = re.fullmatch(r"[a-z][a-z0-9_*]*", text) and not re.fullmatch(
         "y|n|yes|no|on|off|true|false|null", text
     )
-    return text if plain else json.dumps(text, ensure_ascii=False)
+    return text if plain else quoted(text)
 
 
 def lists(text: str) -> dict[Keys, list[str]]:
@@ -26,10 +31,11 @@ def lists(text: str) -> dict[Keys, list[str]]:
 def set_text(text: str, keys: Keys, value: str) -> str:
     """Replace a value that is there. An item of a list has its index as its key."""
     node = dict(_nodes(text))[keys]
-    old = text[node.start_mark.index : node.end_mark.index]
+    start, end = node.start_mark.index, node.end_mark.index
+    old = text[start:end]
     anchor = re.match(r"(&\S+\s+)?", old)
     kept = anchor[0] if anchor else ""
-    return _spliced(text, node, kept + json.dumps(value, ensure_ascii=False) + old[len(old.rstrip()) :])
+    return text[:start] + kept + quoted(value) + old[len(old.rstrip()) :] + text[end:]
 
 
 def edit_list(text: str, keys: Keys, drop: Collection[str], add: Sequence[str] = ()) -> str:
@@ -87,7 +93,3 @@ def _is_flow(node: Node) -> bool:
 
 def _is_word_list(node: Node) -> bool:
     return isinstance(node, SequenceNode) and all(isinstance(item, ScalarNode) for item in node.value)
-
-
-def _spliced(text: str, node: Node, new: str) -> str:
-    return text[: node.start_mark.index] + new + text[node.end_mark.index :]

@@ -21,6 +21,10 @@ OPEN_VARIANT = {"name": "open", "fields": [], "checks": providers.TOOL_CHECK}
 NEEDS_NOTHING = {"variants": [*providers.descriptor()["variants"], OPEN_VARIANT]}
 
 
+def environment_of(provider):
+    return state.open_state(provider).environment()
+
+
 def shipped(name):
     return load_provider(find_provider(name))
 
@@ -153,21 +157,21 @@ def state_home(tmp_path, monkeypatch):
 
 
 def test_keys_are_made_once_and_only_their_owner_can_read_them(state_home):
-    assert state.environment("time") == state.environment(str(find_provider("time")))
+    assert environment_of("time") == environment_of(str(find_provider("time")))
     modes = [stat.S_IMODE((state_home / path).stat().st_mode) for path in ("time", "time/store.key")]
     assert modes == [0o700, 0o600]
 
 
 def test_a_directory_that_borrows_a_shipped_name_gets_a_store_of_its_own(state_home, tmp_path):
-    borrowed = state.environment(str(providers.write_provider(tmp_path, name="time")))
-    real = state.environment("time")
+    borrowed = environment_of(str(providers.write_provider(tmp_path, name="time")))
+    real = environment_of("time")
     assert borrowed["BOX_DATA_DIR"] != real["BOX_DATA_DIR"]
     assert borrowed["BOX_STORE_KEY"] != real["BOX_STORE_KEY"]
 
 
 def test_a_damaged_key_is_reported_and_never_replaced(state_home):
-    state.environment("time")
+    environment_of("time")
     (key := state_home / "time/store.key").write_text("short")
     with pytest.raises(Refusal, match="does not hold a key"):
-        state.environment("time")
+        environment_of("time")
     assert key.read_text() == "short"

@@ -384,3 +384,12 @@ def test_a_server_that_signs_finds_its_keys_in_a_default_profile_too():
     ]
     own = drafted(*signing, "--file", "~/.aws/credentials=[own]")
     assert own.box["egress"]["files"] == {"~/.aws/credentials": "[own]"}
+
+
+def test_a_refused_flag_that_takes_no_secret_can_be_added_by_hand(tmp_path, run):
+    assert "add it to provider.yaml afterwards" in run("wrap", "acme", "uvx acme --project-key AB", status=2)
+    run("wrap", "acme", "uvx acme")
+    descriptor = tmp_path / "acme/provider.yaml"
+    descriptor.write_text(descriptor.read_text().replace("acme==2.0", "acme==2.0 --project-key AB"))
+    run("upgrade", "acme")
+    run("validate-provider", "--strict", "acme")

@@ -121,7 +121,7 @@ def _run(argv: list[str], environ: Mapping[str, str], as_json: bool) -> Output |
     if "dev" in args:
         from stdiobox.cli.dev import state
 
-        environ = {**environ, **state.environment(args.dev)}
+        environ = {**environ, **state.open_state(args.dev).environment()}
     output: Output | None = args.run(args, Session(environ, as_json, _named_provider(args, environ)))
     return output
 

@@ -34,11 +34,8 @@ def wishes_from(
     """By provider. Of several, a field is for the one that has it, and a variant is PROVIDER/VARIANT."""
     if len(providers) == 1:
         [only] = providers
-        return {
-            only.name: wish_from(
-                only, variants[-1].removeprefix(f"{only.name}/") if variants else None, given
-            )
-        }
+        variant = variants[-1].removeprefix(f"{only.name}/") if variants else None
+        return {only.name: wish_from(only, variant, given)}
     chosen = dict(each.partition("/")[::2] for each in variants)
     if chosen.keys() - {provider.name for provider in providers} or not all(chosen.values()):
         example = f"{providers[0].name}/{providers[0].variants[0].name}"

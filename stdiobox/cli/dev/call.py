@@ -1,7 +1,8 @@
-"""`stdio-box dev --call`: one call over HTTP, as a client would make it, and its result for a person."""
+"""`dev` as a client of its own port: the one call of `--call`, and the bridge of `--stdio`."""
 
 import http.client
 import json
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import trio
 
 from stdiobox.daemon.rehearsal import writes_beside_code
 from stdiobox.front import creds_tools
@@ -18,6 +20,8 @@ from stdiobox.provider.problems import suggestion
 from stdiobox.refusals import Failure, Refusal, invalid
 from stdiobox.settings import Settings
 from stdiobox.wire import jsonrpc
+
+TOKEN_VARIABLE = "STDIO_BOX_DEV_TOKEN"
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -58,6 +62,19 @@ def send(settings: Settings, request: bytes) -> bytes:
             "upstream_error", f"The box answered HTTP {reply.status}: {body.decode(errors='replace')}"
         )
     return bytes(result)
+
+
+async def bridge(settings: Settings) -> int:
+    """Joins stdin and stdout to the port. Returns when stdin has ended and every request has its answer."""
+    url = f"http://{settings.host}:{settings.port}"
+    argv = [sys.executable, "-P", "-m", "stdiobox.bridges.http_bridge", "--proxy-url", url]
+    done = await trio.run_process(
+        [*argv, "--placeholder-env", TOKEN_VARIABLE],
+        stdin=None,
+        check=False,
+        env=os.environ | {TOKEN_VARIABLE: settings.bearer_token.reveal()},
+    )
+    return 1 if done.returncode else 0
 
 
 def show(raw: bytes, cache: Path, *, as_json: bool) -> int:

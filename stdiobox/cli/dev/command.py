@@ -27,7 +27,7 @@ import trio
 from stdiobox import logs
 from stdiobox import settings as settings_table
 from stdiobox.accounts.routing import Caller
-from stdiobox.cli.dev import account, call, stdio
+from stdiobox.cli.dev import account, call
 from stdiobox.cli.dev.plain_log import PlainLog
 from stdiobox.cli.dev.state import DevState, open_state
 from stdiobox.daemon.core import ServedProvider
@@ -149,7 +149,7 @@ async def _run_box(session: DevRun, listener: socket.socket) -> int:
             await server.run()
             return 0
         async with background(server.run):
-            return await stdio.serve(settings)
+            return await call.bridge(settings)
 
 
 async def _set_up(session: DevRun, host: ServedProvider, spawner: Spawner) -> str | None:

@@ -102,10 +102,6 @@ def cache_directory() -> Path:
     return top / _CACHE
 
 
-def environment(provider_name_or_dir: str) -> dict[str, str]:
-    return open_state(provider_name_or_dir).environment()
-
-
 def _state_home() -> Path:
     # The XDG rules say to ignore a relative path.
     named = Path(os.environ.get("XDG_STATE_HOME", ""))

@@ -1,12 +1,13 @@
 """The daemon's side of one call of a held CLI: the arguments' check, and a job's files in and out."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import trio
 
+from stdiobox.kinds.base import Send
 from stdiobox.kinds.cli import grammar, messages, safe_paths
 from stdiobox.kinds.cli.errors import HeldRefusal, Reason, refusal_in
 from stdiobox.kinds.cli.grammar import File, Value
@@ -15,7 +16,6 @@ from stdiobox.refusals import invalid
 from stdiobox.wire import jsonrpc, lossless_json
 
 T = TypeVar("T")
-Send = Callable[[bytes], Awaitable[bytes]]
 
 
 class JobRoot:
@@ -69,7 +69,7 @@ async def call_operation(
     values = grammar.check(operation, _parse(arguments), paths=root is not None)
     if root is not None:
         values = await _take_from_job(root, operation, values)
-    result = await send(lossless_json.dumps(messages.inline_arguments(values)))
+    result = await send(name, lossless_json.dumps(messages.inline_arguments(values)))
     if refusal := refusal_in(result):
         raise refusal
     outputs = {name: value for name, value in values.items() if isinstance(value, PurePosixPath)}

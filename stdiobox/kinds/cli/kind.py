@@ -5,7 +5,6 @@ import shutil
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -22,11 +21,9 @@ from stdiobox.processes.root.forking import Program
 from stdiobox.provider import held
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Tool
-from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.held import CliServer
 from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal
-from stdiobox.settings import Settings
 from stdiobox.store.store import Store
 from stdiobox.tasks import background
 from stdiobox.wire.jsonrpc import RpcError
@@ -39,10 +36,7 @@ log = logs.get("holder")
 class HeldCli(Kind):
     name = "cli"
     has_login = True
-
-    def __init__(self, provider: Provider, settings: Settings, server: CliServer) -> None:
-        super().__init__(provider, settings)
-        self._server = server
+    _server: CliServer
 
     def declared_tools(self) -> list[Definition]:
         return held.tool_definitions(self._server)
@@ -70,7 +64,7 @@ class HeldCli(Kind):
             yield
 
     async def call(self, send: Send, name: str, arguments: bytes | None, root: JobRoot | None) -> bytes:
-        return await call_operation(self._server, name, arguments, root, partial(send, name))
+        return await call_operation(self._server, name, arguments, root, send)
 
     def casts_doubt(self, refusal: Refusal) -> bool:
         """After any other failure the runner has tried the login itself, or will at the next call."""
