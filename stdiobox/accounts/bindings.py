@@ -28,7 +28,8 @@ class Bindings:
 
         def write(change: Change) -> dict[str, Any]:
             tx = change.tx
-            ownership.require_bindable(self._context.profile(tx, profile_id), subject)
+            if not ownership.may_bind(self._context.profile(tx, profile_id).owner, subject):
+                raise ownership.is_personal(profile_id)
             before = tx.bindings.get(self._provider, subject)
             if before and not replace:
                 raise _exists(before)

@@ -26,11 +26,6 @@ def may_bind(owner: str | None, subject: str) -> bool:
     return owner is None or subject == names.user_subject(owner)
 
 
-def require_bindable(profile: Profile, subject: str) -> None:
-    if not may_bind(profile.owner, subject):
-        raise is_personal(profile.id)
-
-
 def require_not_personal(profile: Profile | None) -> None:
     if profile and profile.owner is not None:
         raise is_personal(profile.id)

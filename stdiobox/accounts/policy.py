@@ -1,7 +1,7 @@
 """The door's policy format, for a box without the door: which role may use which name."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,6 +10,8 @@ import trio
 
 from stdiobox import logs
 from stdiobox.provider import yamlfile
+from stdiobox.provider.catalog import load_catalog
+from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.door_files import default_namespace
 from stdiobox.provider.problems import Node, Problem, suggestion
 from stdiobox.refusals import Refusal
@@ -57,6 +59,20 @@ class Rights:
     def prohibition(self, provider: str, name: str) -> Refusal | None:
         """The refusal that no role would lift."""
         return replace(self, allowed=frozenset("*")).refusal(provider, name)
+
+    def explain(
+        self, provider: Provider, own: Collection[str], tool: str | None, routing: str
+    ) -> dict[str, object]:
+        """Amends the router's explanation: the policy comes first, and `own` tools need no account."""
+        refusals = {name: self.refusal(provider.name, name) for name in (*load_catalog(provider).tools, *own)}
+        allowed = [name for name, refusal in refusals.items() if refusal is None]
+        told: dict[str, object] = {"policy": {"allowed": allowed}}
+        if refusal := refusals[tool] if tool else None if allowed else next(iter(refusals.values())):
+            return told | {
+                "would_refuse": refusal.code,
+                "hint": f"{refusal.message} {refusal.hint} {routing}",
+            }
+        return told | ({"would_refuse": None, "hint": "The policy allows it."} if tool in own else {})
 
 
 @dataclass(frozen=True)

@@ -257,31 +257,18 @@ class Listing:
         if provider not in (None, served):
             message = f"This box has no provider {fields.shown([provider or ''])}."
             raise Refusal("unknown_provider", message, f"It serves only {served}; leave the argument out.")
-        answer = await self._context.read(partial(self._page, ProfileFilter(**wanted), self._chat_rows))
+        answer = await self._context.read(partial(_page, [served], ProfileFilter(**wanted), self._chat_rows))
         if supervisor := self._context.supervisor:
             for row in answer["profiles"]:
                 if view := supervisor.view(row["id"]):
                     row["instance"] = {key: getattr(view, key) for key in _INSTANCE_KEYS}
         return answer
 
-    async def for_operator(self, **wanted: Any) -> dict[str, Any]:
+    async def for_operator(self, providers: list[str], **wanted: Any) -> dict[str, Any]:
         """The columns of the store's table."""
         return await self._context.read(
-            partial(self._page, ProfileFilter(**wanted), lambda _, page: map(_columns, page))
+            partial(_page, providers, ProfileFilter(**wanted), lambda _, page: map(_columns, page))
         )
-
-    def _page(
-        self,
-        wanted: ProfileFilter,
-        rows_of: Callable[[Transaction, list[Profile]], Iterable[Row]],
-        tx: Transaction,
-    ) -> dict[str, Any]:
-        found = list(filter(wanted.takes, tx.profiles.all(self._context.provider.name)))
-        page = found[: wanted.limit]
-        used = tx.profiles.last_calls(each.id for each in page)
-        rows = [row | {"last_used_at": used[row["id"]]} for row in rows_of(tx, page)]
-        following = page[-1].id if len(found) > len(page) else None
-        return {"profiles": rows} | ({"next_after": following} if wanted.limit else {})
 
     def _chat_rows(self, tx: Transaction, page: list[Profile]) -> list[dict[str, Any]]:
         provider = self._context.provider.name
@@ -293,6 +280,21 @@ class Listing:
             | {"last_check": last_check_json(each), "bindings": subjects[each.id], "instance": None}
             for each in page
         ]
+
+
+def _page(
+    providers: list[str],
+    wanted: ProfileFilter,
+    rows_of: Callable[[Transaction, list[Profile]], Iterable[Row]],
+    tx: Transaction,
+) -> dict[str, Any]:
+    known = (each for provider in providers for each in tx.profiles.all(provider))
+    found = sorted(filter(wanted.takes, known), key=lambda each: each.id)
+    page = found[: wanted.limit]
+    used = tx.profiles.last_calls(each.id for each in page)
+    rows = [row | {"last_used_at": used[row["id"]]} for row in rows_of(tx, page)]
+    following = page[-1].id if len(found) > len(page) else None
+    return {"profiles": rows} | ({"next_after": following} if wanted.limit else {})
 
 
 def last_check_json(profile: Profile) -> dict[str, object]:

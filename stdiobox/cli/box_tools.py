@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from stdiobox.front.creds_tools import names
+from stdiobox.front.creds_tools.definitions import names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -25,7 +25,8 @@ from stdiobox.accounts.policy import AccessPolicy, Rights, read_policy
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
-from stdiobox.front import creds_tools, offers
+from stdiobox.front import offers
+from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.front.auth import claims
 from stdiobox.front.auth.admission import door_keys, oidc_problems
 from stdiobox.front.auth.oidc import Issuer, audiences_at

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable
 
 from stdiobox.cli import options
-from stdiobox.front.creds_tools import CHANGING, NAMES, SELF_SERVICE_NAMES
+from stdiobox.front.creds_tools.definitions import CHANGING, NAMES, SELF_SERVICE_NAMES
 from stdiobox.provider import door_files
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider

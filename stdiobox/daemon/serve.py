@@ -16,7 +16,7 @@ from stdiobox.daemon import spawning
 from stdiobox.daemon.core import Daemon, ServedProvider, invalid_provider, open_daemon
 from stdiobox.front import site
 from stdiobox.front.auth.admission import Admission, open_admission
-from stdiobox.front.creds_tools import BoxFacts, CredsTools
+from stdiobox.front.creds_tools.dispatch import BoxFacts, CredsTools
 from stdiobox.front.form.handler import Form
 from stdiobox.front.offers import Offer
 from stdiobox.processes.children import Spawner

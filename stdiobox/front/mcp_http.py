@@ -8,10 +8,11 @@ from functools import lru_cache
 from math import inf
 
 from stdiobox.calls import Call, Outcome
-from stdiobox.front import creds_tools, mcp
+from stdiobox.front import mcp
 from stdiobox.front.auth import Authenticator, Principal
 from stdiobox.front.auth.gate import Denial
 from stdiobox.front.back_channel import BackChannel
+from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.refusals import Failure
 from stdiobox.wire import sse
 from stdiobox.wire.eras import Era, Request

@@ -7,10 +7,10 @@ from functools import lru_cache, partial
 from stdiobox.accounts.policy import Rights
 from stdiobox.calls import Call, NotListed, Outcome
 from stdiobox.counters import Counters
-from stdiobox.front import creds_tools
 from stdiobox.front.auth import Principal
 from stdiobox.front.auth.keystone import DoorRequest
 from stdiobox.front.auth.oidc import TokenHolder
+from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.front.mcp import Offering, Run
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.door_files import default_namespace

@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from stdiobox.store.store import Store
 
 # A box writes every 10 s. One that has missed two turns and most of a third was killed.
 LIVE_SECONDS = 30
+
+Body = dict[str, Any]
 
 
 def replica_id() -> str:
@@ -44,6 +46,39 @@ def live_replicas(store: Store) -> list[dict[str, Any]]:
         rows = tx.sql.rows("SELECT body FROM replicas WHERE at >= ? ORDER BY id", _oldest_live())
     bodies = (json.loads(body) for (body,) in rows)
     return [body for body in bodies if not _has_ended(*body.pop("process", (None, 0)))]
+
+
+def of_provider(body: Body, name: str) -> Body:
+    if "providers" not in body:
+        return body
+    own: Body = body["providers"].get(name, {"status": "not running"})
+    return own | {"at": body["at"], "replica": body["replica"]}
+
+
+def added_up(replicas: Sequence[Body]) -> Body:
+    """Counts are added up. Everything else is as the replica that wrote last has it."""
+    newest = max(replicas, key=lambda body: str(body["at"]))
+    counts = [
+        name for name in newest if name.endswith(("_total", "_by_code")) or name in ("instances", "spares")
+    ]
+    each = {
+        provider: added_up(
+            [of_provider(body, provider) for body in replicas if provider in body.get("providers", ())]
+        )
+        for provider in newest.get("providers", ())
+    }
+    return (
+        newest
+        | ({"providers": each} if each else {})
+        | {name: _total([body[name] for body in replicas if name in body]) for name in counts}
+    )
+
+
+def _total(values: Sequence[Any]) -> Any:
+    if isinstance(values[0], dict):
+        names = dict.fromkeys(name for value in values for name in value)
+        return {name: _total([value[name] for value in values if name in value]) for name in names}
+    return sum(values)
 
 
 def _has_ended(pid_space: str | None, pid: int) -> bool:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stdiobox.accounts.envfile import parse_env, parse_secret
 from stdiobox.accounts.sync.parse import Sources, parse_desired
-from stdiobox.front.creds_tools import DEFINITIONS
+from stdiobox.front.creds_tools.definitions import DEFINITIONS
 from stdiobox.refusals import Refusal
 from support.desk import Desk
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stdiobox.front.creds_tools import DEFINITIONS
+from stdiobox.front.creds_tools.definitions import DEFINITIONS
 from support import child
 from support.box import Box
 from support.desk import (

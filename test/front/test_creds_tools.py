@@ -9,7 +9,7 @@ import trio
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Call, CallRecord, Identity
 from stdiobox.cli import box_tools
-from stdiobox.front.creds_tools import CHANGING, DEFINITIONS
+from stdiobox.front.creds_tools.definitions import CHANGING, DEFINITIONS
 from stdiobox.front.creds_tools.dispatch import UNDER_WAY_A_CALLER
 from stdiobox.refusals import Refusal
 from stdiobox.store.records import Profile

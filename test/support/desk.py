@@ -15,7 +15,7 @@ from stdiobox.accounts.router import Router
 from stdiobox.accounts.routing import Caller
 from stdiobox.cli.credsctl import main
 from stdiobox.egress.outbound import Outbound
-from stdiobox.front.creds_tools import BoxFacts, CredsTools
+from stdiobox.front.creds_tools.dispatch import BoxFacts, CredsTools
 from stdiobox.provider.loading import load_provider
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret

@@ -4,8 +4,8 @@ from ruamel.yaml import YAML
 
 from stdiobox.accounts import fixed_fields
 from stdiobox.accounts.policy import read_policy
-from stdiobox.front import creds_tools
 from stdiobox.front.auth.admission import oidc_problems
+from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.front.offers import naming_problems
 from stdiobox.provider import shipped
 from stdiobox.provider.catalog import load_catalog

@@ -68,13 +68,8 @@ class Resource:
     scopes: tuple[str, ...]
 
 
-async def discover_issuer(outbound: Outbound, issuer: str) -> Server:
-    """Raises Refusal `oauth_failed`, or the retryable `oauth_unavailable`."""
-    return await discover_as(outbound, issuer, Server)
-
-
-async def discover_as(outbound: Outbound, issuer: str, shape: type[Metadata]) -> Metadata:
-    """The first of the issuer's documents that has all that `shape` requires."""
+async def discover_issuer(outbound: Outbound, issuer: str, shape: type[Metadata]) -> Metadata:
+    """Its first document with all that `shape` requires. Raises `oauth_failed` or `oauth_unavailable`."""
     origin, path = _split(issuer)
     places = [
         f"{origin}/.well-known/oauth-authorization-server{path}",

@@ -310,11 +310,11 @@ class OAuth:
         if entry.token_url:
             server = Server(filled(entry.authorize_url), filled(entry.token_url))
         elif entry.issuer:
-            server = await discover_issuer(self._outbound, filled(entry.issuer))
+            server = await discover_issuer(self._outbound, filled(entry.issuer), Server)
         else:
             found = await discover_resource(self._outbound, filled(entry.resource))
             resource, scopes = found.url, found.scopes
-            server = await discover_issuer(self._outbound, found.issuers[0])
+            server = await discover_issuer(self._outbound, found.issuers[0], Server)
             if "S256" not in (server.code_challenge_methods_supported or ()):
                 raise failed(
                     f"The issuer {shown(server.issuer)} does not offer PKCE with S256, as MCP requires."

@@ -97,4 +97,4 @@ def _as_json(pages: Pages) -> Iterator[str]:
 
 def _as_tables(pages: Pages) -> Iterator[str]:
     for page in pages:
-        yield table(SHOWN, ([row[column] for column in SHOWN] for row in page), "No audit rows match.") + "\n"
+        yield table(SHOWN, page, "No audit rows match.") + "\n"

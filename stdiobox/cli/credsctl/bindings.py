@@ -4,14 +4,14 @@ import re
 from argparse import Namespace
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 from stdiobox.accounts import fields, names
-from stdiobox.accounts.policy import Rights, read_policy
+from stdiobox.accounts.policy import read_policy
 from stdiobox.accounts.router import Router, explain
 from stdiobox.accounts.routing import Caller
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, facts, table
 from stdiobox.cli.credsctl.session import Session
+from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.provider.catalog import Tool, load_catalog
 from stdiobox.provider.door_files import default_namespace
 from stdiobox.provider.problems import suggestion
@@ -63,9 +63,7 @@ def bind(args: Namespace, session: Session) -> Output:
     )
     text = f"{'Rebound' if result['replaced'] else 'Bound'} {result['subject']} to {result['profile']}."
     if "order" in result:
-        text += "\n\n" + table(
-            ("position", "subject", "profile"), (each.values() for each in result["order"])
-        )
+        text += "\n\n" + table(("position", "subject", "profile"), result["order"])
     return Output(result, text)
 
 
@@ -80,7 +78,7 @@ def list_bindings(args: Namespace, session: Session) -> Output:
     result = session.with_accounts(lambda accounts: accounts.bindings.in_order())
     default = [{"subject": names.DEFAULT, **result["default"]}] if result["default"] else []
     columns = ("subject", "position", "profile", "state")
-    rows = ([each.get(key) for key in columns] for each in (*result["user"], *result["role"], *default))
+    rows = (*result["user"], *result["role"], *default)
     return Output(result, table(columns, rows, "No bindings, so every call is refused. See: credsctl bind"))
 
 
@@ -101,7 +99,7 @@ def explain_caller(args: Namespace, session: Session) -> Output:
     )
     if policy:
         rights = policy.rights(map(_bare, args.role), is_person=caller.sub_type == "human")
-        result |= _by_policy(session, rights, name, result)
+        result |= rights.explain(session.provider, _creds_tools(session), name, result["hint"])
     shown = {
         "caller": caller.sub,
         "roles": caller.roles,
@@ -116,24 +114,7 @@ def explain_caller(args: Namespace, session: Session) -> Output:
     return Output(result, facts(shown))
 
 
-def _by_policy(session: Session, rights: Rights, tool: str | None, routed: dict[str, Any]) -> dict[str, Any]:
-    """The policy comes before the account, and the box's own tools need none."""
-    provider, own = session.provider, _creds_tools(session)
-    refusals = {name: rights.refusal(provider.name, name) for name in (*load_catalog(provider).tools, *own)}
-    allowed = [name for name, refusal in refusals.items() if refusal is None]
-    told: dict[str, Any] = {"policy": {"allowed": allowed}}
-    refusal = refusals[tool] if tool else None if allowed else next(iter(refusals.values()))
-    if refusal:
-        return told | {
-            "would_refuse": refusal.code,
-            "hint": f"{refusal.message} {refusal.hint} {routed['hint']}",
-        }
-    return told | ({"would_refuse": None, "hint": "The policy allows it."} if tool in own else {})
-
-
 def _creds_tools(session: Session) -> Collection[str]:
-    from stdiobox.front import creds_tools
-
     return creds_tools.names(session.settings.of(session.provider.name).self_service)
 
 

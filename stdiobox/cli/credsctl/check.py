@@ -34,5 +34,5 @@ def check(args: Namespace, session: Session) -> Output:
     rows = session.with_each(check_each, session.providers if args.all else [session.provider])
     failed = sum(row["check"] == "rejected" for row in rows)
     failure = Refusal("check_failed", f"{failed} of {len(rows)} account(s) do not work.") if failed else None
-    text = table(("profile", "check", "identity", "reason"), (row.values() for row in rows), "No profiles.")
+    text = table(("profile", "check", "identity", "reason"), rows, "No profiles.")
     return Output({"profiles": rows}, text, failure)

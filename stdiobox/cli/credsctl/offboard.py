@@ -36,17 +36,14 @@ def offboard(args: Namespace, session: Session) -> Output:
     result = session.with_each(
         lambda each: offboarding.offboard(each, session.actor, subject, dry_run=dry_run)
     )
+    own = (row | {"own_account": row["profile"]} for row in result["profiles"])
     lines = [
         f"Dry run: {subject} would be blocked, and these accounts deleted."
         if dry_run
         else f"Blocked {subject}.",
         f"{'Bound to' if dry_run else 'Unbound from'}: {cell(result['unbound'])}",
         f"Links and unconfirmed sign-ins{'' if dry_run else ' ended'}: {result['links_ended']}",
-        table(
-            ("own account", "revoked", "deleted"),
-            (row.values() for row in result["profiles"]),
-            "No own account.",
-        ),
+        table(("own account", "revoked", "deleted"), own, "No own account."),
         *(visible(f"{each['profile']}: {each['code']}: {each['message']}") for each in result["errors"]),
     ]
     if any(row["deleted"] and not row["revoked"] for row in result["profiles"]):

@@ -53,8 +53,9 @@ def _epilog(examples: Sequence[str]) -> str | None:
     return "examples:\n" + "\n".join(f"  {example}" for example in examples) if examples else None
 
 
-def table(columns: Sequence[str], rows: Iterable[Iterable[object]], empty: str = "None.") -> str:
-    cells = [[cell(value) for value in row] for row in rows]
+def table(columns: Sequence[str], rows: Iterable[Mapping[str, object]], empty: str = "None.") -> str:
+    """A column shows the key of its name, with `_` for a space."""
+    cells = [[cell(row.get(column.replace(" ", "_"))) for column in columns] for row in rows]
     return _aligned([[column.upper() for column in columns], *cells]) if cells else empty
 
 

@@ -2,13 +2,10 @@
 
 from argparse import Namespace
 from collections.abc import Container
-from functools import partial
-from operator import itemgetter
 from typing import Any
 
 from stdiobox.accounts import envfile, fields, names
 from stdiobox.accounts.checks import Outcome
-from stdiobox.accounts.operations import Accounts
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, add_group, table, warn
 from stdiobox.cli.credsctl.session import Session, read_file
 from stdiobox.provider.descriptor import Provider
@@ -57,46 +54,24 @@ def add_commands(subparsers: Subparsers) -> None:
 def list_profiles(args: Namespace, session: Session) -> Output:
     """List the profiles."""
     wanted = {name: getattr(args, name) for name in ("state", "owner", "limit", "after")}
-    result = session.with_each(partial(_one_page, wanted), session.providers)
-    rows = (
-        (
-            *(each[key] for key in ("id", "variant", "state", "version")),
-            _CHECKED[each["last_check_ok"]],
-            *(
-                each[key]
-                for key in ("last_check_identity", "owner", "last_used_at", "managed_by", "description")
-            ),
-        )
-        for each in result["profiles"]
+    result = session.with_each(
+        lambda each: each[0].listing.for_operator([one.provider.name for one in each], **wanted),
+        session.providers,
     )
-    columns = (
-        "id",
-        "variant",
-        "state",
-        "version",
-        "last check",
-        "identity",
-        "owner",
-        "last used",
-        "managed by",
-        "description",
-    )
+    columns = ("id", "variant", "state", "version", "last check", "identity", "owner", "last used")
+    rows = map(_with_short_names, result["profiles"])
     empty = (
         "No profile matches."
         if any(wanted.values())
         else "No profiles. Add one with: credsctl profile import"
     )
     more = f"\nThere are more: add --after {result['next_after']}" if result.get("next_after") else ""
-    return Output(result, table(columns, rows, empty) + more)
+    return Output(result, table((*columns, "managed by", "description"), rows, empty) + more)
 
 
-async def _one_page(wanted: dict[str, Any], each: list[Accounts]) -> dict[str, Any]:
-    pages = [await accounts.listing.for_operator(**wanted) for accounts in each]
-    found = sorted((row for page in pages for row in page["profiles"]), key=itemgetter("id"))
-    shown = found[: wanted["limit"]]
-    has_more = len(found) > len(shown) or any(page.get("next_after") for page in pages)
-    following = {"next_after": shown[-1]["id"] if has_more else None} if wanted["limit"] else {}
-    return {"profiles": shown, **following}
+def _with_short_names(row: dict[str, Any]) -> dict[str, Any]:
+    checked = {"last_check": _CHECKED[row["last_check_ok"]], "identity": row["last_check_identity"]}
+    return row | checked | {"last_used": row["last_used_at"]}
 
 
 def import_profile(args: Namespace, session: Session) -> Output:

@@ -18,9 +18,8 @@ def add_commands(subparsers: Subparsers) -> None:
 def list_snapshots(args: Namespace, session: Session) -> Output:
     """List the snapshots, newest first."""
     result = session.with_accounts(lambda accounts: accounts.snapshots.newest_first())
-    rows = (each.values() for each in result["snapshots"])
     empty = "No snapshots. The tool creds_snapshot_tools takes one."
-    return Output(result, table(("id", "sha256", "taken at", "profile"), rows, empty))
+    return Output(result, table(("id", "sha256", "taken at", "profile"), result["snapshots"], empty))
 
 
 def export_snapshot(args: Namespace, session: Session) -> Output:

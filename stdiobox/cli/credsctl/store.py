@@ -117,7 +117,8 @@ def copy(args: Namespace, session: Session) -> Output:
         if live_replicas(source):
             warn("A box is running on the SQLite store. What it writes from now on is not in the copy.")
     last = "Copied and verified. Now set BOX_STORE_URL, with the same BOX_STORE_KEY."
-    return Output({"verified": True, "rows": counts}, f"{table(('table', 'rows'), counts.items())}\n{last}")
+    text = table(("table", "rows"), ({"table": name, "rows": rows} for name, rows in counts.items()))
+    return Output({"verified": True, "rows": counts}, f"{text}\n{last}")
 
 
 def _admin_row(session: Session, action: str, **detail: object) -> AuditRow:

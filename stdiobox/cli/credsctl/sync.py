@@ -66,12 +66,13 @@ def sync(args: Namespace, session: Session) -> Output:
 
 
 def _text(report: Report, dry_run: bool) -> str:
+    leftovers = [row | {"not_in_file": row["profile"]} for row in report.leftovers]
     sections = (
         (("profile", "variant", "action", "check"), report.profiles),
         (("subject", "profile", "action", "position"), report.bindings),
-        (("not in file", "action", "managed by"), report.leftovers),
+        (("not in file", "action", "managed by"), leftovers),
     )
-    parts = [table(columns, (row.values() for row in rows)) for columns, rows in sections if rows]
+    parts = [table(columns, rows) for columns, rows in sections if rows]
     errors = (
         f"{each.get('subject') or each['profile']}: {each['code']}: {each['message']}"
         for each in report.errors

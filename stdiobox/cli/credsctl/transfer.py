@@ -68,8 +68,8 @@ def import_(args: Namespace, session: Session) -> Output:
         )
     )
     parts = [
-        table(("profile", "action"), (row.values() for row in result["profiles"]), "No profiles."),
-        table(("subject", "profile", "action"), (row.values() for row in result["bindings"]), "No bindings."),
+        table(("profile", "action"), result["profiles"], "No profiles."),
+        table(("subject", "profile", "action"), result["bindings"], "No bindings."),
         ("Dry run: nothing was written. " if args.dry_run else "Imported. ") + result["notice"],
     ]
     return Output(result, "\n\n".join(parts))

@@ -14,7 +14,7 @@ import msgspec
 import trio
 
 from stdiobox.daemon.rehearsal import writes_beside_code
-from stdiobox.front import creds_tools
+from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.problems import suggestion
 from stdiobox.refusals import Failure, Refusal, invalid

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stdiobox import logs
-from stdiobox.accounts.oauth.discovery import KeyMetadata, discover_as
+from stdiobox.accounts.oauth.discovery import KeyMetadata, discover_issuer
 from stdiobox.accounts.policy import PolicyFile
 from stdiobox.calls import Identity
 from stdiobox.front.auth import Principal, claims
@@ -63,7 +63,7 @@ class Issuer:
     async def _download_keys(self) -> bytes:
         # After a failure the keys may have moved.
         if not self._keys_url or self.keys.fault:
-            metadata = await discover_as(self.outbound, self.settings.oidc_issuer, KeyMetadata)
+            metadata = await discover_issuer(self.outbound, self.settings.oidc_issuer, KeyMetadata)
             self.url, self._keys_url = metadata.issuer, metadata.jwks_uri
         return await download(self.outbound, self._keys_url)
 

@@ -169,7 +169,7 @@ class StarterCheck:
     async def _oauth_client(self) -> OAuthClient:
         if self._client is None:
             settings, outbound = self.issuer.settings, self.issuer.outbound
-            server = await discovery.discover_issuer(outbound, settings.oidc_issuer)
+            server = await discovery.discover_issuer(outbound, settings.oidc_issuer, discovery.Server)
             self._client = OAuthClient(
                 outbound, server, App(settings.oidc_client_id, settings.oidc_client_secret)
             )

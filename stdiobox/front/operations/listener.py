@@ -8,8 +8,8 @@ from typing import Any
 
 from stdiobox.calls import CallPath
 from stdiobox.counters import Counters
-from stdiobox.front import creds_tools
 from stdiobox.front.auth.gate import UNAUTHORIZED, Bearer
+from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.front.operations.connections import Connection, serve
 from stdiobox.front.operations.events import Events, Watcher
 from stdiobox.front.operations.metrics import ByProvider, Health, Metrics
