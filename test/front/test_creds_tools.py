@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 import trio
 
+from stdiobox.accounts.context import Actor
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Call, CallRecord, Identity
 from stdiobox.cli import box_tools
@@ -104,8 +105,10 @@ async def test_bindings_and_whoami_answer_in_the_stated_shapes(desk):
 
 async def test_only_a_call_that_wrote_its_own_audit_row_says_so(desk):
     arguments = {"name": "a", "variant": "token"}
-    assert (await desk.tools.run("creds_profile_create", arguments, ADMIN, "j")).audited
-    assert not (await desk.tools.run("creds_profiles", {}, ADMIN, "k")).audited
+    writer, reader = Actor(ADMIN.sub, "j", "creds_profile_create"), Actor(ADMIN.sub, "k", "creds_profiles")
+    await desk.tools.run(writer.tool, arguments, ADMIN, writer)
+    await desk.tools.run(reader.tool, {}, ADMIN, reader)
+    assert writer.audited and not reader.audited
     assert [(row["sub"], row["jti"], row["tool"], row["profile_id"]) for row in desk.audit()] == [
         (ADMIN.sub, "j", "creds_profile_create", "fake/a")
     ]
@@ -118,10 +121,10 @@ async def test_listing_ten_thousand_profiles_leaves_the_event_loop_free(desk):
             tx.profiles.add(Profile(provider="fake", name=f"p{number}", variant="token", created_by="test"))
             tx.bindings.put("fake", f"user:{number}", f"fake/p{number}", "test")
     on_loop, in_all = time.thread_time(), time.process_time()
-    profiles = await desk.tools.run("creds_profiles", {}, ADMIN, "j")
-    bindings = await desk.tools.run("creds_bindings", {}, ADMIN, "k")
+    profiles = await desk.tools.run("creds_profiles", {}, ADMIN, Actor(ADMIN.sub))
+    bindings = await desk.tools.run("creds_bindings", {}, ADMIN, Actor(ADMIN.sub))
     assert time.thread_time() - on_loop < (time.process_time() - in_all) / 2
-    assert (len(profiles.result["profiles"]), len(bindings.result["user"])) == (10_000, 10_000)
+    assert (len(profiles["profiles"]), len(bindings["user"])) == (10_000, 10_000)
 
 
 async def test_a_whole_number_may_be_written_with_a_point(desk):

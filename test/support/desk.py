@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import pytest
 
 from stdiobox import settings
-from stdiobox.accounts.context import AccountStore
+from stdiobox.accounts.context import AccountStore, Actor
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.router import Router
 from stdiobox.accounts.routing import Caller
@@ -136,8 +136,9 @@ class Desk:
         self.store.close()
 
     async def tool(self, tool, caller=ADMIN, /, **arguments):
-        done = await self.tools.run(f"creds_{tool}", arguments, caller, "jti-1")
-        return json.loads(lossless_json.dumps(done.result))
+        name = f"creds_{tool}"
+        result = await self.tools.run(name, arguments, caller, Actor(caller.sub, "jti-1", name))
+        return json.loads(lossless_json.dumps(result))
 
     async def refused(self, tool, caller=ADMIN, /, **arguments):
         with pytest.raises(Refusal) as caught:

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -48,14 +49,6 @@ class BoxFacts:
     unswapped: Sequence[str]
 
 
-@dataclass(frozen=True)
-class Answer:
-    """`audited` says that the call's audit row was written with its change."""
-
-    result: Json
-    audited: bool
-
-
 class CredsTools:
     def __init__(self, accounts: Accounts, router: Router, describe: Callable[[], BoxFacts]) -> None:
         self._accounts = accounts
@@ -89,18 +82,18 @@ class CredsTools:
         identity = call.identity
         if not self._under_way.fits(identity.sender, 1):
             raise busy("Too many calls of the box's own tools are under way.")
+        actor = Actor(
+            identity.caller.sub, identity.assertion.jti if identity.assertion else None, call.target
+        )
         with Hold(self._under_way, identity.sender, 1):
-            jti = identity.assertion.jti if identity.assertion else None
-            answer = await self.run(call.target, arguments, identity.caller, jti)
-        record.written = answer.audited
-        return results.success(answer.result)
+            result = await self.run(call.target, arguments, identity.caller, actor)
+        record.written = actor.audited
+        return results.success(result)
 
-    async def run(self, name: str, arguments: Mapping[str, Any], caller: Caller, jti: str | None) -> Answer:
+    async def run(self, name: str, arguments: Mapping[str, Any], caller: Caller, actor: Actor) -> Json:
         """`name` is one that the box lists. Raises Refusal."""
         given = read_arguments(self._accounts.provider, _BY_NAME[name], arguments)
-        actor = Actor(caller.sub, jti, name)
-        result = await self._operations(actor, caller)[name](**given)
-        return Answer(result, actor.audited)
+        return await self._operations(actor, caller)[name](**given)
 
     def _operations(self, actor: Actor, caller: Caller) -> dict[str, Callable[..., Awaitable[Json]]]:
         accounts = self._accounts
@@ -118,18 +111,16 @@ class CredsTools:
             "creds_bind": lambda subject, profile, replace, position: accounts.bindings.bind(
                 actor, subject, profile, replace, position
             ),
-            "creds_unbind": lambda subject: accounts.bindings.unbind(actor, subject),
+            "creds_unbind": partial(accounts.bindings.unbind, actor),
             "creds_whoami": lambda: self._whoami(caller),
             "creds_check": lambda profile: health.check_profile(accounts.context, actor, profile),
             "creds_snapshot_tools": lambda: self._snapshot(actor, caller),
             "creds_desired_get": accounts.desired.get,
-            "creds_desired_set": lambda text, from_version: accounts.desired.set(actor, text, from_version),
+            "creds_desired_set": partial(accounts.desired.set, actor),
             # A model that fills in every argument sends an empty code to ask for the plan.
             "creds_sync": lambda prune, confirm: accounts.desired.sync(actor, prune, confirm or None),
-            "creds_connect": lambda variant, code: accounts.self_service.connect(
-                actor, caller, variant, code
-            ),
-            "creds_disconnect": lambda: accounts.self_service.disconnect(actor, caller),
+            "creds_connect": partial(accounts.self_service.connect, actor, caller),
+            "creds_disconnect": partial(accounts.self_service.disconnect, actor, caller),
         }
 
     async def _providers(self) -> Json:
