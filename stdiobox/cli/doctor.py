@@ -26,11 +26,11 @@ from stdiobox.cli.credsctl.session import Session
 from stdiobox.egress.outbound import Outbound
 from stdiobox.egress.shield import shortfalls
 from stdiobox.front import offers
-from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.front.auth import claims
 from stdiobox.front.auth.admission import door_keys, oidc_problems
 from stdiobox.front.auth.oidc import Issuer, audiences_at
 from stdiobox.front.auth.signing_keys import BadToken, Jws, SigningKeys
+from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.kinds import kind_of
 from stdiobox.processes import needs, owners
 from stdiobox.processes.install import installer
