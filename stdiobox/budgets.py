@@ -35,7 +35,7 @@ class Budget:
 
     def fits(self, owner: Hashable, amount: int) -> bool:
         held = self._held.get(owner, 0) + amount
-        return held <= min(self._each, self._ratio * (self.total - self.used - amount))
+        return held <= self._each and held <= self._ratio * (self.total - self.used - amount)
 
     def counted(self, size: int) -> int:
         """One message counts as a quarter at most, so a raised BOX_MAX_MESSAGE_BYTES can be used."""
@@ -59,8 +59,8 @@ class Hold:
     __slots__ = ("amount", "budget", "owner")
 
     def __init__(self, budget: Budget, owner: Hashable, amount: int = 0) -> None:
-        self.budget, self.owner, self.amount = budget, owner, 0
-        self.resize(amount)
+        self.budget, self.owner, self.amount = budget, owner, amount
+        budget.add(owner, amount)
 
     def __enter__(self) -> Self:
         return self
@@ -69,9 +69,8 @@ class Hold:
         self.resize(0)
 
     def resize(self, amount: int) -> None:
-        if amount != self.amount:
-            self.budget.add(self.owner, amount - self.amount)
-            self.amount = amount
+        self.budget.add(self.owner, amount - self.amount)
+        self.amount = amount
 
 
 class AtOnce:

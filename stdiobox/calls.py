@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from stdiobox import logs
 from stdiobox.accounts.health import HealthWatch
@@ -42,8 +42,7 @@ MAX_CAUSE_CHARS = 300
 log = logs.get("calls")
 
 
-@dataclass(slots=True)
-class Assertion:
+class Assertion(Struct):
     """The door's signed identity, verified. It pays for one call."""
 
     token: Secret
@@ -51,8 +50,7 @@ class Assertion:
     remember_until: float
 
 
-@dataclass(slots=True)
-class Identity:
+class Identity(Struct):
     """Who calls, as an authenticator has found, and what comes with being them."""
 
     caller: Caller
@@ -74,15 +72,14 @@ class Identity:
         return not self.job and not (self.rights and self.rights.refusal(provider, "creds_connect"))
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """`target` is the published name of what the method acts on, or a resource's URI."""
 
     identity: Identity
     method: str
     target: str
     arguments: bytes | None = None
-    meta: Mapping[str, Raw] = field(default_factory=dict)
+    meta: Mapping[str, Raw] = {}
     progress: Progress | None = None
     traceparent: str | None = None
     # From a caller who takes questions, or answers one.
@@ -92,8 +89,9 @@ class Call:
 
     @property
     def size(self) -> int:
-        answers = self.round.answers if self.round else None
-        return sum(map(len, (self.target, self.arguments or b"", answers or b"", *self.meta.values())))
+        answers = self.round and self.round.answers
+        parts = len(self.target) + len(self.arguments or b"") + len(answers or b"")
+        return parts + sum(map(len, self.meta.values())) if self.meta else parts
 
     @property
     def tool(self) -> str | None:
@@ -117,8 +115,7 @@ _LISTED_IN = {
 }
 
 
-@dataclass(slots=True)
-class CallRecord:
+class CallRecord(Struct):
     """What a call's audit row will say. A call that is cancelled leaves it as it is."""
 
     outcome: AuditOutcome = "error"
@@ -136,6 +133,11 @@ class CallRecord:
     doubted: Profile | None = None
     # An account change writes its own row, in its own transaction.
     written: bool = False
+
+    def raise_if_ended(self) -> None:
+        """A call that failed because the vendor ended the account says that, not how the child took it."""
+        if self.keyring and self.keyring.ending:
+            raise self.keyring.ending from None
 
 
 # A raw result, or a refusal that is fit for the caller.
@@ -172,8 +174,14 @@ class CallPath:
                 # It may need no account, but a subject that is blocked gets nothing at all.
                 await self.router.look_up(call.identity.caller, record.revision)
             with self.load.of_caller(call.identity.sender, call.size):
-                result = await _unless_ended(work or self._ask_child, call, record)
-            record.outcome, record.code = "error" if results.is_error(result) else "ok", None
+                try:
+                    result = await (work or self._ask_child)(call, record)
+                except Refusal:
+                    record.raise_if_ended()
+                    raise
+            if failed := results.is_error(result):
+                record.raise_if_ended()
+            record.outcome, record.code = "error" if failed else "ok", None
             if elicitation.is_input_required(result):
                 record.reason = elicitation.INPUT_REQUIRED
             return await self._advised(call, record, result) if record.doubted else result
@@ -265,7 +273,8 @@ class CallPath:
 
     async def _ask_child(self, call: Call, record: CallRecord) -> bytes:
         account, tool = await self.permit(call, record)
-        meta = {key: value for key, value in call.meta.items() if key != IDENTITY_META_KEY}
+        meta = dict(call.meta)
+        meta.pop(IDENTITY_META_KEY, None)
         if call.traceparent:
             meta["traceparent"] = Raw(jsonrpc.encode(call.traceparent))
         if self.provider.identity_to_child and call.identity.assertion is not None:
@@ -282,7 +291,7 @@ class CallPath:
             return self.questions.run(call.round, _party(call.identity, record, to_child), asked)
 
         with self.load.of_account(account.profile, call.size):
-            if call.tool is None:
+            if call.method != eras.CALL_TOOL:
                 return await send(call.target, call.arguments)
             return await self.kind.call(send, tool.child_name, call.arguments, call.identity.job_root)
 
@@ -293,7 +302,7 @@ class CallPath:
             detail["provider"] = self.provider.name
         if record.reason:
             detail["reason"] = record.reason
-        if call.tool is None:
+        if call.method != eras.CALL_TOOL:
             detail |= {"method": call.method, **({"cause": record.cause} if record.cause else {})}
         row = AuditRow(
             "refusal" if record.outcome == "refused" else "call",
@@ -330,19 +339,6 @@ def _party(identity: Identity, record: CallRecord, send: Callable[[ToolCall], Aw
     caller = identity.caller.sub, identity.caller.sub_type, identity.job, identity.job_root
     jti = identity.assertion.jti if identity.assertion else None
     return Party(caller, lambda: (record.profile, record.edition), jti, send)
-
-
-async def _unless_ended(work: Work, call: Call, record: CallRecord) -> bytes:
-    """A call that failed because the vendor ended the account says that, not how the child took it."""
-    try:
-        result = await work(call, record)
-    except Refusal:
-        if record.keyring and record.keyring.ending:
-            raise record.keyring.ending from None
-        raise
-    if record.keyring and record.keyring.ending and results.is_error(result):
-        raise record.keyring.ending
-    return result
 
 
 def for_callers(refusal: Refusal) -> Refusal:

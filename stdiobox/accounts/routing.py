@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 
+from msgspec import Struct
+
 from stdiobox.accounts import names
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import Binding
@@ -15,8 +17,7 @@ class Tier(StrEnum):
     DEFAULT = "default"
 
 
-@dataclass(frozen=True, slots=True)
-class Caller:
+class Caller(Struct, frozen=True):
     sub: str
     sub_type: str = "human"
     roles: tuple[str, ...] = ()

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import trio
+from msgspec import Struct
 
 from stdiobox.calls import Call, NotListed, Outcome
 from stdiobox.counters import Counters
@@ -90,8 +90,7 @@ class Client(Protocol):
         """Run the call for as long as the client wants it. None when it is to get no answer."""
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(Struct):
     """An empty body when there is nothing to say."""
 
     http_status: int = 202

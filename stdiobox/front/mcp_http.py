@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
@@ -41,7 +40,10 @@ class McpEndpoint:
     max_body_bytes: int
 
     async def handle(self, exchange: Exchange) -> None:
-        with exchange.as_stranger() if self.authenticator.may_wait else nullcontext():
+        if self.authenticator.may_wait:
+            with exchange.as_stranger():
+                admitted = await self.authenticator.admit(exchange.headers)
+        else:
             admitted = await self.authenticator.admit(exchange.headers)
         if isinstance(admitted, Denial):
             self.offering.counters.refusals_total[admitted.code] += 1
@@ -51,7 +53,8 @@ class McpEndpoint:
         if exchange.method != "POST":
             await exchange.refuse_method("POST")
             return
-        _check_media_type(exchange.headers)
+        if not _is_plain_json(exchange.headers.get("content-type"), exchange.headers.get("content-encoding")):
+            raise HttpError(415, "Send uncompressed JSON with Content-Type: application/json.")
         client = _HttpClient(exchange, admitted)
         answer = await mcp.answer(await exchange.body(self.max_body_bytes), client, self.offering)
         if client.accepts == _ONLY_EVENTS and answer.http_status == 200 and not exchange.streaming:
@@ -82,7 +85,13 @@ class _HttpClient:
     async def run(self, request: Request, call: Call, run: mcp.Run) -> Outcome:
         if call.identity.assertion is not None:
             self._event_limit = DOOR_EVENT_BYTES
-        outcome = await self._run(request, call, run)
+        call.reader = self._exchange.reader
+        # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
+        if request.era is Era.HANDSHAKE or (call.tool or "").endswith(_CREDS_TOOLS):
+            outcome = await run(call)
+        else:
+            with self._exchange.cancel_on_hangup():
+                outcome = await run(call)
         if self._exchange.streaming and len(sse.encode(mcp.render(request, outcome))) > self._event_limit:
             return Failure(
                 "result_too_large",
@@ -91,19 +100,11 @@ class _HttpClient:
             )
         return outcome
 
-    async def _run(self, request: Request, call: Call, run: mcp.Run) -> Outcome:
-        call.reader = self._exchange.reader
-        # An account change is never given up half-way, and a handshake caller's hang-up is no cancellation.
-        if request.era is Era.HANDSHAKE or (call.tool or "").endswith(_CREDS_TOOLS):
-            return await run(call)
-        with self._exchange.cancel_on_hangup():
-            return await run(call)
 
-
-def _check_media_type(headers: Mapping[str, str]) -> None:
-    media_type = headers.get("content-type", "application/json").partition(";")[0].strip().lower()
-    if media_type != "application/json" or headers.get("content-encoding", "identity").lower() != "identity":
-        raise HttpError(415, "Send uncompressed JSON with Content-Type: application/json.")
+@lru_cache(maxsize=16)
+def _is_plain_json(content_type: str | None, encoding: str | None) -> bool:
+    is_json = content_type is None or content_type.partition(";")[0].strip().lower() == "application/json"
+    return is_json and (encoding is None or encoding.lower() == "identity")
 
 
 @lru_cache(maxsize=16)

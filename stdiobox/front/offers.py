@@ -1,8 +1,10 @@
 """What an HTTP path offers: one provider, or all under their namespaces, as each caller may see it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
+
+from msgspec.structs import replace
 
 from stdiobox.accounts.policy import Rights
 from stdiobox.calls import Call, NotListed, Outcome

@@ -32,11 +32,12 @@ class Site:
     health: Callable[[], Mapping[str, Any]]
     ready: Callable[[], Awaitable[bool]]
 
-    async def handle(self, exchange: Exchange) -> None:
+    def handle(self, exchange: Exchange) -> Awaitable[None]:
+        return self.routes.get(exchange.path.removesuffix("/"), self._others)(exchange)
+
+    async def _others(self, exchange: Exchange) -> None:
         path = exchange.path
-        if route := self.routes.get(path.removesuffix("/")):
-            await route(exchange)
-        elif path.startswith(handler.PREFIX):
+        if path.startswith(handler.PREFIX):
             await self.form(exchange)
         elif health := self._health_at(path):
             await _probe(exchange, 503 if health["status"] == "unavailable" else 200, health)

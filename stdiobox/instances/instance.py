@@ -1,9 +1,10 @@
 """One profile's child as its callers meet it: its start, taking turns, calls, pings and its end."""
 
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import partial
 from math import inf
@@ -11,6 +12,7 @@ from typing import TypeVar
 
 import trio
 from msgspec import Raw
+from msgspec.structs import replace
 
 from stdiobox import logs, slices, stamps
 from stdiobox.egress.explaining import RecentRefusals
@@ -46,11 +48,12 @@ log = logs.get("instances")
 class ChildError(Failure):
     """The child's JSON-RPC error. `error` is that error, masked."""
 
-    def __init__(self, error: RpcError) -> None:
+    def __init__(self, error: RpcError, hint: str | None = None) -> None:
         super().__init__(
             "upstream_error",
             f"The server answered with an error: {error.message}",
-            "Check the arguments against the tool's schema. If they are right, tell the box's operator.",
+            hint
+            or "Check the arguments against the tool's schema. If they are right, tell the box's operator.",
             upstream_code=error.code,
         )
         self.error = error
@@ -62,6 +65,16 @@ def lost(what_happened: str) -> Refusal:
         "instance_unavailable",
         f"The server {what_happened}.",
         "The call may have run, and the box never repeats one. Check its effect, then call again.",
+    )
+
+
+def _timed_out(seconds: float) -> Failure:
+    return Failure(
+        "upstream_timeout",
+        f"The server did not answer within {seconds} seconds.",
+        "The call may have run. Ask for less, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS."
+        " The door's KEYSTONE_MCP_UPSTREAM_TOOL_TIMEOUT_SECONDS (180) and the timeouts of a router"
+        " (200 in haproxy.cfg) must stay above it.",
     )
 
 
@@ -81,43 +94,34 @@ class ReadyChild:
 
     async def call(self, call: ToolCall) -> bytes:
         """The raw result, masked. Raises Refusal."""
+        progress = None if call.progress is None else partial(self._masked_progress, call.progress)
+        if call.ask is not None:
+            call = replace(call, ask=partial(self._masked_ask, call.ask))
         began = trio.current_time()
         try:
-            result = await self._call(call)
-            if len(result) <= MAX_SEARCHED_BYTES and results.is_error(result):
-                need = self._need_in(result.decode(errors="replace"))
-                result = results.with_note(result, need) if need else result
-            return self.refusals.explained(result, began)
+            result = await self.client.call_tool(call, progress, began + self.call_timeout_seconds)
+            result = await self._masked(len(result), _masked_result, call.method, result)
+        except RpcError as error:
+            size = len(error.message) + (len(error.data) if isinstance(error.data, Raw) else 0)
+            masked = await self._masked(size, masked_error, error)
+            raise ChildError(masked, self.refusals.note(began) or self._need_in(masked.message)) from None
+        except trio.TooSlowError:
+            raise self._noted(_timed_out(self.call_timeout_seconds), began) from None
         except Failure as failure:
-            if isinstance(failure, ChildError):
-                failure.hint = self._need_in(failure.message) or failure.hint
-            if note := self.refusals.note(began):
-                failure.hint = note if isinstance(failure, ChildError) else f"{failure.hint} {note}"
+            self._noted(failure, began)
             raise
+        if len(result) <= MAX_SEARCHED_BYTES and results.is_error(result):
+            need = self._need_in(result.decode(errors="replace"))
+            result = results.with_note(result, need) if need else result
+        return self.refusals.explained(result, began)
+
+    def _noted(self, failure: Failure, since: float) -> Failure:
+        failure.hint = f"{failure.hint} {self.refusals.note(since)}".rstrip()
+        return failure
 
     def _need_in(self, words: str) -> str | None:
         need = needs.unmet(self.uid, words)
         return need and f"{needs.LACKING} {need}."
-
-    async def _call(self, call: ToolCall) -> bytes:
-        progress = None if call.progress is None else partial(self._masked_progress, call.progress)
-        if call.ask is not None:
-            call = replace(call, ask=partial(self._masked_ask, call.ask))
-        deadline = trio.current_time() + self.call_timeout_seconds
-        try:
-            result = await self.client.call_tool(call, progress, deadline)
-            return await self._masked(len(result), partial(_masked_result, call.method, result))
-        except RpcError as error:
-            size = len(error.message) + (len(error.data) if isinstance(error.data, Raw) else 0)
-            raise ChildError(await self._masked(size, partial(masked_error, error))) from None
-        except trio.TooSlowError:
-            raise Failure(
-                "upstream_timeout",
-                f"The server did not answer within {self.call_timeout_seconds} seconds.",
-                "The call may have run. Ask for less, or ask the operator to raise BOX_CALL_TIMEOUT_SECONDS."
-                " The door's KEYSTONE_MCP_UPSTREAM_TOOL_TIMEOUT_SECONDS (180) and the timeouts of a router"
-                " (200 in haproxy.cfg) must stay above it.",
-            ) from None
 
     async def list_tools(self) -> list[Definition]:
         """Unmasked. Raises Refusal."""
@@ -152,12 +156,13 @@ class ReadyChild:
                 log.warning(f"instance {self.profile} missed ping {silence.misses}/{MAX_MISSED_PINGS}")
         self.client.close(lost(f"missed {MAX_MISSED_PINGS} pings in a row and is being restarted"))
 
-    async def _masked(self, size: int, work: Callable[[Mask], Masked]) -> Masked:
+    async def _masked(self, size: int, work: Callable[..., Masked], *arguments: object) -> Masked:
+        """The mask is the last argument of `work`."""
         if size <= ON_LOOP_BYTES:
-            return work(self.mask)
+            return work(*arguments, self.mask)
         async with self._masking:
             # A copy, because a refreshed token changes the mask while the thread runs.
-            return await aside(size, work, copy(self.mask))
+            return await aside(size, work, *arguments, copy(self.mask))
 
     async def _masked_ask(self, ask: Ask, forms: Members) -> Members:
         def hide(mask: Mask) -> Members:
@@ -212,7 +217,7 @@ class Instance:
         self.tools: int | None = None
         self.drift: Drift | None = None
         self.started_at = stamps.now()
-        self.last_call_at: str | None = None
+        self.last_call_at = 0.0
         self.last_used = trio.current_time()
         # Calls that hold it, whether they run or wait for the start or for a turn.
         self.users = 0
@@ -248,27 +253,27 @@ class Instance:
 
     def serves(self, account: Account) -> bool:
         """Whether a call that has waited for it should still go here."""
-        same = (account.profile, account.edition) == (self.account.profile, self.account.edition)
+        own = self.account
+        same = account.edition == own.edition and account.profile == own.profile
         return same and self.stop_reason != "evicted"
 
-    async def take_turn(self, waiter: Waiter) -> None:
+    async def wait_for_turn(self, waiter: Waiter) -> None:
         self.awaiting_turns += 1
         try:
-            await waiter.take_turn(self.turns)
+            await waiter.wait_for_turn(self.turns)
         finally:
             self.awaiting_turns -= 1
 
-    async def call(self, call: ToolCall) -> bytes:
+    async def call(self, running: ReadyChild, call: ToolCall) -> bytes:
         """For one who has a turn."""
-        self.last_call_at = stamps.now()
-        running = await self.ready()
+        self.last_call_at = time.time()
         try:
-            if running.client.closed.is_set():
+            if running.client.reason is not None:
                 raise unavailable(f"The server for {self.account.profile} ended while this call waited.", 1)
             return await running.call(call)
         finally:
             # Eviction goes by the end of the last call, and what administrators see must agree with it.
-            self.last_call_at = stamps.now()
+            self.last_call_at = time.time()
             self.called_once.set()
 
     def give_way(self) -> None:
@@ -305,7 +310,7 @@ class Instance:
             self.generation,
             self.tools,
             self.started_at,
-            self.last_call_at,
+            stamps.stamp(self.last_call_at) if self.last_call_at else None,
             restarts,
             self.drift,
         )

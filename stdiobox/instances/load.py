@@ -1,6 +1,7 @@
 """The calls that are under way in the whole daemon, running or waiting, and whose they are."""
 
 from collections import defaultdict
+from typing import NoReturn
 
 from stdiobox.budgets import KIB, MIB, Budget, Hold
 from stdiobox.instances.turns import busy
@@ -22,17 +23,20 @@ class Load:
         self._by_account: dict[str, Budget] = defaultdict(lambda: Budget(MAX_CALL_BYTES_A_PROVIDER, ratio=2))
 
     def of_caller(self, caller: str, size: int) -> Hold:
-        return _hold(self._by_caller, caller, size, "You have", "The box has")
+        budget = self._by_caller
+        return _hold(budget, caller, size) or _refuse("You have" if budget.held(caller) else "The box has")
 
     def of_account(self, profile: str, size: int) -> Hold:
-        provider = profile.partition("/")[0]
-        budget = self._by_account[provider]
-        return _hold(budget, profile, size, f"The account {profile} has", f"The provider {provider} has")
+        budget = self._by_account[provider := profile.partition("/")[0]]
+        return _hold(budget, profile, size) or _refuse(
+            f"The account {profile} has" if budget.held(profile) else f"The provider {provider} has"
+        )
 
 
-def _hold(budget: Budget, owner: str, size: int, owner_has: str, whole_has: str) -> Hold:
-    amount = budget.counted(max(COPIES * size, LEAST_CALL_BYTES))
-    if budget.fits(owner, amount):
-        return Hold(budget, owner, amount)
-    who_has = owner_has if budget.held(owner) else whole_has
+def _hold(budget: Budget, owner: str, size: int) -> Hold | None:
+    amount = LEAST_CALL_BYTES if COPIES * size < LEAST_CALL_BYTES else budget.counted(COPIES * size)
+    return Hold(budget, owner, amount) if budget.fits(owner, amount) else None
+
+
+def _refuse(who_has: str) -> NoReturn:
     raise busy(f"{who_has} too many calls under way, or too large ones, for another of this size.")

@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from math import inf
 from typing import Any
 
 import trio
-from msgspec import Raw
+from msgspec import Raw, Struct, field
 
 from stdiobox.instances import overlong
 from stdiobox.instances.stderr import ChildLog
@@ -63,10 +61,10 @@ class Unanswered(Failure):
         )
 
 
-@dataclass(slots=True)
-class _Pending:
+class _Pending(Struct):
     progress: Progress | None
     deadline: float
+    # The whole time that a call which takes questions was given.
     seconds: float
     is_call: bool
     ask: Ask | None
@@ -131,7 +129,7 @@ class RpcPipe:
         del params  # A pending call keeps no more copies than instances/load.py counts.
         self.outbox.put(line)
         key = b"%d" % id
-        seconds = deadline - trio.current_time()
+        seconds = deadline - trio.current_time() if ask else 0
         self._pending[key] = pending = _Pending(progress, deadline, seconds, method in _CALLS, ask)
         try:
             while key in self._pending:
@@ -187,10 +185,10 @@ class RpcPipe:
             if isinstance(line, Overlong):
                 self._take_overlong(line)
             elif len(line) <= ON_LOOP_BYTES:
-                await self._take(line)
+                self._take(line, _read(line))
             else:
                 async with self.parsing:
-                    await self._take(line)
+                    self._take(line, await aside(len(line), _read, line))
             if number % LINES_PER_TURN == 0:
                 await trio.lowlevel.checkpoint()
 
@@ -210,14 +208,13 @@ class RpcPipe:
                 self._pending[key].is_too_long = True
             self._dispatch(Message(id=Raw(key)))
 
-    async def _take(self, line: bytes) -> None:
-        try:
-            message, nulled = await aside(len(line), _read, line)
-        except RpcError:
+    def _take(self, line: bytes, found: tuple[Message, bool] | Refusal | None) -> None:
+        if found is None:
             self._log.noise(line)
-        except RecursionError:
-            self.close(_unreadable("is nested too deeply"))
+        elif isinstance(found, Refusal):
+            self.close(found)
         else:
+            message, nulled = found
             if nulled:
                 self._log.warning("non_finite_number_replaced: NaN or Infinity was delivered as null")
             self.heard += 1
@@ -299,15 +296,19 @@ class RpcPipe:
             self.outbox.put(jsonrpc.as_line(message))
 
 
-def _read(line: bytes) -> tuple[Message, bool]:
-    """As `repair.read`. An ill-formed answer still goes to its asker, who would else wait for the timeout."""
+def _read(line: bytes) -> tuple[Message, bool] | Refusal | None:
+    """As `repair.read`, with None for noise, and a Refusal for what ends the link."""
     try:
-        return repair.read(line)
-    except RpcError:
-        found = jsonrpc.members(line) or {}
-        is_answer = "id" in found and found.get("method", jsonrpc.NULL) == jsonrpc.NULL
-        if not is_answer or jsonrpc.string(found.get("jsonrpc")) != "2.0":
-            raise
+        try:
+            return repair.read(line)
+        except RpcError:
+            found = jsonrpc.members(line) or {}
+    except RecursionError:
+        return _unreadable("is nested too deeply")
+    # An ill-formed answer still goes to its asker, who would else wait for the timeout.
+    is_answer = "id" in found and found.get("method", jsonrpc.NULL) == jsonrpc.NULL
+    if not is_answer or jsonrpc.string(found.get("jsonrpc")) != "2.0":
+        return None
     result, error = (found.get(key, jsonrpc.NULL) for key in ("result", "error"))
     return Message(id=found["id"], result=result, error=error), False
 
@@ -320,13 +321,12 @@ def _unreadable(fault: str, *, restarts: bool = True) -> Refusal:
     )
 
 
-@dataclass(slots=True)
-class ToolCall:
+class ToolCall(Struct):
     """`name` is the child's own, or a resource's URI. `meta` is the caller's `_meta`, of either era."""
 
     name: str
     arguments: bytes | None = None
-    meta: Mapping[str, Raw] = field(default_factory=dict)
+    meta: Mapping[str, Raw] = {}
     progress: Progress | None = None
     method: str = eras.CALL_TOOL
     # Without it, the child's questions are declined.
@@ -373,23 +373,21 @@ class McpClient(RpcPipe):
         Only for a call that has `ask` can it be `input_required`, and then it has a form.
         """
         params = eras.params_of(call.method, call.name, call.arguments)
-        meta: dict[str, object] = {
-            key: value
-            for key, value in call.meta.items()
-            if key != "progressToken" and not key.startswith(eras.RESERVED)
-        }
-        state, answers = call.state, call.answers
+        meta: dict[str, object] = {}
+        for key, value in call.meta.items():
+            if key != "progressToken" and not key.startswith(eras.RESERVED):
+                meta[key] = value
+        state, answers, takes_forms = call.state, call.answers, call.ask is not None
         for round in range(MAX_STATE_ROUNDS):
             id = self.next_id()
             if progress is not None:
                 meta["progressToken"] = id
-            again = {
-                name: each for name, each in (("requestState", state), ("inputResponses", answers)) if each
-            }
-            request = partial(self._params, params | again, meta, takes_forms=call.ask is not None)
-            result = await self.exchange(id, call.method, request(), progress, deadline, call.ask)
+            asked = params | _resuming(state, answers) if state or answers else params
+            result = await self.exchange(
+                id, call.method, self._params(asked, meta, takes_forms), progress, deadline, call.ask
+            )
             found = _opened(call.method, result)
-            kind = jsonrpc.string(found.get("resultType")) or "complete"
+            kind = ("resultType" in found and jsonrpc.string(found["resultType"])) or "complete"
             if kind != elicitation.INPUT_REQUIRED:
                 if kind != "complete" and _CALLS[call.method] not in found:
                     raise _unusable("has a resultType that the box does not know")
@@ -402,7 +400,7 @@ class McpClient(RpcPipe):
             can_answer = self.elicitation and all(map(elicitation.is_question, requests.values()))
             if not (can_answer if requests else state):
                 raise _unusable("asks for input from the caller, which the box cannot give")
-            if call.ask is not None and any(map(elicitation.is_form, requests.values())):
+            if takes_forms and any(map(elicitation.is_form, requests.values())):
                 return result
             answers = dict.fromkeys(requests, elicitation.DECLINED)
             await trio.sleep(STATE_ROUND_SECONDS * round)
@@ -458,13 +456,17 @@ class McpClient(RpcPipe):
         raise _unusable(f"to {listing.method} passes {MAX_LIST_PAGES} pages or {self._max_line_bytes} bytes")
 
     def _params(
-        self, params: dict[str, object], meta: dict[str, object] | None = None, *, takes_forms: bool = True
+        self, params: dict[str, object], meta: dict[str, object] | None = None, takes_forms: bool = True
     ) -> bytes:
         if self.era is eras.Era.STATELESS:
             meta = {**(meta or {}), **_ENVELOPE}
             if self.elicitation and takes_forms:
                 meta[eras.CAPABILITIES_KEY] = elicitation.CAPABILITY
         return encode({**params, "_meta": meta} if meta else params)
+
+
+def _resuming(state: Raw | None, answers: Members | None) -> dict[str, object]:
+    return {name: each for name, each in (("requestState", state), ("inputResponses", answers)) if each}
 
 
 def _opened(method: str, raw: bytes) -> Members:

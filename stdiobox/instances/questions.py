@@ -6,10 +6,11 @@ The call outlives those requests, in a task of its own.
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import trio
 from msgspec import Raw
+from msgspec.structs import replace
 
 from stdiobox import logs
 from stdiobox.budgets import Budget, Hold

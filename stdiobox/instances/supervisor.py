@@ -83,32 +83,35 @@ class Supervisor:
         """The raw result, masked. Raises Refusal."""
         waiter = waiter or Waiter()
         while True:
-            await waiter.catch_up()
+            if waiter.is_behind:
+                await waiter.catch_up()
             instance = self._instance_for(account) or await self._wait_for_seat(account, waiter)
             with instance:
-                await instance.ready()
-                await instance.take_turn(waiter)
+                running = instance.running or await instance.ready()
+                if not instance.turns.take_now(waiter.caller):
+                    await instance.wait_for_turn(waiter)
                 try:
-                    account = await waiter.route_if_stale(instance.account)
+                    account = (
+                        await waiter.route_again(instance.account) if waiter.is_stale else instance.account
+                    )
                     if instance.serves(account) and not waiter.is_behind:
-                        return await instance.call(call)
+                        return await instance.call(running, call)
                 finally:
                     instance.turns.give_back(waiter.caller)
-                    self._replace_if_mute(instance)
-
-    def _replace_if_mute(self, instance: Instance) -> None:
-        """Most servers never answer a cancelled call, and could then never ask a question again."""
-        if instance.running and instance.running.client.is_mute and instance in self._serving.values():
-            self._retire(instance)
+                    # Most servers never answer a cancelled call, and could then never ask a question again.
+                    if running.client.is_mute and instance in self._serving.values():
+                        self._retire(instance)
 
     @asynccontextmanager
     async def turn(self, account: Account, waiter: Waiter) -> AsyncIterator[Account]:
         """For a call that needs no child. Gives the account that is the call's when its turn has come."""
         while True:
-            await waiter.catch_up()
-            await waiter.take_turn(turns := self._turns_of(account))
+            if waiter.is_behind:
+                await waiter.catch_up()
+            if not (turns := self._turns_of(account)).take_now(waiter.caller):
+                await waiter.wait_for_turn(turns)
             try:
-                account = await waiter.route_if_stale(account)
+                account = await waiter.route_again(account) if waiter.is_stale else account
                 if turns is self._turns_of(account) and not waiter.is_behind:
                     yield account
                     return

@@ -1,9 +1,9 @@
 """One call's waits: for a seat, for a turn, and for its caller to read earlier replies."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 
 import trio
+from msgspec import Struct, field
 
 from stdiobox.instances.turns import TURN_WAIT_SECONDS, Turns, busy
 from stdiobox.provider.account import Account
@@ -13,8 +13,7 @@ from stdiobox.wire.unread import Reader
 ROUTE_LASTS_SECONDS = 1
 
 
-@dataclass(slots=True)
-class Waiter:
+class Waiter(Struct):
     """`route` finds the call's account afresh, and raises Refusal when it has none."""
 
     caller: str = ""
@@ -29,27 +28,25 @@ class Waiter:
         return self.reader is not None and self.reader.is_behind
 
     async def catch_up(self) -> None:
-        """Raises Refusal."""
-        if self.reader is None or not self.reader.is_behind:
-            return
+        """For one who is behind. Raises Refusal."""
+        assert self.reader is not None
         with trio.move_on_after(max(0, self._turn_seconds_left)) as waiting:
             await self.reader.catch_up()
         if waiting.cancelled_caught:
             raise busy(f"Too many large replies have not been read for {TURN_WAIT_SECONDS} seconds.")
         self._turn_seconds_left = waiting.deadline - trio.current_time()
 
-    async def take_turn(self, turns: Turns) -> None:
-        """Raises Refusal."""
-        if not turns.take_now(self.caller):
-            deadline = trio.current_time() + self._turn_seconds_left
-            await turns.wait(self.caller, deadline)
-            self._turn_seconds_left = deadline - trio.current_time()
+    async def wait_for_turn(self, turns: Turns) -> None:
+        """After `take_now` has said no. Raises Refusal."""
+        deadline = trio.current_time() + self._turn_seconds_left
+        await turns.wait(self.caller, deadline)
+        self._turn_seconds_left = deadline - trio.current_time()
 
     async def route_again(self, account: Account) -> Account:
         found = await self.route() if self.route else account
         self._routed_at = trio.current_time()
         return found
 
-    async def route_if_stale(self, account: Account) -> Account:
-        is_stale = trio.current_time() - self._routed_at > ROUTE_LASTS_SECONDS
-        return await self.route_again(account) if is_stale else account
+    @property
+    def is_stale(self) -> bool:
+        return trio.current_time() - self._routed_at > ROUTE_LASTS_SECONDS

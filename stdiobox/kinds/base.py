@@ -110,8 +110,8 @@ class Kind:
         """Around a child's life, from the end of its handshake."""
         return nullcontext()
 
-    async def call(self, send: Send, name: str, arguments: bytes | None, root: JobRoot | None) -> bytes:
-        return await send(name, arguments)
+    def call(self, send: Send, name: str, arguments: bytes | None, root: JobRoot | None) -> Awaitable[bytes]:
+        return send(name, arguments)
 
     def casts_doubt(self, refusal: Refusal) -> bool:
         """Whether bad secrets could be why a call ended so."""

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+import msgspec
+
 from stdiobox import stamps
 from stdiobox.secret import Secret
 
@@ -104,9 +106,7 @@ class DesiredSet:
     restored_from: int | None
 
 
-# Not frozen: one is built for every call, and a frozen dataclass takes four times as long to build.
-@dataclass(slots=True)
-class AuditRow:
+class AuditRow(msgspec.Struct):
     event: AuditEvent
     outcome: AuditOutcome
     sub: str | None = None
@@ -117,7 +117,7 @@ class AuditRow:
     code: str | None = None
     duration_ms: int | None = None
     detail: Mapping[str, object] | None = None
-    at: str = field(default_factory=stamps.now)
+    at: str = msgspec.field(default_factory=stamps.now)
 
     @property
     def provider(self) -> str:

@@ -73,25 +73,31 @@ class Connection:
         self.stage = Stage.NEW
         # Whose token the present request has shown, or between requests the last one.
         self.sender: str | None = None
-        self._body = Hold(shared.bodies, "")
+        self._large_body: Hold | None = None
+        # Whether `whole_body` has taken the rest of the request, of which h11 then knows nothing.
+        self._is_whole = False
         self._deadline = 0.0
         self._received = 0
         self._end_idle = partial(trio.lowlevel.notify_closing, sock)
 
     async def next_request(self) -> h11.Request:
-        early = b"" if self.stage is Stage.NEW else self.h11.trailing_data[0]
+        data: bytes | None
+        self._received = 0
+        if self.stage is Stage.NEW:
+            data = self._read_now()
+        elif not self._is_whole and (data := self.h11.trailing_data[0]):
+            await trio.lowlevel.checkpoint()
+        else:
+            await self._wait_idle(trio.current_time() + KEEP_ALIVE_SECONDS)
+            data = self._read_now()
+        if data == b"":
+            raise PeerGone
         # A parser for each request, because a whole reply does not pass through it: see `_whole_head`.
         self.h11 = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
-        self._received = len(early)
-        if early:
-            self.h11.receive_data(early)
-            await trio.lowlevel.checkpoint()
-        elif self.stage is not Stage.NEW:
-            await self._wait_idle(trio.current_time() + KEEP_ALIVE_SECONDS)
-        self.stage = Stage.ASKED
-        self._deadline = trio.current_time() + REQUEST_SECONDS
-        if not early:
-            await self._receive()
+        self.stage, self._is_whole, self._deadline = Stage.ASKED, False, 0.0
+        if data:
+            self._received = len(data)
+            self.h11.receive_data(data)
         request = await self.next_event()
         if not isinstance(request, h11.Request):
             raise PeerGone
@@ -114,7 +120,19 @@ class Connection:
             raise HttpError(400, "The request is not valid HTTP/1.1.") from None
         return event
 
+    def whole_body(self, length: int) -> bytes | None:
+        """A body that came with its head, and is all that came. h11 has judged its framing."""
+        if len(body := self.h11.trailing_data[0]) != length:
+            return None
+        self._is_whole = True
+        return body
+
+    @property
+    def has_unread_input(self) -> bool:
+        return not self._is_whole and self.h11.their_state in (h11.SEND_BODY, h11.ERROR)
+
     async def _receive(self) -> None:
+        self._deadline = self._deadline or trio.current_time() + REQUEST_SECONDS
         if self._received > READ_BYTES:
             await trio.lowlevel.checkpoint()
         while (data := self._read_now()) is None:
@@ -172,17 +190,17 @@ class Connection:
         """Count at least this much as the present request's body."""
         if size <= READ_BYTES:
             return
-        body, size = self._body, self._body.budget.counted(size)
-        if size <= body.amount:
+        body = self._large_body = self._large_body or Hold(self.shared.bodies, self.sender or "")
+        if (size := body.budget.counted(size)) <= body.amount:
             return
-        if not body.amount:
-            body.owner = self.sender or ""
         if not body.budget.fits(body.owner, size - body.amount):
             raise HttpError(503, "Too many large requests are under way. Try again shortly.")
         body.resize(size)
 
     def release_body(self) -> None:
-        self._body.resize(0)
+        if self._large_body:
+            self._large_body.resize(0)
+            self._large_body = None
 
     async def write(self, *parts: bytes) -> None:
         outbox = self.outbox
@@ -216,6 +234,8 @@ class Connection:
         return data
 
     def _must_close(self) -> bool:
+        if self._is_whole:
+            return self.shared.closing
         if self.h11.their_state is h11.SEND_BODY:
             # A refused request may have arrived whole; then the connection can serve another.
             with suppress(h11.RemoteProtocolError):

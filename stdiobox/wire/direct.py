@@ -11,6 +11,7 @@ import select
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 
 import trio
 
@@ -19,6 +20,8 @@ USUAL_PIPE_BYTES = 64 * 1024
 # What a slow reader may fall behind before what it can do without is dropped.
 MAX_BEHIND_BYTES = 256 * 1024
 HANGUP_POLL_SECONDS = 0.1
+
+_NOTHING = memoryview(b"")
 
 
 def descriptor(stream: object) -> int:
@@ -46,10 +49,10 @@ class Outbox:
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
-        self._begun = memoryview(b"")
+        self._begun = _NOTHING
         self._queue: deque[bytes] = deque()
-        self._blocked = trio.Event()
-        self._flushing = trio.Lock()
+        # What `run` waits for.
+        self._blocked: trio.Event | None = None
         self.unsent_bytes = 0
         self.sent_bytes = 0
         # The peer is gone, and all that is put is dropped.
@@ -67,15 +70,27 @@ class Outbox:
         """Write what the peer takes at once, and keep the rest for `flush`. A large part is not copied."""
         if self.broken:
             return
-        size = sum(map(len, parts))
-        self._queue.extend(parts if size > USUAL_PIPE_BYTES else [b"".join(parts)])
-        self.unsent_bytes += size
+        size, written = sum(map(len, parts)), 0
+        if size <= USUAL_PIPE_BYTES and not self.unsent_bytes:
+            try:
+                written = os.writev(self._fd, parts)
+            except OSError:
+                written = 0  # `write_now` meets the fault again.
+            self.sent_bytes += written
+            if written == size:
+                return
+        if written:
+            self._begun = memoryview(b"".join(parts))[written:]
+        else:
+            self._queue.extend(parts if size > USUAL_PIPE_BYTES else [b"".join(parts)])
+        self.unsent_bytes += size - written
         self.write_now()
 
     def abandon(self) -> None:
-        self.broken, self.unsent_bytes, self._begun = True, 0, memoryview(b"")
+        self.broken, self.unsent_bytes, self._begun = True, 0, _NOTHING
         self._queue.clear()
-        self._blocked.set()
+        if self._blocked is not None:
+            self._blocked.set()
 
     def withdraw(self, message: bytes) -> bool:
         """Take a message back if none of it was written."""
@@ -93,8 +108,9 @@ class Outbox:
     async def run(self) -> None:
         """Flush for writers that do not wait. Returns when the peer is gone."""
         while not self.broken:
-            await self._blocked.wait()
             self._blocked = trio.Event()
+            if not self.unsent_bytes:
+                await self._blocked.wait()
             await self.flush()
 
     def write_now(self) -> None:
@@ -104,13 +120,18 @@ class Outbox:
                 written = os.write(self._fd, data)
                 if not self._begun:
                     self._queue.popleft()
-                self._begun = data[written:] if written < len(data) else memoryview(b"")
+                self._begun = data[written:] if written < len(data) else _NOTHING
                 self.unsent_bytes -= written
                 self.sent_bytes += written
         except BlockingIOError:
-            self._blocked.set()
+            if self._blocked is not None:
+                self._blocked.set()
         except OSError:
             self.abandon()
+
+    @cached_property
+    def _flushing(self) -> trio.Lock:
+        return trio.Lock()
 
 
 class Alarms:

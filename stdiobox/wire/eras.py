@@ -1,11 +1,10 @@
 """MCP's two eras as a server sees them. Handshake callers `initialize`; stateless ones wrap each request."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from stdiobox import __version__
 from stdiobox.wire import elicitation, jsonrpc
@@ -50,8 +49,7 @@ class Era(Enum):
     STATELESS = "stateless"
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     id: Raw
     method: str
     params: Members

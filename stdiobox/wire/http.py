@@ -1,5 +1,6 @@
 """An HTTP request and its reply, as a handler sees them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from urllib.parse import urlsplit
@@ -26,12 +27,10 @@ class Exchange:
         self.streaming = self._has_replied = False
         self.method = request.method.decode()
         self.path, _, self.query = request.target.decode("latin-1").partition("?")
-        self.headers: dict[str, str] = {}
-        for raw_name, raw_value in request.headers.raw_items():
-            name, value = raw_name.lower().decode(), raw_value.decode("latin-1")
-            if name in self.headers:
-                value = self.headers[name] + ("; " if name == "cookie" else ", ") + value
-            self.headers[name] = value
+        lines = request.headers.raw_items()
+        self.headers = {name.lower().decode(): value.decode("latin-1") for name, value in lines}
+        if len(self.headers) < len(lines):
+            self.headers = _joined(lines)
         if "transfer-encoding" in self.headers and "content-length" in self.headers:
             raise HttpError(400, "Send Content-Length or Transfer-Encoding, not both.")
         if not self.path.startswith("/"):
@@ -61,6 +60,12 @@ class Exchange:
         connection = self._connection
         if (announced := int(self.headers.get("content-length", 0))) > limit:
             raise _too_large(limit)
+        stays_open = connection.h11.their_http_version == b"1.1" and (
+            "close" not in self.headers.get("connection", "").lower()
+        )
+        if announced and stays_open and (whole := connection.whole_body(announced)):
+            self._body = whole
+            return whole
         connection.hold_body(announced)
         if connection.h11.they_are_waiting_for_100_continue:
             connection.outbox.put(connection.h11.send(h11.InformationalResponse(status_code=100, headers=[])))
@@ -117,6 +122,13 @@ class Exchange:
                 hangups.forget(fd)
             return
         raise PeerGone
+
+
+def _joined(lines: list[tuple[bytes, bytes]]) -> dict[str, str]:
+    values = defaultdict(list)
+    for name, value in lines:
+        values[name.lower().decode()].append(value.decode("latin-1"))
+    return {name: ("; " if name == "cookie" else ", ").join(each) for name, each in values.items()}
 
 
 def _too_large(limit: int) -> HttpError:

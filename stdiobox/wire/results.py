@@ -43,6 +43,8 @@ def refusal(reason: Refusal) -> bytes:
 
 def mended(result: bytes, found: Members) -> bytes:
     """A child's result, opened as `found`, in a shape that strict clients take. A sound one is kept."""
+    if "content" in found and "structuredContent" not in found and NULL not in found.values():
+        return result
     kept = {key: value for key, value in found.items() if value != NULL or key not in _NEVER_NULL}
     structured = kept.get("structuredContent")
     if "content" not in kept:

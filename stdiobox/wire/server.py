@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 
-import h11
 import trio
 
 from stdiobox import logs
@@ -85,7 +84,7 @@ class Server:
         try:
             while await self._serve_one(connection):
                 pass
-            if connection.h11.their_state in (h11.SEND_BODY, h11.ERROR):
+            if connection.has_unread_input:
                 await connection.linger()
         except PeerGone:
             pass

@@ -1,8 +1,7 @@
 """Replies that wait for their readers. Whoever is behind gets no new one, and only a stalled one is cut."""
 
-from dataclasses import dataclass
-
 import trio
+from msgspec import Struct
 
 from stdiobox import logs
 from stdiobox.budgets import MIB, Budget, Hold
@@ -24,8 +23,7 @@ def unread_budget() -> Budget:
     return Budget(MAX_UNREAD_BYTES)
 
 
-@dataclass(slots=True)
-class Reader:
+class Reader(Struct):
     """A caller or a job, over all of its connections."""
 
     budget: Budget
@@ -33,6 +31,8 @@ class Reader:
 
     @property
     def is_behind(self) -> bool:
+        if not self.budget.used:
+            return False
         free = self.budget.total - self.budget.used
         return self.budget.held(self.name) > max(free, NEVER_BEHIND_BYTES) or free < -2 * self.budget.total
 

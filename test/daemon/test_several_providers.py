@@ -5,6 +5,7 @@ import pytest
 
 from stdiobox.front.auth.keystone import Verifier
 from stdiobox.provider.served import load_settings, served_providers
+from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, load, unknown_names
 from support import commands, forms, ops, providers
 from support.box import IDENTITY_SECRET, refusal, sign, tool_request
@@ -153,8 +154,10 @@ def test_a_suffix_holds_for_its_provider_alone(tmp_path):
 def test_a_providers_own_identity_secret_is_the_only_one_for_it():
     environ = {"BOX_PROVIDERS": "own,other", "BOX_IDENTITY_SECRET__OWN": "o" * 32}
     environ |= {"BOX_IDENTITY_SECRET": "s" * 32, "BOX_IDENTITY_SECRET_PREVIOUS": IDENTITY_SECRET}
-    subjects = [Verifier(load(environ).of(name)).subject(sign("whoami")) for name in ("own", "other")]
-    assert subjects == ["", "ann@example.com"]
+    own, other = (Verifier(load(environ).of(name)) for name in ("own", "other"))
+    assert other.signed_claims(sign("whoami")).sub == "ann@example.com"
+    with pytest.raises(Refusal, match="wrong signature"):
+        own.signed_claims(sign("whoami"))
 
 
 def test_a_providers_name_may_end_in_file():

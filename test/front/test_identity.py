@@ -1,3 +1,4 @@
+import string
 import time
 from dataclasses import replace
 
@@ -14,13 +15,19 @@ from stdiobox.settings import Settings
 from support.box import AUDIENCE, IDENTITY_SECRET, sign
 
 SETTINGS = Settings(identity_secret=Secret(IDENTITY_SECRET), identity_audience=AUDIENCE)
+BASE64 = string.ascii_letters + string.digits + "-_"
 NOW = 2_000_000_000
 TIMES = {"iat": NOW, "exp": NOW + 240}
 
 
+def verify(token, settings=SETTINGS, now=NOW):
+    verifier = Verifier(settings)
+    return verifier.judge(Secret(token), verifier.signed_claims(token), "tools/call", "tool", now)
+
+
 def accepts(token, settings=SETTINGS, now=NOW):
     try:
-        Verifier(settings).verify(token, "tool", now)
+        verify(token, settings, now)
     except Refusal as refusal:
         assert refusal.code == "identity_rejected"
         assert refusal.hint
@@ -31,12 +38,14 @@ def accepts(token, settings=SETTINGS, now=NOW):
 def test_a_token_has_one_spelling():
     token = sign("tool", **TIMES)
     assert [accepts(token + tail) for tail in ("", "=", "!!!!", " ")] == [True, False, False, False]
+    assert [token[:-1] + last for last in BASE64 if accepts(token[:-1] + last)] == [token]
 
 
 def test_absent_claims_have_their_defaults_and_the_subject_is_lowered():
     token = sign("tool", "Ann@Example.com", rbac=None, mcp_method=None, jti="j", **TIMES)
-    caller, assertion = Verifier(SETTINGS).verify(token, "tool", NOW)
-    assert caller == Caller("ann@example.com", "human", (), "off")
+    identity = verify(token)
+    assertion = identity.assertion
+    assert identity.caller == Caller("ann@example.com", "human", (), "off")
     assert (assertion.jti, assertion.remember_until) == ("j", NOW + 270)
     assert token not in repr(assertion)
 
@@ -105,6 +114,6 @@ def test_pyjwt_gives_the_same_verdict(issued, expires, audience, damage):
     assert accepts(token, now=now) == theirs
 
 
-@given(st.none() | st.text(st.characters(max_codepoint=255)))
+@given(st.text(st.characters(max_codepoint=255)))
 def test_any_other_text_is_rejected(token):
     assert not accepts(token)

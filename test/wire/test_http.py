@@ -153,6 +153,29 @@ async def test_pipelined_requests_are_answered_in_order_and_an_idle_connection_i
         assert trio.current_time() == pytest.approx(connection.KEEP_ALIVE_SECONDS, abs=5)
 
 
+@pytest.mark.parametrize("in_one_piece", [True, False])
+@pytest.mark.parametrize(
+    ("head", "stays_open"),
+    [
+        (POST, True),
+        (POST + b"Connection: keep-alive\r\n", True),
+        (POST + b"Connection: TE\r\nConnection: Close\r\n", False),
+        (b"POST / HTTP/1.0\r\n", False),
+    ],
+)
+async def test_a_body_is_read_alike_with_its_head_and_after_it(head, stays_open, in_one_piece, clock):
+    head += b"Content-Length: %d\r\n\r\n" % len(GET)
+    async with serving() as (connect, _):
+        stream = await connect(head + GET if in_one_piece else head)
+        await trio.sleep(1)
+        if not in_one_piece:
+            await stream.send_all(GET)
+        assert (await stream.receive_some()).endswith(b"\r\n\r\n" + GET)
+        with suppress(trio.BrokenResourceError):
+            await stream.send_all(GET)
+        assert (await everything(stream)).count(b"HTTP/1.1 200") == stays_open
+
+
 async def test_a_bug_in_a_handler_is_a_500_and_its_text_is_not_logged(capsys, clock):
     async with serving() as (connect, _):
         assert b" 500 " in await everything(await connect(GET.replace(b"/ ", b"/bug ")))

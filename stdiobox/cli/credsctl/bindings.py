@@ -3,7 +3,8 @@
 import re
 from argparse import Namespace
 from collections.abc import Collection
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from stdiobox.accounts import fields, names
 from stdiobox.accounts.policy import read_policy

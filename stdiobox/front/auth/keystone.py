@@ -1,15 +1,14 @@
 """The Keystone door: its bearer on every request, and its signed identity on every call."""
 
+import binascii
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Literal
 
 import jwt
 import msgspec
-from jwt.utils import base64url_decode, base64url_encode
 
 from stdiobox.accounts.routing import Caller
 from stdiobox.calls import Assertion, Identity
@@ -23,9 +22,11 @@ from stdiobox.settings import Settings
 
 HEADER = "x-keystone-identity"
 TOKEN_TYPE = "keystone-identity+jwt"
-RECENT_TOKENS = 64
 
-_COMPACT = re.compile(r"(?P<signed>(?P<header>[\w-]*)\.(?P<payload>[\w-]*))\.(?P<signature>[\w-]*)", re.ASCII)
+# The spare bits of its last character are zero, so that an assertion has no second spelling.
+_SIGNATURE = rb"(?:[\w-]{4})*(?:[\w-][AQgw]|[\w-]{2}[AEIMQUYcgkosw048])?"
+_COMPACT = re.compile(rb"(?P<signed>(?P<header>[\w-]*)\.(?P<payload>[\w-]*))\.(?P<signature>%b)" % _SIGNATURE)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _HS256 = jwt.get_algorithm_by_name("HS256")
 
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=512)]
@@ -58,28 +59,9 @@ class Verifier:
         self._keys = [each.reveal().encode() for each in secrets if each]
         self._audience = settings.identity_audience
         self._issuer = settings.identity_issuer
-        # A token is looked at before its body is read, and again after.
-        self._claims_of = lru_cache(RECENT_TOKENS)(self._signed_claims)
 
-    def subject(self, token: str) -> str:
-        """Empty unless the door has signed it."""
-        try:
-            return self._claims_of(token).sub.lower()
-        except Refusal:
-            return ""
-
-    def verify(
-        self, token: str | None, target: str, now: float, method: str = "tools/call"
-    ) -> tuple[Caller, Assertion]:
+    def judge(self, token: Secret, claims: _Claims, method: str, target: str, now: float) -> Identity:
         """Raises Refusal. Whether the assertion was spent before is the call path's question."""
-        if not token:
-            raise _rejected("is missing", "Call through the Keystone door, with signed assertions turned on.")
-        return self.judge(token, self._claims_of(token), target, now, method)
-
-    def judge(
-        self, token: str, claims: _Claims, target: str, now: float, method: str
-    ) -> tuple[Caller, Assertion]:
-        """As `verify`, for an assertion whose signature has been checked."""
         if self._audience not in ([claims.aud] if isinstance(claims.aud, str) else claims.aud):
             raise _rejected(
                 "is for another audience", "BOX_IDENTITY_AUDIENCE must be the door's name for this box."
@@ -99,25 +81,24 @@ class Verifier:
         if not (claims.sub + claims.jti).isprintable():
             raise _rejected("has a control character in sub or jti", "Tell the door's operator.")
         caller = Caller(claims.sub.lower(), claims.sub_type, claims.roles, claims.rbac)
-        return caller, Assertion(Secret(token), claims.jti, claims.exp + CLOCK_SKEW_SECONDS)
+        return Identity(caller, Assertion(token, claims.jti, claims.exp + CLOCK_SKEW_SECONDS))
 
-    def _signed_claims(self, token: str) -> _Claims:
+    def signed_claims(self, token: str) -> _Claims:
+        """By HS256. Raises Refusal."""
         # PyJWT's `decode` would examine the secret and every character in Python, for a sixth of a call.
         try:
-            if (parts := _COMPACT.fullmatch(token)) is None:
+            if (parts := _COMPACT.fullmatch(token.encode("ascii"))) is None:
                 raise ValueError
             header = _header_in(parts["header"])
-            payload, signature = base64url_decode(parts["payload"]), _unpadded(parts["signature"])
+            payload, signature = _decoded(parts["payload"]), _decoded(parts["signature"])
         except (jwt.PyJWTError, ValueError, RecursionError):
             raise _rejected("is not a JWT", "Call through the Keystone door.") from None
-        signed = parts["signed"].encode()
-        if header.get("alg") != "HS256" or not any(
-            _HS256.verify(signed, key, signature) for key in self._keys
-        ):
-            raise _rejected(
-                "has a wrong signature", "BOX_IDENTITY_SECRET must be the door's secret for this box."
-            )
-        return _claims_in(header, payload)
+        for key in self._keys if header.get("alg") == "HS256" else ():
+            if _HS256.verify(parts["signed"], key, signature):
+                return _claims_in(header, payload)
+        raise _rejected(
+            "has a wrong signature", "BOX_IDENTITY_SECRET must be the door's secret for this box."
+        )
 
 
 class Keystone:
@@ -132,35 +113,29 @@ class Keystone:
     async def admit(self, headers: Mapping[str, str]) -> Principal | Denial:
         if denial := self._gate.denial(headers):
             return denial
-        token = headers.get(HEADER)
-        if self._keys is None or not token:
-            return DoorRequest(self._verifier, token)
+        verifier, keys, token = self._verifier, self._keys, headers.get(HEADER, "")
         try:
-            return DoorRequest(self._verifier, token, await _claims_signed_with(self._keys, token))
+            if not token:
+                raise _rejected(
+                    "is missing", "Call through the Keystone door, with signed assertions turned on."
+                )
+            claims = verifier.signed_claims(token) if keys is None else await _claims_signed_with(keys, token)
         except Refusal as refusal:
             # It is for a call to hear; a list needs no assertion.
-            return DoorRequest(self._verifier, token, refusal.copy())
+            return DoorRequest(verifier, Secret(token), refusal.copy(), "")
+        return DoorRequest(verifier, Secret(token), claims, claims.sub.lower())
 
 
-@dataclass(slots=True, repr=False)
-class DoorRequest:
+class DoorRequest(msgspec.Struct):
     verifier: Verifier
-    token: str | None
-    # With ES256 the signature was checked when the request was admitted.
-    claims: _Claims | Refusal | None = None
-
-    @property
-    def sender(self) -> str:
-        if self.claims is None:
-            return self.verifier.subject(self.token) if self.token else ""
-        return "" if isinstance(self.claims, Refusal) else self.claims.sub.lower()
+    token: Secret
+    claims: _Claims | Refusal
+    sender: str
 
     async def identify(self, method: str, target: str) -> Identity:
         if isinstance(self.claims, Refusal):
             raise self.claims.copy()
-        if self.claims is None or self.token is None:
-            return Identity(*self.verifier.verify(self.token, target, time.time(), method))
-        return Identity(*self.verifier.judge(self.token, self.claims, target, time.time(), method))
+        return self.verifier.judge(self.token, self.claims, method, target, time.time())
 
 
 async def _claims_signed_with(keys: SigningKeys, token: str) -> _Claims:
@@ -178,15 +153,12 @@ async def _claims_signed_with(keys: SigningKeys, token: str) -> _Claims:
 
 
 @lru_cache(maxsize=4)
-def _header_in(segment: str) -> Mapping[str, object]:
-    return jwt.get_unverified_header(f"{segment}..")
+def _header_in(segment: bytes) -> Mapping[str, object]:
+    return jwt.get_unverified_header(segment + b"..")
 
 
-def _unpadded(segment: str) -> bytes:
-    """Raises ValueError for all but the one spelling, so that an assertion has no second."""
-    if base64url_encode(data := base64url_decode(segment)).decode() != segment:
-        raise ValueError
-    return data
+def _decoded(segment: bytes) -> bytes:
+    return binascii.a2b_base64(segment.translate(_URL_SAFE) + b"==")
 
 
 def _claims_in(header: Mapping[str, object], payload: bytes) -> _Claims:
