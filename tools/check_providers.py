@@ -13,7 +13,8 @@ from pathlib import Path
 
 from stdiobox.provider import shipped
 from stdiobox.provider.descriptor import StdioServer
-from stdiobox.provider.loading import ProviderError, find_provider, load_provider
+from stdiobox.provider.loading import find_provider, load_provider
+from stdiobox.provider.problems import ProviderError
 from tools import testbed
 
 STDIO_BOX = str(Path(sys.executable).with_name("stdio-box"))

@@ -12,7 +12,7 @@ from stdiobox import logs
 from stdiobox.provider import yamlfile
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.door_files import default_namespace
+from stdiobox.provider.naming import default_namespace
 from stdiobox.provider.problems import Node, Problem, suggestion
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError

@@ -23,8 +23,8 @@ from stdiobox.processes.install.resolver import resolve_lock
 from stdiobox.provider import changes, door_files, drafting, locks, naming, review, schemas, snapshot, staging
 from stdiobox.provider.catalog import needs_task
 from stdiobox.provider.command import Command
-from stdiobox.provider.descriptor import Naming, Provider
-from stdiobox.provider.loading import DESCRIPTOR_FILE
+from stdiobox.provider.descriptor import DESCRIPTOR_FILE, Naming, Provider
+from stdiobox.provider.naming import default_namespace
 from stdiobox.provider.readme_command import Package
 from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal, ungrouped
@@ -168,7 +168,7 @@ def write_snapshots(provider: Provider, tools: list[Definition], extras: Extras 
 
 def write_door_files(provider: Provider) -> list[str]:
     """Warns of what looks wrong, and returns the published names."""
-    offer = offer_of(provider, door_files.default_namespace(provider.name))
+    offer = offer_of(provider, default_namespace(provider.name))
     files = {
         door_files.POLICY_FILE: door_files.policy(offer),
         door_files.MANIFEST_FILE: door_files.manifest(offer),

@@ -4,9 +4,9 @@ import argparse
 import os
 
 from stdiobox import logs
-from stdiobox.daemon.spawning import Inherited
-from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.loading import DESCRIPTOR_FILE, find_provider, load_provider
+from stdiobox.daemon.spawning import Inherited, inherit
+from stdiobox.provider.descriptor import DESCRIPTOR_FILE, Provider
+from stdiobox.provider.loading import find_provider, load_provider
 from stdiobox.settings import PACKAGES_DIR, ConfigError, unknown_names
 
 MOUNT_POINT = PACKAGES_DIR.with_name("provider")
@@ -48,7 +48,7 @@ def is_wrapper(args: argparse.Namespace) -> bool:
 
 
 def inherited(args: argparse.Namespace) -> Inherited:
-    return Inherited(args.spawner_fd, args.handover_fd)
+    return inherit(args.spawner_fd, args.handover_fd)
 
 
 def warn_of_unknown_settings(command: str) -> None:

@@ -9,6 +9,7 @@ from stdiobox.front.creds_tools.definitions import CHANGING, NAMES, SELF_SERVICE
 from stdiobox.provider import door_files
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
+from stdiobox.provider.naming import default_namespace
 from stdiobox.provider.problems import suggestion
 from stdiobox.settings import ConfigError
 
@@ -34,7 +35,7 @@ def offer_of(
     provider: Provider, namespace: str, critical: Iterable[str] = (), *, self_service: bool = False
 ) -> door_files.Offer:
     if not door_files.NAMESPACE.fullmatch(namespace):
-        example = door_files.default_namespace(provider.name)
+        example = default_namespace(provider.name)
         raise ConfigError([f"--namespace must be up to 32 of a-z, 0-9 and single _, such as {example}"])
     catalog = load_catalog(provider)
     personal = SELF_SERVICE_NAMES if self_service else ()

@@ -19,8 +19,8 @@ add_arguments = options.add_spawner
 
 
 def run(args: argparse.Namespace) -> int:
-    settings = load_settings(os.environ)
+    inherited, settings = options.inherited(args), load_settings(os.environ)
     logs.setup(settings.log_level)
     options.warn_of_unknown_settings("serve")
-    trio.run(serve, settings, served_providers(settings, check=load_catalog), options.inherited(args))
+    trio.run(serve, settings, served_providers(settings, check=load_catalog), inherited)
     return 0

@@ -17,7 +17,7 @@ from stdiobox.daemon import discovery
 from stdiobox.provider import changes, snapshot
 from stdiobox.provider.catalog import build_catalog
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.loading import ProviderError
+from stdiobox.provider.problems import ProviderError
 from stdiobox.refusals import Refusal
 from stdiobox.wire.extras import Extras
 

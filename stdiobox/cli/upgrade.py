@@ -36,8 +36,8 @@ from stdiobox.provider import (
 )
 from stdiobox.provider.catalog import Catalog, build_catalog, load_catalog
 from stdiobox.provider.command import Command, parse_command
-from stdiobox.provider.descriptor import Provider, ToolCheck
-from stdiobox.provider.loading import DESCRIPTOR_FILE, load_provider
+from stdiobox.provider.descriptor import DESCRIPTOR_FILE, Provider, ToolCheck
+from stdiobox.provider.loading import load_provider
 from stdiobox.provider.readme_command import Package
 from stdiobox.provider.snapshot import Definition
 from stdiobox.refusals import Refusal

@@ -9,7 +9,8 @@ import argparse
 import sys
 
 from stdiobox.provider import review
-from stdiobox.provider.loading import ProviderError, find_provider, load_provider
+from stdiobox.provider.loading import find_provider, load_provider
+from stdiobox.provider.problems import ProviderError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

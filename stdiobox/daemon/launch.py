@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -67,10 +68,12 @@ def launch(
             claimed, why_shared = None, _accept_shared_uid(reason, settings, providers)
         ready, failures = _install_all(settings, providers, INSTALLER_UID if claimed else None, optional)
         on_failure.pop_all()
+    validated = {str(each.directory): each.validated for each in providers if each.validated}
+    handover = Handover(homes, ready, failures, None, why_shared, validated)
     if claimed is None:
-        _become_shared_wrapper(settings, wrapper_argv, Handover(homes, ready, failures, None, why_shared))
+        _become_shared_wrapper(settings, wrapper_argv, handover)
     control, spawner_pid = start_spawner(ready, claimed, homes)
-    handover = Handover(homes, ready, failures, spawner_pid)
+    handover = replace(handover, spawner_pid=spawner_pid)
     env = _secrets_in_memory(settings, uid) | {"HOME": homes.wrapper_dir}
     kernel.become(uid)
     _exec_wrapper([*wrapper_argv, "--spawner-fd", str(control)], handover, env)

@@ -10,6 +10,7 @@ from stdiobox.kinds import kind_of
 from stdiobox.processes import owners
 from stdiobox.processes.handover import Handover, InstalledServer
 from stdiobox.processes.root import kernel, run_dir
+from stdiobox.provider import loading
 from stdiobox.provider.descriptor import Provider
 from stdiobox.refusals import Refusal
 from stdiobox.settings import ConfigError, Settings
@@ -23,10 +24,10 @@ log = logs.get("spawner")
 
 
 class Inherited(NamedTuple):
-    """The descriptors that `launch` leaves for the daemon that it becomes."""
+    """What `launch` leaves for the daemon that it becomes."""
 
     spawner_fd: int | None = None
-    handover_fd: int | None = None
+    handover: Handover | None = None
 
 
 NOT_LAUNCHED = Inherited()
@@ -37,7 +38,7 @@ async def open_spawner(
     settings: Settings, providers: Iterable[Provider], inherited: Inherited = NOT_LAUNCHED
 ) -> AsyncIterator["Spawner"]:
     kernel.hide_memory()
-    handover = _read_handover(inherited.handover_fd)
+    handover = inherited.handover
     if inherited.spawner_fd is not None:
         from stdiobox.processes.spawner_client import connect
 
@@ -70,8 +71,13 @@ async def open_spawner(
         handover.run_dir.release()
 
 
-def _read_handover(fd: int | None) -> Handover | None:
+def inherit(spawner_fd: int | None, handover_fd: int | None) -> Inherited:
+    """Once, and before the providers are loaded."""
+    if handover_fd is None:
+        return Inherited(spawner_fd)
     try:
-        return None if fd is None else Handover.read(fd)
+        handover = Handover.read(handover_fd)
     except (OSError, ValueError):
         raise ConfigError(["--handover-fd is set by `stdio-box launch`; run that instead"]) from None
+    loading.from_launch.update(handover.validated)
+    return Inherited(spawner_fd, handover)

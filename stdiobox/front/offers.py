@@ -15,8 +15,8 @@ from stdiobox.front.auth.oidc import TokenHolder
 from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.front.mcp import Offering, Run
 from stdiobox.provider.catalog import Catalog
-from stdiobox.provider.door_files import default_namespace
 from stdiobox.provider.door_limits import stops_the_door
+from stdiobox.provider.naming import default_namespace
 from stdiobox.refusals import invalid
 from stdiobox.settings import ConfigError, Settings
 from stdiobox.wire import eras

@@ -8,6 +8,7 @@ from enum import StrEnum
 from stdiobox.processes.root import kernel
 from stdiobox.processes.root.forking import Program
 from stdiobox.processes.root.run_dir import RunDir
+from stdiobox.provider.descriptor import Validated
 
 
 class Isolation(StrEnum):
@@ -40,6 +41,8 @@ class Handover:
     failures: dict[str, tuple[str, str, str]] = field(default_factory=dict)
     spawner_pid: int | None = None
     why_shared: str = ""
+    # By each provider's directory.
+    validated: dict[str, Validated] = field(default_factory=dict)
 
     def write(self) -> int:
         return memory_file(json.dumps(asdict(self)).encode(), inheritable=True)
@@ -52,7 +55,8 @@ class Handover:
             name: InstalledServer(Program(*each["program"]), each["install"] and Install(**each["install"]))
             for name, each in raw["servers"].items()
         }
-        return cls(RunDir(*raw["run_dir"]), servers, raw["failures"], raw["spawner_pid"], raw["why_shared"])
+        validated = {directory: Validated(*each) for directory, each in raw["validated"].items()}
+        return cls(**raw | {"run_dir": RunDir(*raw["run_dir"]), "servers": servers, "validated": validated})
 
 
 def memory_file(content: bytes, inheritable: bool) -> int:

@@ -26,6 +26,7 @@ from stdiobox.provider.descriptor import (
     StdioServer,
     SwapRule,
     ToolCheck,
+    Validated,
     Variant,
 )
 from stdiobox.provider.oauth import Dialect, OAuthEntry
@@ -42,8 +43,8 @@ _LOGIN_CHECK = ToolCheck(held.CHECK_TOOL, {}, LOGIN_CHECK_SECONDS)
 _ONLY_VARIANT = {"name": "default", "fields": []}
 
 
-def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
-    """`box` is box.yaml, and empty without one."""
+def provider(validated: Validated, directory: Path) -> Provider:
+    raw, box = validated
     server = _server(raw["server"])
     fields = tuple(
         _field(each | box.get("fields", {}).get(each["name"], {})) for each in raw.get("fields", ())
@@ -55,6 +56,7 @@ def provider(raw: Raw, box: Raw, directory: Path) -> Provider:
         name=raw["name"],
         title=raw["title"],
         directory=directory,
+        validated=validated,
         server=server,
         fields=fields,
         variants=tuple(

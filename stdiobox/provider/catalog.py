@@ -7,8 +7,7 @@ from functools import cached_property
 
 from stdiobox.provider import definitions, held, naming, snapshot
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.loading import ProviderError
-from stdiobox.provider.problems import Node
+from stdiobox.provider.problems import Node, ProviderError
 from stdiobox.provider.snapshot import Definition
 from stdiobox.wire import eras, uri_templates
 from stdiobox.wire.extras import NO_EXTRAS, PROMPTS, RESOURCES, TEMPLATES, Entry, Extras, Listing

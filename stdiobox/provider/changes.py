@@ -5,7 +5,7 @@ from difflib import unified_diff
 from typing import Any
 
 from stdiobox.provider import snapshot
-from stdiobox.provider.yamlfile import child_path
+from stdiobox.provider.problems import child_path
 from stdiobox.wire import lossless_json
 from stdiobox.wire.extras import Extras
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import quote as percent_encode
 from urllib.parse import urlsplit
 
@@ -17,6 +17,8 @@ from stdiobox.provider.oauth import OAuthEntry
 if TYPE_CHECKING:
     from stdiobox.provider.held import CliServer
 
+DESCRIPTOR_FILE = "provider.yaml"
+BOX_FILE = "box.yaml"
 DEFAULT_FIELD_CHARACTERS = 4096
 DEFAULT_CHECK_SECONDS = 15
 
@@ -243,6 +245,13 @@ class Egress:
         return list(dict.fromkeys([*swapping, *(host for each in signing for host in each.hosts)]))
 
 
+class Validated(NamedTuple):
+    """The data of provider.yaml and box.yaml, found valid. Without the file, `box` is empty."""
+
+    descriptor: dict[str, Any]
+    box: dict[str, Any]
+
+
 @dataclass(frozen=True)
 class Provider:
     name: str
@@ -259,6 +268,7 @@ class Provider:
     progress: bool = True
     egress: Egress | None = None
     oauth: tuple[OAuthEntry, ...] = ()
+    validated: Validated | None = field(default=None, compare=False, repr=False)
 
     def variant(self, name: str) -> Variant | None:
         return next((each for each in self.variants if each.name == name), None)

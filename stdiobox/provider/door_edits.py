@@ -8,9 +8,8 @@ from stdiobox.provider import door_files, naming, textfile, yaml_edits, yamlfile
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.door_files import MANIFEST_FILE, POLICY_FILE, Offer
-from stdiobox.provider.loading import ProviderError
-from stdiobox.provider.naming import RESERVED_PREFIX
-from stdiobox.provider.problems import Node
+from stdiobox.provider.naming import RESERVED_PREFIX, default_namespace
+from stdiobox.provider.problems import Node, ProviderError
 from stdiobox.provider.yaml_edits import Keys
 
 _GENERATORS = {POLICY_FILE: door_files.policy, MANIFEST_FILE: door_files.manifest}
@@ -26,7 +25,7 @@ def namespace(provider: Provider) -> str:
     if named := _data(_text(provider.directory / MANIFEST_FILE))["mcp"]["namespace"].text:
         return named
     used = re.search(rf"\b([a-z][a-z0-9_]*)_{RESERVED_PREFIX}", _text(provider.directory / POLICY_FILE))
-    return used[1] if used else door_files.default_namespace(provider.name)
+    return used[1] if used else default_namespace(provider.name)
 
 
 def stale(provider: Provider, catalog: Catalog) -> Iterator[str]:

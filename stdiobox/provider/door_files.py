@@ -9,7 +9,7 @@ from stdiobox import __version__
 from stdiobox.provider import door_limits
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.descriptor import Provider, StdioServer
-from stdiobox.provider.naming import RESERVED_PREFIX
+from stdiobox.provider.naming import RESERVED_PREFIX, default_namespace
 from stdiobox.provider.problems import Node
 from stdiobox.provider.yaml_edits import quoted
 from stdiobox.settings import FIELD_PREFIX
@@ -54,10 +54,6 @@ class Offer:
     def marked(self, hint: str) -> list[str]:
         tools = self.catalog.tools.items()
         return [name for name, tool in tools if Node(tool.definition)["annotations"][hint].value is True]
-
-
-def default_namespace(provider_name: str) -> str:
-    return re.sub(r"[-_]+", "_", provider_name).strip("_")
 
 
 def policy(offer: Offer) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 
 from stdiobox.provider import naming, staging
 from stdiobox.provider.command import Command, Installer, parse_command
-from stdiobox.provider.descriptor import Field, FieldType, Naming, Provider
-from stdiobox.provider.loading import BOX_FILE, DESCRIPTOR_FILE, load_provider
+from stdiobox.provider.descriptor import BOX_FILE, DESCRIPTOR_FILE, Field, FieldType, Naming, Provider
+from stdiobox.provider.loading import load_provider
 from stdiobox.provider.yaml_edits import quoted
 from stdiobox.settings import ConfigError
 

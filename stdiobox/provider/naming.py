@@ -11,6 +11,10 @@ PUBLISHED_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 RESERVED_PREFIX = "creds_"
 
 
+def default_namespace(provider_name: str) -> str:
+    return re.sub(r"[-_]+", "_", provider_name).strip("_")
+
+
 def snake(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_").lower()
 

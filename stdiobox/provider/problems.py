@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from stdiobox.provider.yamlfile import child_path
+from stdiobox.settings import ConfigError
+
+
+class ProviderError(ConfigError):
+    """Each of `problems` is one `path: message` line."""
 
 
 class Problem(NamedTuple):
@@ -45,6 +49,13 @@ class Node:
 
     def problem(self, message: str) -> Problem:
         return Problem(self.path, message)
+
+
+def child_path(path: str, step: str | int) -> str:
+    if isinstance(step, int):
+        return f"{path}[{step}]"
+    shown = step[:80] if step.isprintable() else ascii(step[:80])
+    return f"{path}.{shown}" if path else shown
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

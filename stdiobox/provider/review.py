@@ -7,9 +7,8 @@ from stdiobox.provider import door_edits, door_limits, held, naming, snapshot
 from stdiobox.provider.catalog import Catalog, load_catalog
 from stdiobox.provider.command import parse_command
 from stdiobox.provider.descriptor import ProgramServer, Provider, StdioServer, ToolCheck
-from stdiobox.provider.loading import ProviderError
 from stdiobox.provider.locks import check_lock
-from stdiobox.provider.problems import Node, suggestion
+from stdiobox.provider.problems import Node, ProviderError, suggestion
 from stdiobox.refusals import Refusal
 
 SET_BY_THE_BOX = ("PATH", "HOME", "TMPDIR", "USER", "LOGNAME")

@@ -8,8 +8,7 @@ from typing import Any
 import fastjsonschema
 
 from stdiobox.provider import shipped
-from stdiobox.provider.problems import Problem, suggestion
-from stdiobox.provider.yamlfile import child_path
+from stdiobox.provider.problems import Problem, child_path, suggestion
 
 _TYPES = {
     "string": "text",

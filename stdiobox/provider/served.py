@@ -7,7 +7,8 @@ from pathlib import Path
 
 from stdiobox.provider import shipped
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.loading import ProviderError, find_provider, load_provider
+from stdiobox.provider.loading import find_provider, load_provider
+from stdiobox.provider.problems import ProviderError
 from stdiobox.settings import (
     DOOR,
     PACKAGES_DIR,

@@ -15,8 +15,7 @@ from typing import Any
 from stdiobox import stamps
 from stdiobox.provider import textfile
 from stdiobox.provider.descriptor import Provider, RemoteServer, StdioServer
-from stdiobox.provider.loading import ProviderError
-from stdiobox.provider.problems import Node
+from stdiobox.provider.problems import Node, ProviderError
 from stdiobox.wire import lossless_json
 from stdiobox.wire.extras import EXTRA_LISTINGS, Extras
 

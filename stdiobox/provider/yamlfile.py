@@ -19,6 +19,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from stdiobox.provider import textfile
+from stdiobox.provider.problems import child_path
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH_LEVELS = 64
@@ -59,13 +60,6 @@ class Document:
         while path and path not in self.lines:
             path = path[: max(path.rfind("."), path.rfind("["), 0)]
         return self.lines.get(path)
-
-
-def child_path(path: str, step: str | int) -> str:
-    if isinstance(step, int):
-        return f"{path}[{step}]"
-    shown = step[:80] if step.isprintable() else ascii(step[:80])
-    return f"{path}.{shown}" if path else shown
 
 
 def read(path: Path) -> Document:

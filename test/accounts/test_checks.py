@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from stdiobox.provider.loading import ProviderError, find_provider, load_provider
+from stdiobox.provider.loading import find_provider, load_provider
+from stdiobox.provider.problems import ProviderError
 from support import fetching_child, forms, providers
 from support.box import Box
 from support.desk import DESCRIPTOR, Desk, web_fields

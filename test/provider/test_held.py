@@ -7,7 +7,8 @@ from referencing import Registry, Resource
 
 from stdiobox.provider import held, schemas, yamlfile
 from stdiobox.provider.catalog import load_catalog
-from stdiobox.provider.loading import ProviderError, find_provider, load_provider
+from stdiobox.provider.loading import find_provider, load_provider
+from stdiobox.provider.problems import ProviderError
 from tools import fake_vendor
 
 OPERATION = "server.cli.operations[0]"

@@ -12,7 +12,8 @@ from stdiobox.provider.descriptor import (
     SwapRule,
     fill,
 )
-from stdiobox.provider.loading import ProviderError, find_provider, load_provider
+from stdiobox.provider.loading import find_provider, load_provider
+from stdiobox.provider.problems import ProviderError
 from support.descriptors import GONE, changed, descriptor, problems, remote_descriptor, write
 
 HTTP = "variants.0.checks.0.http"

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stdiobox.provider import shapes
-from stdiobox.provider.loading import ProviderError, load_provider
+from stdiobox.provider.loading import load_provider
+from stdiobox.provider.problems import ProviderError
 from support.descriptors import write
 
 JWT = '<base64:{"alg":"HS256"}>.<base64:{"sub":"b\u00f6x???","exp":4102444800}>.<alnum:44>'

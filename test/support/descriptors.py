@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from stdiobox.provider.loading import ProviderError, load_provider
+from stdiobox.provider.loading import load_provider
+from stdiobox.provider.problems import ProviderError
 from support import commands
 
 HASH = "--hash=sha256:" + "a" * 64

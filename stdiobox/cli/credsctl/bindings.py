@@ -14,7 +14,7 @@ from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, facts,
 from stdiobox.cli.credsctl.session import Session
 from stdiobox.front.creds_tools import definitions as creds_tools
 from stdiobox.provider.catalog import Tool, load_catalog
-from stdiobox.provider.door_files import default_namespace
+from stdiobox.provider.naming import default_namespace
 from stdiobox.provider.problems import suggestion
 from stdiobox.refusals import invalid
 
