@@ -9,7 +9,6 @@ from pathlib import Path
 import trio
 
 from stdiobox import logs
-from stdiobox.provider import yamlfile
 from stdiobox.provider.catalog import load_catalog
 from stdiobox.provider.descriptor import Provider
 from stdiobox.provider.naming import default_namespace
@@ -88,6 +87,8 @@ class AccessPolicy:
 
 def read_policy(path: Path) -> AccessPolicy:
     """Raises ConfigError."""
+    from stdiobox.provider import yamlfile
+
     try:
         document = yamlfile.read(path)
     except yamlfile.YamlError as error:

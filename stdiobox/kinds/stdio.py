@@ -9,7 +9,6 @@ from stdiobox.processes.root.forking import Program
 from stdiobox.provider.account import Account
 from stdiobox.provider.command import Command, Installer, parse_command
 from stdiobox.provider.descriptor import Provider, StdioServer
-from stdiobox.provider.locks import check_lock
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 
@@ -36,6 +35,9 @@ class Stdio(Kind):
     def recipe(self) -> Recipe | None:
         if self.program():
             return None
+        # Imported late, like the installer.
+        from stdiobox.provider.locks import check_lock
+
         check_lock(self.provider, command := self._command())
         return recipe_for(self.provider, self._server, command)
 

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from stdiobox.accounts import envfile, fields, names
 from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.masking import hide_token_shapes
-from stdiobox.provider import yamlfile
 from stdiobox.provider.descriptor import Provider, Variant
 from stdiobox.provider.problems import Node, suggestion
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.secret import Secret
+
+if TYPE_CHECKING:
+    from stdiobox.provider.yamlfile import Document
 
 MANAGER = "credsctl sync"
 PROBLEMS_SHOWN = 10
@@ -59,6 +62,8 @@ class Sources:
 
 
 def parse_desired(text: str | bytes, provider: Provider, sources: Sources | None) -> Desired:
+    from stdiobox.provider import yamlfile
+
     try:
         document = yamlfile.parse(text)
     except yamlfile.YamlError as error:
@@ -74,7 +79,7 @@ def parse_desired(text: str | bytes, provider: Provider, sources: Sources | None
 
 
 class _Reader:
-    def __init__(self, document: yamlfile.Document, provider: Provider, sources: Sources | None) -> None:
+    def __init__(self, document: "Document", provider: Provider, sources: Sources | None) -> None:
         self._document = document
         self._provider = provider
         self._sources = sources
