@@ -128,6 +128,7 @@ class RootSpawner:
         if (began := time.monotonic()) >= self._may_learn_from:
             self._behind = False
             self._litter.find()
+            kernel.return_free_memory()
             self._may_learn_from = began + LEARNING_PARTS * (time.monotonic() - began)
 
     def _objection(self, request: Request) -> str | None:
