@@ -94,7 +94,7 @@ class Server:
             self._open -= 1
             # A late progress report must not reach whoever gets this descriptor's number next.
             connection.outbox.abandon()
-            trio.lowlevel.notify_closing(sock)
+            # No other task waits on it, so Trio need not be told.
             sock.close()
 
     async def _serve_one(self, connection: Connection) -> bool:
