@@ -18,7 +18,7 @@ from stdiobox.instances.questions import Round
 from stdiobox.instances.request_states import BadRound
 from stdiobox.refusals import Refusal
 from stdiobox.tasks import aside
-from stdiobox.wire import elicitation, eras, jsonrpc, mcp_headers, repair, results
+from stdiobox.wire import elicitation, eras, jsonrpc, mcp_headers, repair, results, vocabulary
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.extras import NO_EXTRAS, Extras
 from stdiobox.wire.jsonrpc import MAX_BATCH_MESSAGES, Members, Message, RpcError
@@ -124,25 +124,25 @@ def _as_error(request: Request, refusal: Refusal) -> RpcError:
     if isinstance(refusal, ChildError):
         error = RpcError(refusal.error.code, refusal.error.message, refusal.error.data)
     else:
-        error = RpcError(jsonrpc.TOOL_FAILED if refusal.failed else jsonrpc.REFUSED, refusal.message)
+        error = RpcError(vocabulary.TOOL_FAILED if refusal.failed else vocabulary.REFUSED, refusal.message)
         error.data = refusal.as_json()
     if refusal.code == "invalid_argument":
-        error.code = jsonrpc.INVALID_PARAMS
+        error.code = vocabulary.INVALID_PARAMS
     if request.method == eras.READ_RESOURCE and (
         isinstance(refusal, NotListed) or error.code == RESOURCE_NOT_FOUND
     ):
-        error.code = RESOURCE_NOT_FOUND if request.era is Era.HANDSHAKE else jsonrpc.INVALID_PARAMS
+        error.code = RESOURCE_NOT_FOUND if request.era is Era.HANDSHAKE else vocabulary.INVALID_PARAMS
         error.data = {**refusal.as_json(), "uri": request.params["uri"]}
     return error
 
 
 async def _answer_batch(data: bytes, client: Client, offering: Offering) -> Answer:
     if (items := jsonrpc.batch(data)) is None:
-        raise RpcError(jsonrpc.PARSE_ERROR, "Parse error: the message is not JSON.")
+        raise RpcError(vocabulary.PARSE_ERROR, "Parse error: the message is not JSON.")
     version = (client.headers or {}).get("mcp-protocol-version", BATCH_VERSION)
     if version != BATCH_VERSION or not 0 < len(items) <= MAX_BATCH_MESSAGES:
         raise RpcError(
-            jsonrpc.INVALID_REQUEST,
+            vocabulary.INVALID_REQUEST,
             f"Invalid request: arrays need MCP {BATCH_VERSION} and 1 to {MAX_BATCH_MESSAGES} messages.",
         )
     bodies: list[bytes] = []
@@ -153,7 +153,7 @@ async def _answer_batch(data: bytes, client: Client, offering: Offering) -> Answ
             message = jsonrpc.decode(item)
             if message.id and message.method and sum(map(len, bodies)) > MAX_BATCH_ANSWER_BYTES:
                 fault = "The array's answers are too large for this one too. It did not run; send it alone."
-                raise RpcError(jsonrpc.INVALID_REQUEST, fault, id=message.id)
+                raise RpcError(vocabulary.INVALID_REQUEST, fault, id=message.id)
             bodies.append((await _answer_one(message, client, offering, len(data), alone=False)).body)
         except RpcError as error:
             bodies.append(jsonrpc.error_response(error.id, error))
@@ -186,7 +186,7 @@ async def _answer_one(
         outcome = await _relay(request, client, offering, size, alone)
         return Answer() if outcome is None else Answer(200, render(request, outcome))
     except RpcError as error:
-        id = jsonrpc.NULL if error.code == jsonrpc.INVALID_REQUEST else message.id
+        id = jsonrpc.NULL if error.code == vocabulary.INVALID_REQUEST else message.id
         return Answer(_status(request, error), jsonrpc.error_response(id, error))
 
 
@@ -225,7 +225,7 @@ def _report_progress(client: Client, request: Request, params: Members) -> None:
 def _status(request: Request | None, error: RpcError) -> int:
     if request is not None and request.era is Era.HANDSHAKE:
         return 200
-    return 404 if error.code == jsonrpc.METHOD_NOT_FOUND else 400
+    return 404 if error.code == vocabulary.METHOD_NOT_FOUND else 400
 
 
 def _traceparent(request: Request, headers: Mapping[str, str]) -> str | None:

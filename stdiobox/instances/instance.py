@@ -28,7 +28,7 @@ from stdiobox.provider.account import Account
 from stdiobox.provider.snapshot import Definition, Drift
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.tasks import ON_LOOP_BYTES, aside
-from stdiobox.wire import blobs, eras, jsonrpc, results
+from stdiobox.wire import blobs, eras, jsonrpc, results, vocabulary
 from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.extras import Extras
 from stdiobox.wire.jsonrpc import Members, RpcError
@@ -57,7 +57,7 @@ class ChildError(Failure):
             upstream_code=error.code,
         )
         self.error = error
-        self.lacks_capability = error.code == jsonrpc.MISSING_CAPABILITY
+        self.lacks_capability = error.code == vocabulary.MISSING_CAPABILITY
 
 
 def lost(what_happened: str) -> Refusal:

@@ -13,7 +13,7 @@ from stdiobox.instances import overlong
 from stdiobox.instances.stderr import ChildLog
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.tasks import ON_LOOP_BYTES, aside, background
-from stdiobox.wire import direct, elicitation, eras, jsonrpc, lossless_json, repair, results
+from stdiobox.wire import direct, elicitation, eras, jsonrpc, lossless_json, repair, results, vocabulary
 from stdiobox.wire.elicitation import Ask
 from stdiobox.wire.extras import EXTRA_LISTINGS, TOOLS, Extras, Listing
 from stdiobox.wire.jsonrpc import Members, Message, RpcError, encode
@@ -235,7 +235,7 @@ class RpcPipe:
         elif message.id and message.method == elicitation.METHOD and self.elicitation:
             self._take_question(message)
         elif message.id:
-            refused = RpcError(jsonrpc.METHOD_NOT_FOUND, "This client has no capabilities.")
+            refused = RpcError(vocabulary.METHOD_NOT_FOUND, "This client has no capabilities.")
             self._send(jsonrpc.error_response(message.id, refused))
         elif message.method == "notifications/progress":
             params = jsonrpc.members(message.params) or {}
@@ -424,7 +424,7 @@ class McpClient(RpcPipe):
                 entries = await self._list(listing)
                 lists[listing] = tuple({**each, "name": _name(each, listing)} for each in entries)
             except RpcError as error:
-                if error.code != jsonrpc.METHOD_NOT_FOUND:
+                if error.code != vocabulary.METHOD_NOT_FOUND:
                     self.refused_lists += (f"{listing.method} gave the error {error.code}",)
                     self._log.warning(f"list_refused: {self.refused_lists[-1]}")
         instructions = jsonrpc.string((jsonrpc.members(self.greeting) or {}).get("instructions"))

@@ -18,10 +18,11 @@ from stdiobox.jobs.line_socket import LineSocket
 from stdiobox.jobs.services import Report, Service, verdict
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.store.records import AuditRow
-from stdiobox.wire import jsonrpc
+from stdiobox.wire import jsonrpc, vocabulary
 from stdiobox.wire.accept import serve_at_most
-from stdiobox.wire.jsonrpc import REFUSED, RpcError
+from stdiobox.wire.jsonrpc import RpcError
 from stdiobox.wire.lines import Overlong
+from stdiobox.wire.vocabulary import REFUSED
 
 MAX_REQUEST_BYTES = 256 * 1024
 CONNECTIONS_AT_ONCE = 64
@@ -85,7 +86,7 @@ class Control:
             "holder/shutdown": (_Which, self._shutdown),
         }
         if message.method not in methods:
-            raise RpcError(jsonrpc.METHOD_NOT_FOUND, "Method not found: the control socket runs no tool.")
+            raise RpcError(vocabulary.METHOD_NOT_FOUND, "Method not found: the control socket runs no tool.")
         params, method = methods[message.method]
         try:
             return await method(msgspec.json.decode(message.params or b"{}", type=params))
@@ -160,4 +161,4 @@ def _as_rpc(error: Exception) -> RpcError:
         return RpcError(REFUSED, error.message, {"reason": error.code, "hint": error.hint})
     log.bug("control_failed", error)
     data = {"reason": "internal_error", "hint": "Its log says where."}
-    return RpcError(jsonrpc.INTERNAL_ERROR, "The daemon failed on this request.", data)
+    return RpcError(vocabulary.INTERNAL_ERROR, "The daemon failed on this request.", data)

@@ -22,7 +22,8 @@ from stdiobox.calls import Identity
 from stdiobox.kinds.cli.calls import JobRoot
 from stdiobox.refusals import Refusal, invalid
 from stdiobox.settings import YEAR_SECONDS
-from stdiobox.wire.jsonrpc import REFUSED, RpcError
+from stdiobox.wire.jsonrpc import RpcError
+from stdiobox.wire.vocabulary import REFUSED
 
 DEFAULT_SUBJECT = "svc:job"
 OPERATOR = "cli:holderctl"

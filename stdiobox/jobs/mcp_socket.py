@@ -16,7 +16,7 @@ from stdiobox.jobs.intake import Intake
 from stdiobox.jobs.job import Job, refused
 from stdiobox.jobs.line_socket import LineSocket
 from stdiobox.jobs.services import Service
-from stdiobox.wire import jsonrpc
+from stdiobox.wire import jsonrpc, vocabulary
 from stdiobox.wire.accept import accept_forever
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.jsonrpc import NULL, Members, RpcError
@@ -163,7 +163,7 @@ class _SocketClient:
                 raise
             log.bug("job_call_failed", error)
             message = "The box failed on this call. Its log says where."
-            raise RpcError(jsonrpc.INTERNAL_ERROR, message) from None
+            raise RpcError(vocabulary.INTERNAL_ERROR, message) from None
         # Not in a `finally`: a call that a detach cuts off stays, to be told so.
         del conversation.pending[scope]
         return outcome

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from stdiobox.front.mcp import RELAYED
-from stdiobox.wire import eras, jsonrpc, mcp_headers, sse
+from stdiobox.wire import eras, jsonrpc, mcp_headers, sse, vocabulary
 from stdiobox.wire.eras import Era, Request
 from stdiobox.wire.extras import Listing
 from stdiobox.wire.jsonrpc import RpcError
@@ -37,16 +37,16 @@ def read_outgoing(body: bytes, headers: Mapping[str, str]) -> Outgoing:
         outcome = {"result": message.result} if message.result else {"error": message.error}
         return Outgoing(jsonrpc.encode({"jsonrpc": "2.0", "id": message.id, **outcome}), None)
     if message.method != (meant := message.method.strip().casefold()) and meant in RELAYED:
-        raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: it is spelled {meant}.")
+        raise RpcError(vocabulary.METHOD_NOT_FOUND, f"Method not found: it is spelled {meant}.")
     if not message.id:
         if not message.method.startswith("notifications/"):
-            raise RpcError(jsonrpc.INVALID_REQUEST, "Invalid request: this method needs an id.")
+            raise RpcError(vocabulary.INVALID_REQUEST, "Invalid request: this method needs an id.")
         _check_routing_headers(message.method, None, headers)
         return Outgoing(_message(message, message.params), None)
     request = eras.read_request(message, headers.get("mcp-protocol-version"))
     for key in (*request.params, *(jsonrpc.members(request.params.get("ref")) or ())):
         if key != (meant := key.casefold()) and meant in ("name", "uri", "ref", "type"):
-            raise RpcError(jsonrpc.INVALID_PARAMS, f"Invalid params: `{meant}` is spelled in lower case.")
+            raise RpcError(vocabulary.INVALID_PARAMS, f"Invalid params: `{meant}` is spelled in lower case.")
     if ref := jsonrpc.members(request.params.get("ref")):
         request.params["ref"] = Raw(jsonrpc.encode(ref))
     if request.era is Era.STATELESS:
@@ -59,7 +59,7 @@ def read_outgoing(body: bytes, headers: Mapping[str, str]) -> Outgoing:
 def _check_routing_headers(method: str, name: str | None, headers: Mapping[str, str]) -> None:
     if headers.get("mcp-method", method) != method or headers.get("mcp-name", name) != name:
         raise RpcError(
-            jsonrpc.HEADER_MISMATCH, "Header mismatch: Mcp-Method and Mcp-Name must equal the body."
+            vocabulary.HEADER_MISMATCH, "Header mismatch: Mcp-Method and Mcp-Name must equal the body."
         )
 
 

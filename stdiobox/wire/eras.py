@@ -7,9 +7,10 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from stdiobox import __version__
-from stdiobox.wire import elicitation, jsonrpc
+from stdiobox.wire import elicitation, jsonrpc, vocabulary
 from stdiobox.wire.extras import NO_EXTRAS, Extras
-from stdiobox.wire.jsonrpc import INVALID_PARAMS, Members, RpcError, encode
+from stdiobox.wire.jsonrpc import Members, RpcError, encode
+from stdiobox.wire.vocabulary import INVALID_PARAMS
 from stdiobox.wire.vocabulary import RESERVED as RESERVED
 from stdiobox.wire.vocabulary import VERSION_KEY as VERSION_KEY
 
@@ -70,7 +71,7 @@ class Request(Struct):
 def read_request(message: jsonrpc.Message, header_version: str | None = None) -> Request:
     """Open a request that has an id, tell its era, and check a stateless one's envelope."""
     if not jsonrpc.is_id(message.id):
-        raise RpcError(jsonrpc.INVALID_REQUEST, "Invalid request: the id must be a string or a number.")
+        raise RpcError(vocabulary.INVALID_REQUEST, "Invalid request: the id must be a string or a number.")
     params = jsonrpc.members(message.params)
     meta = None if params is None else jsonrpc.members(params.get("_meta"))
     if params is None or meta is None:
@@ -90,7 +91,7 @@ def check_version(request: Request) -> None:
         requested = jsonrpc.string(request.meta[VERSION_KEY])
         if requested != STATELESS_VERSION:
             data = {"supported": [STATELESS_VERSION], "requested": requested or ""}
-            raise RpcError(jsonrpc.UNSUPPORTED_VERSION, "Unsupported protocol version.", data)
+            raise RpcError(vocabulary.UNSUPPORTED_VERSION, "Unsupported protocol version.", data)
 
 
 def read_named(request: Request) -> tuple[str, bytes | None]:
@@ -195,7 +196,9 @@ class Listings:
             return self._tools_with_objects_only
         if (result := self._results.get((request.era, request.method))) is None:
             offered = ", ".join(name for name in _CAPABILITIES if name in self.capabilities)
-            raise RpcError(jsonrpc.METHOD_NOT_FOUND, f"Method not found: this server offers {offered} only.")
+            raise RpcError(
+                vocabulary.METHOD_NOT_FOUND, f"Method not found: this server offers {offered} only."
+            )
         return result
 
 

@@ -11,7 +11,6 @@ from msgspec import Raw
 
 from stdiobox import slices
 from stdiobox.wire import vocabulary
-from stdiobox.wire.vocabulary import *  # noqa: F403  Its error codes are used under this module's name.
 
 MAX_DEPTH = 200
 MAX_BATCH_MESSAGES = 64

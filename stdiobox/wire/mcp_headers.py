@@ -7,7 +7,7 @@ from decimal import Decimal, InvalidOperation
 
 from msgspec import Raw
 
-from stdiobox.wire import jsonrpc
+from stdiobox.wire import jsonrpc, vocabulary
 from stdiobox.wire.eras import VERSION_KEY, Request
 from stdiobox.wire.vocabulary import NAMED_BY
 
@@ -75,5 +75,5 @@ def _unwrap(header: str | None) -> str | None:
 
 def _mismatch(header: str) -> jsonrpc.RpcError:
     return jsonrpc.RpcError(
-        jsonrpc.HEADER_MISMATCH, f"Header mismatch: {header} must equal the body's value."
+        vocabulary.HEADER_MISMATCH, f"Header mismatch: {header} must equal the body's value."
     )

@@ -4,7 +4,7 @@ import re
 from codecs import BOM_UTF8
 
 from stdiobox import slices
-from stdiobox.wire import jsonrpc
+from stdiobox.wire import jsonrpc, vocabulary
 
 _HIGH = rb"\\u[dD][89abAB][0-9a-fA-F]{2}"
 _LOW = rb"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -32,7 +32,7 @@ def read(line: bytes) -> tuple[jsonrpc.Message, bool]:
     try:
         return jsonrpc.decode(line), False
     except jsonrpc.RpcError as error:
-        if error.code != jsonrpc.PARSE_ERROR or not line.lstrip().startswith(b"{"):
+        if error.code != vocabulary.PARSE_ERROR or not line.lstrip().startswith(b"{"):
             raise
     line = _without_half_pairs(line)
     finite = _without_non_numbers(line)

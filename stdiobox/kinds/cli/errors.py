@@ -5,7 +5,7 @@ from enum import StrEnum, auto
 import msgspec
 
 from stdiobox.refusals import Refusal
-from stdiobox.wire.jsonrpc import REFUSED, TOOL_FAILED
+from stdiobox.wire.vocabulary import REFUSED, TOOL_FAILED
 
 LOGIN_REJECTED = 1001
 

@@ -18,8 +18,8 @@ from stdiobox.provider import held
 from stdiobox.tasks import background, on_signal
 from stdiobox.wire import jsonrpc
 from stdiobox.wire.direct import Outbox
-from stdiobox.wire.jsonrpc import METHOD_NOT_FOUND
 from stdiobox.wire.lines import LineFramer
+from stdiobox.wire.vocabulary import METHOD_NOT_FOUND
 
 PROTOCOL_VERSION = "2025-11-25"
 # Inputs travel as base64, beside a call's other arguments.
