@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from stdiobox.kinds.base import Kind, field_launch
-from stdiobox.processes.install.recipe import Recipe, recipe_for
 from stdiobox.processes.root.forking import Program
 from stdiobox.provider.account import Account
 from stdiobox.provider.command import Command, Installer, parse_command
 from stdiobox.provider.descriptor import Provider, StdioServer
 from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
+
+if TYPE_CHECKING:
+    from stdiobox.processes.install.recipe import Recipe
 
 
 class Stdio(Kind):
@@ -32,10 +35,11 @@ class Stdio(Kind):
             argv += self._command().arguments
         return Program(argv, override.path, self._server.static_env)
 
-    def recipe(self) -> Recipe | None:
+    def recipe(self) -> "Recipe | None":
         if self.program():
             return None
         # Imported late, like the installer.
+        from stdiobox.processes.install.recipe import recipe_for
         from stdiobox.provider.locks import check_lock
 
         check_lock(self.provider, command := self._command())

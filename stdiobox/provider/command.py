@@ -8,9 +8,6 @@ import shlex
 from dataclasses import dataclass
 from enum import StrEnum
 
-from packaging.utils import canonicalize_name
-from packaging.version import InvalidVersion, Version
-
 from stdiobox.refusals import Refusal
 
 MAX_COMMAND_CHARACTERS = 4096
@@ -91,6 +88,10 @@ def _split(text: str) -> list[str]:
 
 
 def _python_release(release: str) -> tuple[str, str]:
+    # Imported late: the daemon of a launched box parses no command.
+    from packaging.utils import canonicalize_name
+    from packaging.version import InvalidVersion, Version
+
     name, equals, version = release.partition("==")
     if not equals or not _DISTRIBUTION.fullmatch(name):
         raise _invalid("the package must be a plain name, then == and an exact version")

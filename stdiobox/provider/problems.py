@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 from stdiobox.settings import ConfigError
@@ -60,6 +59,8 @@ def child_path(path: str, step: str | int) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """An ending for a message about an unknown name, when a known one is close."""
+    from difflib import get_close_matches
+
     by_lower = {name.lower(): name for name in known}
     close = get_close_matches(word.lower()[:100], by_lower, n=1, cutoff=0.7)
     return f"; did you mean {by_lower[close[0]]}?" if close else ""
