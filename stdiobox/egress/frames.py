@@ -40,12 +40,12 @@ class FrameScrubber:
             code, reason = frame.payload
             if code == CloseReason.NO_STATUS_RCVD:
                 return self._to_child.close()
-            said = await self._patterns.scrubbed(reason.encode())
+            said = await self._patterns.scrub(reason.encode())
             return self._to_child.close(code, said.decode(errors="replace"))
         data = frame.payload.encode() if isinstance(frame.payload, str) else bytes(frame.payload)
         if frame.opcode in (Opcode.PING, Opcode.PONG):
             send = self._to_child.ping if frame.opcode is Opcode.PING else self._to_child.pong
-            return send((await self._patterns.scrubbed(data))[:MAX_CONTROL_BYTES])
+            return send((await self._patterns.scrub(data))[:MAX_CONTROL_BYTES])
         last = frame.message_finished
         clean = await self._message.take(data, last=last)
         if not clean and not last:

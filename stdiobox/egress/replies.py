@@ -1,9 +1,10 @@
 """A vendor's reply as a child may see it: decoded, and with no secret in its head or body."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 
-import h11
 import trio
 
 from stdiobox.egress.addresses import vendor_failed
@@ -32,33 +33,32 @@ def without_hop_headers(headers: Headers, *more: bytes) -> Headers:
 class Reply:
     """`headers` has no framing, since scrubbing changes a body's length. Reading raises Blocked."""
 
-    def __init__(self, response: Response, patterns: Patterns, scrub: Callable[[bytes], bytes]) -> None:
+    def __init__(self, response: Response, patterns: Patterns, reason: bytes, headers: Headers) -> None:
         self._response = response
         self.channel = response.channel
         self.patterns = patterns
         self.status = response.status
-        self.reason = scrub(response.reason)
+        self.reason = reason
+        self.headers = headers
         self.has_body = response.has_body
-        try:
-            self.must_settle = response.inflater is not None
-        except Undecodable as fault:
-            raise vendor_failed(f"the vendor's reply cannot be scrubbed: {fault}") from None
-        framing = (b"content-length", b"content-encoding") if self.has_body else ()
-        # The relay drops `Range`, and a client that counted on it would take the whole for a part.
-        kept = without_hop_headers(response.headers, b"accept-ranges", *framing)
-        self.headers = [(name, scrub(value)) for name, value in kept if scrub(name) == name]
-        self.must_settle = self.must_settle and not self.is_event_stream
+        with _reading():
+            self.must_settle = response.inflater is not None and not self.is_event_stream
         self._scrubber = Scrubber(patterns)
         self._patience = HOLD_SECONDS
         self._settled = b""
 
     @classmethod
     async def of(cls, response: Response, patterns: Patterns) -> "Reply":
-        # One search over the whole head is the usual case's whole cost.
-        head = b"\n".join([response.reason, *(part for header in response.headers for part in header)])
-        if patterns.may_hold(head):
-            return await patterns.aside(cls, response, patterns, patterns.scrub)
-        return cls(response, patterns, bytes)
+        framing = (b"content-length", b"content-encoding") if response.has_body else ()
+        # The relay drops `Range`, and a client that counted on it would take the whole for a part.
+        kept = without_hop_headers(response.headers, b"accept-ranges", *framing)
+        # One search over the whole head is the usual case's whole cost. h11 lets no NUL into a head.
+        head = await patterns.scrub(b"\0".join([response.reason, *chain.from_iterable(kept)]))
+        reason, *parts = head.split(b"\0")
+        scrubbed = zip(kept, parts[::2], parts[1::2], strict=False)
+        return cls(
+            response, patterns, reason, [(name, value) for (was, _), name, value in scrubbed if name == was]
+        )
 
     @property
     def is_event_stream(self) -> bool:
@@ -77,13 +77,13 @@ class Reply:
         await trio.lowlevel.checkpoint()
         while not (data := await self.read_ready()) and not self.ended:
             began = trio.current_time()
-            with trio.move_on_at(began + self._patience if self._scrubber.backlog else math.inf) as hold:
-                try:
-                    await self.channel.receive()
-                except FAULTS as fault:
-                    raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
+            with (
+                trio.move_on_at(began + self._patience if self._scrubber.backlog else math.inf) as hold,
+                _reading(),
+            ):
+                await self.channel.receive()
             self._patience -= trio.current_time() - began
-            if hold.cancelled_caught and (data := await self.patterns.aside(self._scrubber.pause)):
+            if hold.cancelled_caught and (data := await self._scrubber.pause()):
                 break
         return data
 
@@ -98,7 +98,7 @@ class Reply:
     async def read_ready(self) -> bytes:
         """What the vendor has sent so far. Empty means that more input is needed, or the end."""
         data, self._settled = self._settled, b""
-        try:
+        with _reading():
             while not data and not self._response.ended:
                 plain = self._response.read_ready()
                 if self._response.ended:
@@ -106,11 +106,17 @@ class Reply:
                 if not plain:
                     break
                 backlog = self._scrubber.backlog
-                data = await self._scrubber.take(plain, last=False)
+                data = await self._scrubber.take(plain)
                 if len(data) >= backlog:
                     self._patience = HOLD_SECONDS
-        except Undecodable as fault:
-            raise vendor_failed(f"the vendor's reply cannot be scrubbed: {fault}") from None
-        except h11.ProtocolError as fault:
-            raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None
         return data
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except Undecodable as fault:
+        raise vendor_failed(f"the vendor's reply cannot be scrubbed: {fault}") from None
+    except FAULTS as fault:
+        raise vendor_failed(f"the vendor's reply broke off: {explain(fault)}") from None

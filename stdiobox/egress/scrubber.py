@@ -1,10 +1,10 @@
-"""Turning secrets in a byte stream back into placeholders, however the stream is cut. No I/O."""
+"""Turning secrets in a byte stream back into placeholders, however the stream is cut."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+import time
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TypeVar
 
 from stdiobox import slices
 from stdiobox.egress import spellings
@@ -13,8 +13,6 @@ from stdiobox.masking import MIN_MASKED_CHARS
 from stdiobox.secret_parts import parts_of
 from stdiobox.tasks import in_lane
 
-T = TypeVar("T")
-
 # A regular expression finds a secret's first characters; the rest is compared in Python.
 LEAD_CHARS = 4
 WINDOW_STEP_BYTES = 4096
@@ -22,35 +20,93 @@ WINDOW_STEP_BYTES = 4096
 MIN_WRAPPED_CHARS = 16
 MAX_BREAK_BYTES = 40
 MAX_ENCODED_PARTS = 8
+# How long one search keeps a thread. Then it goes to the back of the line.
+TURN_SECONDS = 0.02
 
 _ALPHANUMERIC_RUN = re.compile(rb"[A-Za-z0-9]*")
 _WRAPPED_END = re.compile(rb"[\w+/-]{%d}(?:&#13;|&#x0?[Dd];)?\r?[\r\n]\Z" % MIN_WRAPPED_CHARS)
 
 
-@dataclass(frozen=True)
-class _Needle:
-    # For each character of the secret, the ways in which it can be written.
-    spellings: tuple[tuple[bytes, ...], ...]
-    replacement: bytes
-    # It is base64, which may be broken into lines.
-    wraps: bool
+class _Needles:
+    """Secrets that are followed together, so that a start which many of them share is read once."""
 
-    def walk(self, data: bytes, start: int) -> tuple[int, bool]:
-        """Where the longest match from `start` ends (0 for none), and whether more data could make one."""
-        positions, open_ended = {start}, False
-        for number, ways in enumerate(self.spellings):
-            if self.wraps and number:
-                open_ended = open_ended or any(BREAK_SO_FAR.fullmatch(data, at) for at in positions)
-                positions |= {found.end() for at in positions if (found := LINE_BREAK.match(data, at))}
-            for at in positions:
-                if len(data) - at < MAX_SPELLING_BYTES:
-                    rest = data[at:]
-                    open_ended = open_ended or any(way != rest and way.startswith(rest) for way in ways)
-            alive = (at for at in positions if data.startswith(ways, at))
-            positions = {at + len(way) for at in alive for way in ways if data.startswith(way, at)}
-            if not positions:
-                break
-        return max(positions, default=0), open_ended
+    def __init__(self, pairs: Iterable[tuple[bytes, bytes]], *, wraps: bool) -> None:
+        """With `wraps` they are base64, which may be broken into lines."""
+        self._replacements = dict(pairs)
+        self._wraps = wraps
+        self.secrets = sorted(self._replacements)
+        self.anchors = {max(_ALPHANUMERIC_RUN.findall(secret), key=len) for secret in self.secrets}
+
+    def walk(self, data: bytes, start: int) -> tuple[int, bytes, bool]:
+        """The longest match from `start`: its end (0 for none), its replacement, and whether it may grow."""
+        longest, open_ended = (0, b""), False
+        # Each is a place in the data, and the start of a secret that the data spells up to there.
+        readings = {(start, b"")}
+        while readings:
+            further = set()
+            for at, so_far in readings:
+                if so_far in self._replacements:
+                    longest = max(longest, (at, self._replacements[so_far]))
+                    if not any(self._following(so_far)):
+                        continue
+                places = [at]
+                if self._wraps and so_far and not data[at : at + 1].isalnum():
+                    open_ended = open_ended or BREAK_SO_FAR.fullmatch(data, at) is not None
+                    places += [found.end()] if (found := LINE_BREAK.match(data, at)) else []
+                for place in places:
+                    if len(data) - place < MAX_SPELLING_BYTES:
+                        open_ended = open_ended or self._may_go_on(so_far, data[place:])
+                    for length in self._lengths.get(data[place : place + 1], ()):
+                        for char in self._chars.get(way := data[place : place + length], ()):
+                            if self._begins_one(so_far + char):
+                                further.add((place + len(way), so_far + char))
+            readings = further
+        return *longest, open_ended
+
+    def leads(self) -> Iterator[bytes]:
+        """Patterns for the first characters. Each starts with a literal, so that `re` can skip ahead."""
+        gap = b"(?:%b)?" % LINE_BREAK.pattern if self._wraps else b""
+        for lead in {secret.decode()[:LEAD_CHARS] for secret in self.secrets}:
+            first, *following = map(spellings.of_char, lead)
+            rest = b"".join(gap + b"(?:%b)" % b"|".join(_loosely(ways)) for ways in following)
+            for start in {way[:1] for way in first}:
+                ends = (re.escape(way[1:]) for way in first if way.startswith(start))
+                yield re.escape(start) + b"(?:%b)" % b"|".join(ends) + rest
+
+    def _begins_one(self, text: bytes) -> bool:
+        at = bisect_left(self.secrets, text)
+        return at < len(self.secrets) and self.secrets[at].startswith(text)
+
+    def _following(self, so_far: bytes) -> Iterator[str]:
+        """The characters with which some secret goes on."""
+        return (char for char in self._alphabet if self._begins_one(so_far + char.encode()))
+
+    def _may_go_on(self, so_far: bytes, rest: bytes) -> bool:
+        """Whether `rest` is part of a spelling of some secret's next character."""
+        ways = (way for char in self._following(so_far) for way in spellings.of_char(char))
+        return any(way != rest and way.startswith(rest) for way in ways)
+
+    # What follows is made when a reply first needs it, which most never do.
+    @cached_property
+    def _alphabet(self) -> set[str]:
+        return set(b"".join(self.secrets).decode())
+
+    @cached_property
+    def _chars(self) -> dict[bytes, list[bytes]]:
+        """What each spelling can stand for."""
+        chars: dict[bytes, list[bytes]] = {}
+        for char in self._alphabet:
+            for way in spellings.of_char(char):
+                chars.setdefault(way, []).append(char.encode())
+        return chars
+
+    @cached_property
+    def _lengths(self) -> dict[bytes, set[int]]:
+        """Of the spellings, by their first byte."""
+        lengths: dict[bytes, set[int]] = {}
+        for way in self._chars:
+            lengths.setdefault(way[:1], set()).add(len(way))
+        return lengths
 
 
 class Patterns:
@@ -73,12 +129,11 @@ class Patterns:
         ]
         # The lines of a key are many, and are sought only as they are.
         short = [pair for pair in parts if len(parts) <= MAX_ENCODED_PARTS]
-        self._plain = dict([*parts, *whole])
-        self._base64 = dict(
-            [*(form for pair in short + whole for form in spellings.in_base64(*pair)), *encoded]
-        )
-        self._plain_anchors, self._base64_anchors = _anchors(self._plain), _anchors(self._base64)
-        longest = max(map(len, [*self._plain, *self._base64]), default=0) * MAX_SPELLING_BYTES
+        in_base64 = [form for pair in short + whole for form in spellings.in_base64(*pair)]
+        self._plain = _Needles([*parts, *whole], wraps=False)
+        self._base64 = _Needles([*in_base64, *encoded], wraps=True)
+        self._secrets = self._plain.secrets + self._base64.secrets
+        longest = max(map(len, self._secrets), default=0) * MAX_SPELLING_BYTES
         # No secret is longer than this in any spelling. It is rounded so that it does not tell a length.
         self.window = -(-longest // WINDOW_STEP_BYTES) * WINDOW_STEP_BYTES
 
@@ -88,41 +143,46 @@ class Patterns:
         Comparing character by character takes longer the more of a guess is right, and a child could time
         that. It starts only on this evidence, which no guess produces.
         """
-        if not self._plain and not self._base64:
+        if not self._secrets:
             return False
         forms = {data, spellings.with_plain_alphanumerics(data)}
         joined = [spellings.without_line_breaks(form) for form in forms]
-        return any(anchor in form for form in forms for anchor in self._plain_anchors) or any(
-            anchor in form for form in joined for anchor in self._base64_anchors
+        return any(anchor in form for form in forms for anchor in self._plain.anchors) or any(
+            anchor in form for form in joined for anchor in self._base64.anchors
         )
 
-    async def aside(self, work: Callable[..., T], *arguments: object) -> T:
-        """For all that may `split`: a short text full of a secret's first characters takes it seconds."""
-        return await in_lane("scrubbing", work, *arguments, owner=self._owner)
+    async def scrub(self, data: bytes) -> bytes:
+        return (await self.split(data, final=True))[0] if self.may_hold(data) else data
 
-    async def scrubbed(self, data: bytes) -> bytes:
-        return await self.aside(self.scrub, data) if self.may_hold(data) else data
+    async def split(self, data: bytes, *, final: bool) -> tuple[bytes, bytes]:
+        """The scrubbed start of `data`, and the raw tail that could begin a secret.
 
-    def scrub(self, data: bytes) -> bytes:
-        return self.split(data, final=True)[0] if self.may_hold(data) else data
+        A text full of the starts of secrets is slow. So it goes in turns, off the loop, and holds up nobody.
+        """
+        clean, is_done = [], False
+        while not is_done:
+            piece, data, is_done = await in_lane("scrubbing", self._turn, data, final, owner=self._owner)
+            clean.append(piece)
+        return b"".join(clean), data
 
-    def split(self, data: bytes, *, final: bool) -> tuple[bytes, bytes]:
-        """The scrubbed start of `data`, and the raw tail that could begin a secret."""
+    def _turn(self, data: bytes, final: bool) -> tuple[bytes, bytes, bool]:
+        """As `split`, and whether that is all. If not, the tail is what is still to be searched."""
         clean: list[bytes] = []
         copied = at = 0
+        deadline = time.monotonic() + TURN_SECONDS
         while found := self._candidate(data, at, final):
             slices.pause()
-            start, at = found.start(), found.start() + 1
-            walks = [
-                (*needle.walk(data, start), needle.replacement) for needle in self._needles_at(data, start)
-            ]
-            if not final and any(open_ended for _, open_ended, _ in walks):
-                return b"".join([*clean, data[copied:start]]), data[start:]
-            end, _, replacement = max(walks, default=(0, False, b""))
+            start = found.start()
+            walks = [needles.walk(data, start) for needles in (self._plain, self._base64)]
+            is_open = not final and any(open_ended for _, _, open_ended in walks)
+            if is_open or (start and time.monotonic() > deadline):
+                return b"".join([*clean, data[copied:start]]), data[start:], is_open
+            end, replacement, _ = max(walks)
+            at = end or start + 1
             if end:
                 clean += [data[copied:start], replacement]
-                copied = at = end
-        return b"".join([*clean, data[copied:]]), b""
+                copied = end
+        return b"".join([*clean, data[copied:]]), b"", True
 
     def _candidate(self, data: bytes, at: int, final: bool) -> re.Match[bytes] | None:
         found = self._lead.search(data, at)
@@ -131,38 +191,14 @@ class Patterns:
             return found
         return self._first.search(data, max(at, edge))
 
-    def _needles_at(self, data: bytes, start: int) -> list[_Needle]:
-        """Letters and digits stand for themselves, which rules out most needles at little cost."""
-        run = _ALPHANUMERIC_RUN.match(data, start, start + MIN_MASKED_CHARS)
-        assert run is not None
-        needles = self._by_start.get(run[0], [])
-        if len(data) - start < MAX_SPELLING_BYTES:
-            return needles
-        return [needle for needle in needles if data.startswith(needle.spellings[0], start)]
-
-    # What follows is made when a reply first needs it, which most never do.
-    @cached_property
-    def _needles(self) -> list[_Needle]:
-        return [
-            _Needle(tuple(map(spellings.of_char, secret.decode())), replacement, secret not in self._plain)
-            for secret, replacement in (self._base64 | self._plain).items()
-        ]
-
-    @cached_property
-    def _by_start(self) -> dict[bytes, list[_Needle]]:
-        found: dict[bytes, list[_Needle]] = {}
-        for secret, needle in zip(self._base64 | self._plain, self._needles, strict=True):
-            for start in {secret[:length] for length in range(MIN_MASKED_CHARS + 1)}:
-                found.setdefault(start, []).append(needle)
-        return found
-
     @cached_property
     def _lead(self) -> re.Pattern[bytes]:
-        return _any_of({lead for needle in self._needles for lead in _leads(needle)})
+        return _any_of({*self._plain.leads(), *self._base64.leads()})
 
     @cached_property
     def _first(self) -> re.Pattern[bytes]:
-        return _any_of({re.escape(way[:1]) for each in self._needles for way in each.spellings[0]})
+        firsts = {secret.decode()[0] for secret in self._secrets}
+        return _any_of({re.escape(way[:1]) for char in firsts for way in spellings.of_char(char)})
 
 
 class Scrubber:
@@ -182,35 +218,24 @@ class Scrubber:
         # How many bytes `pause` might give.
         self.backlog = 0
 
-    async def take(self, data: bytes, *, last: bool) -> bytes:
-        """`feed` or `finish`, off the loop if there is anything to search for."""
-        step = self.finish if last else self.feed
-        if self._patterns.may_hold(self._raw + data):
-            return await self._patterns.aside(step, data)
-        return step(data, search=False)
-
-    def feed(self, data: bytes, *, search: bool = True) -> bytes:
+    async def take(self, data: bytes, *, last: bool = False) -> bytes:
+        """What can be passed on now. After the `last` piece it is ready for another stream."""
         clean, raw = self._clean, self._raw + data
-        if search and self._patterns.may_hold(raw):
-            scrubbed, raw = self._patterns.split(raw, final=False)
+        if self._patterns.may_hold(raw):
+            scrubbed, raw = await self._patterns.split(raw, final=last)
             clean += scrubbed
         # No whole secret is left in `raw`, and one that has only begun lies beyond the cut.
         kept = clean + raw
-        cut = _end_of_lines(kept, max(0, len(kept) - self._patterns.window))
+        cut = len(kept) if last else _end_of_lines(kept, max(0, len(kept) - self._patterns.window))
         self._clean, self._raw = clean[cut:], raw[max(0, cut - len(clean)) :]
         self.backlog = len(kept) - cut
         return kept[:cut]
 
-    def pause(self) -> bytes:
+    async def pause(self) -> bytes:
         """The sender is slow: give up all but a tail that could begin a secret."""
-        scrubbed, self._raw = self._patterns.split(self._raw, final=False)
+        scrubbed, self._raw = await self._patterns.split(self._raw, final=False)
         clean, self._clean, self.backlog = self._clean, b"", 0
         return clean + scrubbed
-
-    def finish(self, data: bytes = b"", *, search: bool = True) -> bytes:
-        clean, raw = self._clean, self._raw + data
-        self._clean, self._raw, self.backlog = b"", b"", 0
-        return clean + (self._patterns.scrub(raw) if search else raw)
 
 
 def _end_of_lines(data: bytes, earliest: int) -> int:
@@ -221,21 +246,6 @@ def _end_of_lines(data: bytes, earliest: int) -> int:
             return end
         end = wrapped.start()
     return earliest
-
-
-def _anchors(secrets: Iterable[bytes]) -> set[bytes]:
-    return {max(_ALPHANUMERIC_RUN.findall(secret), key=len) for secret in secrets}
-
-
-def _leads(needle: _Needle) -> Iterator[bytes]:
-    # Each alternative starts with a literal, which lets `re` skip ahead by a character set.
-    first, *following = needle.spellings[:LEAD_CHARS]
-    gap = b"(?:%b)?" % LINE_BREAK.pattern if needle.wraps else b""
-    rest = b"".join(gap + b"(?:%b)" % b"|".join(_loosely(ways)) for ways in following)
-    by_start: dict[bytes, list[bytes]] = {}
-    for way in first:
-        by_start.setdefault(way[:1], []).append(re.escape(way[1:]))
-    return (re.escape(start) + b"(?:%b)" % b"|".join(ends) + rest for start, ends in by_start.items())
 
 
 def _loosely(ways: Iterable[bytes]) -> set[bytes]:

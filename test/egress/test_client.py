@@ -68,13 +68,13 @@ async def test_a_replaced_secret_is_sent_at_once_and_both_are_scrubbed_and_maske
 @pytest.fixture
 def searchers(monkeypatch):
     """The threads in which a text was compared with a secret."""
-    found, split = set(), Patterns.split
+    found, turn = set(), Patterns._turn
 
     def noting(*arguments, **named):
         found.add(threading.current_thread())
-        return split(*arguments, **named)
+        return turn(*arguments, **named)
 
-    monkeypatch.setattr(Patterns, "split", noting)
+    monkeypatch.setattr(Patterns, "_turn", noting)
     return found
 
 

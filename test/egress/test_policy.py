@@ -170,7 +170,8 @@ def test_an_echo_of_basic_turns_back_whole_and_a_long_user_name_is_not_searched_
     sent = basic(f"{'a' * length}:{placeholder}").encode()
     swapped = swap(sent, {placeholder.encode(): secret.encode()}, ())
     assert len(swapped.encoded[0]) <= 40
-    assert Patterns([(secret.encode(), placeholder.encode())], [swapped.encoded]).scrub(swapped.value) == sent
+    patterns = Patterns([(secret.encode(), placeholder.encode())], [swapped.encoded])
+    assert trio.run(patterns.scrub, swapped.value) == sent
 
 
 def test_beside_a_token_as_basics_user_the_password_is_the_accounts_own_or_a_filler():
@@ -266,7 +267,8 @@ def test_a_shaped_placeholder_is_swapped_and_scrubbed_and_works_for_its_own_inst
         basic(f"ann:{secret}")
     ]
     assert outcome(other, headers=[("Authorization", f"Bearer {placeholder}")]) == 403
-    assert Patterns(policy.stand_ins()).scrub(f"bad {secret}!".encode()) == f"bad {placeholder}!".encode()
+    scrubbed = trio.run(Patterns(policy.stand_ins()).scrub, f"bad {secret}!".encode())
+    assert scrubbed == f"bad {placeholder}!".encode()
 
 
 async def cleared_by(policy, request):

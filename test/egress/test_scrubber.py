@@ -2,14 +2,19 @@ import base64
 import html
 import json
 from itertools import pairwise
+from unittest.mock import patch
 from urllib.parse import quote, quote_plus
 
 import pytest
+import trio
+import trio.testing
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from stdiobox.egress import scrubber as scrubbing
 from stdiobox.egress.credentials import mint
 from stdiobox.egress.scrubber import Patterns, Scrubber
+from stdiobox.tasks import THREADS_A_LANE
 
 PLACEHOLDER = b"boxph" + b"0123456789" * 4
 SECRET = 'tok/3n+"é\\%41=&😀'
@@ -43,10 +48,13 @@ cuts = st.lists(st.integers(0, 400))
 
 
 def streamed(patterns, data, positions, pause=False):
-    scrubber, pieces = Scrubber(patterns), []
-    for start, end in pairwise([0, *sorted(positions), None]):
-        pieces += [scrubber.feed(data[start:end]), scrubber.pause() if pause else b""]
-    return b"".join([*pieces, scrubber.finish()])
+    async def stream():
+        scrubber, pieces = Scrubber(patterns), []
+        for start, end in pairwise([0, *sorted(positions), None]):
+            pieces += [await scrubber.take(data[start:end]), await scrubber.pause() if pause else b""]
+        return b"".join([*pieces, await scrubber.take(b"", last=True)])
+
+    return trio.run(stream)
 
 
 @given(
@@ -68,7 +76,9 @@ def test_among_pieces_of_itself_no_secret_gets_out_however_the_stream_is_cut(sec
     data = "".join(draw.draw(st.lists(piece | st.just(secret)))).encode()
     patterns = Patterns([(secret.encode(), b"<>")])
     output = streamed(patterns, data, positions, pause)
-    assert output == patterns.scrub(data) and secret.encode() not in output
+    assert output == trio.run(patterns.scrub, data) and secret.encode() not in output
+    with patch.object(scrubbing, "TURN_SECONDS", -1):
+        assert streamed(patterns, data, positions, pause) == output
 
 
 @given(st.lists(st.binary() | st.integers(0, 10).map(lambda n: SECRET[:n].encode())), cuts)
@@ -87,9 +97,8 @@ def test_an_echo_may_be_split_at_every_byte(escape):
 @given(st.binary(max_size=9), st.binary(max_size=9), st.sampled_from([b"+/", b"-_"]))
 def test_a_secret_inside_any_base64_is_replaced_and_the_base64_still_decodes(before, after, alphabet):
     placeholder = mint(SECRET).encode()
-    scrubbed = Patterns([(SECRET.encode(), placeholder)]).scrub(
-        base64.b64encode(before + SECRET.encode() + after, alphabet)
-    )
+    data = base64.b64encode(before + SECRET.encode() + after, alphabet)
+    scrubbed = trio.run(Patterns([(SECRET.encode(), placeholder)]).scrub, data)
     decoded = base64.b64decode(scrubbed, alphabet)
     assert decoded.startswith(before) and decoded.endswith(after) and placeholder[1:-1] in decoded
 
@@ -128,18 +137,34 @@ def test_of_two_secrets_that_start_alike_the_longer_wins():
     assert streamed(patterns, b"secret-12 secret-1", range(20)) == b"<long> <short>"
 
 
-def test_a_complete_event_is_never_kept_waiting():
-    assert Scrubber(PATTERNS).feed(b"data: tok\n\n") == b"data: tok\n\n"
+async def test_replies_full_of_the_starts_of_a_key_hold_up_no_other_account(monkeypatch):
+    async def search(owner, data):
+        patterns = Patterns([(b"-----BEGIN PRIVATE KEY-----", b"<key>")], owner=owner)
+        done.append(await patterns.scrub(data + b" -----BEGIN PRIVATE KEY-----"))
+        searches.cancel_scope.cancel()
+
+    monkeypatch.setattr(scrubbing, "TURN_SECONDS", -1)
+    done = []
+    async with trio.open_nursery() as searches:
+        for number in range(THREADS_A_LANE):
+            searches.start_soon(search, f"slow {number}", b"-" * 60_000)
+        await trio.testing.wait_all_tasks_blocked()
+        searches.start_soon(search, "other", b"said")
+    assert done == [b"said <key>"]
 
 
-def test_after_a_pause_only_a_possible_beginning_is_held():
+async def test_a_complete_event_is_never_kept_waiting():
+    assert await Scrubber(PATTERNS).take(b"data: tok\n\n") == b"data: tok\n\n"
+
+
+async def test_after_a_pause_only_a_possible_beginning_is_held():
     scrubber = Scrubber(PATTERNS)
-    assert scrubber.feed(b"text, then tok%2") + scrubber.pause() == b"text, then "
+    assert await scrubber.take(b"text, then tok%2") + await scrubber.pause() == b"text, then "
 
 
 @pytest.mark.parametrize("length", [10, 10_000])
-def test_chunk_sizes_do_not_tell_a_right_guess_from_a_wrong_one(length):
-    right, wrong = (Scrubber(PATTERNS).feed(b"x" * length + guess) for guess in (b"tok/", b"tok!"))
+async def test_chunk_sizes_do_not_tell_a_right_guess_from_a_wrong_one(length):
+    right, wrong = [await Scrubber(PATTERNS).take(b"x" * length + guess) for guess in (b"tok/", b"tok!")]
     assert len(right) == len(wrong)
 
 
@@ -148,6 +173,6 @@ def test_a_guess_that_is_nearly_right_starts_no_comparison_that_a_child_could_ti
     assert not patterns.may_hold(b"ghp_0123456789abcde?") and patterns.may_hold(b"ghp_0123456789abcde%66")
 
 
-def test_an_endless_line_is_held_in_bounded_memory():
+async def test_an_endless_line_is_held_in_bounded_memory():
     scrubber = Scrubber(PATTERNS)
-    assert sum(len(scrubber.feed(b"tok" * 1000)) for _ in range(10)) == 30_000 - PATTERNS.window
+    assert sum([len(await scrubber.take(b"tok" * 1000)) for _ in range(10)]) == 30_000 - PATTERNS.window
