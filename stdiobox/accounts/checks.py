@@ -149,7 +149,7 @@ async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> 
     headers.update([auth_header(check.auth, values)] if check.auth else [])
     try:
         reply = await fetch(
-            outbound,
+            outbound.with_share(account.profile),
             check.method,
             fill(check.url, account.public, quote=True),
             headers,

@@ -192,11 +192,11 @@ class AccountStore:
             "Import it again with credsctl, or delete it and create it with another variant.",
         )
 
-    async def vet_urls(self, variant: Variant, public: Mapping[str, str]) -> None:
+    async def vet_urls(self, profile_id: str, variant: Variant, public: Mapping[str, str]) -> None:
         for each in variant.public_fields:
             if each.type is FieldType.URL and each.name in public:
                 try:
-                    await self.outbound.vet(public[each.name], variant.allowed_hosts)
+                    await self.outbound.with_share(profile_id).vet(public[each.name], variant.allowed_hosts)
                 except UrlRefused as reason:
                     raise fields.url_refused(each, reason) from None
 

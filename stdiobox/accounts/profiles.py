@@ -50,7 +50,7 @@ class Profiles:
         )
         fields.require(variant, variant.public_fields, profile.public_fields)
         await self.require_absent(profile.id)
-        await self._context.vet_urls(variant, profile.public_fields)
+        await self._context.vet_urls(profile.id, variant, profile.public_fields)
         values = Values(variant, profile.public_fields, {})
         verdict = SKIPPED if variant.secret_fields else await self._accepted(profile.id, values)
 
@@ -80,7 +80,7 @@ class Profiles:
         changed = fields.public_values(self._provider, variant, given)
         public = {**profile.public_fields, **changed}
         fields.require(variant, variant.public_fields, public)
-        await self._context.vet_urls(variant, changed)
+        await self._context.vet_urls(profile.id, variant, changed)
         if variant.secret_fields and replace_secrets:
             return await self._ask_for_secrets(actor, profile, changed)
         values = self._with_stored_secrets(profile, account, variant, public)

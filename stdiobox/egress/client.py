@@ -101,10 +101,8 @@ class _Kept:
 class HttpClient:
     """It keeps connections until it is closed. Each one is made under the address policy."""
 
-    def __init__(self, outbound: Outbound, reply_seconds: float, lookups: int | None = None) -> None:
-        """With `lookups` it has that many threads of its own for names, and takes nobody else's."""
+    def __init__(self, outbound: Outbound, reply_seconds: float) -> None:
         self.outbound = outbound
-        self._threads = trio.CapacityLimiter(lookups) if lookups else None
         self.reply_seconds = reply_seconds
         self._kept: list[_Kept] = []
         self._closed = False
@@ -120,9 +118,6 @@ class HttpClient:
             # could then pass for that request's body.
             was_read = request.length == 0 or (request.method in _BODY_METHODS and response.status < 300)
             await self._release(request.origin, response.channel, reusable=was_read)
-
-    async def connect(self, origin: Origin, *, tunnel: bool = False) -> trio.abc.Stream:
-        return await self.outbound.connect(origin, tunnel=tunnel, threads=self._threads)
 
     async def aclose(self) -> None:
         self._closed = True
@@ -140,7 +135,7 @@ class HttpClient:
                 dropped = isinstance(fault.__cause__, FAULTS)
                 if not dropped or request.method not in (b"GET", b"HEAD") or request.length != 0:
                     raise
-        channel = Channel(await self.connect(request.origin), h11.CLIENT)
+        channel = Channel(await self.outbound.connect(request.origin), h11.CLIENT)
         return await self._exchange(channel, request, head)
 
     async def _exchange(self, channel: Channel, request: Request, head: h11.Request) -> Response:

@@ -6,9 +6,10 @@ import ssl
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
-from functools import cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote_to_bytes, urlsplit
+from weakref import WeakValueDictionary
 
 import h11
 import trio
@@ -21,6 +22,8 @@ from stdiobox.settings import ConfigError, Settings
 __all__ = ["Outbound", "Resolver", "Unreachable", "UrlRefused", "certificates_in"]
 
 RESOLVE_SECONDS = 10
+# Of names, at once. An owner whose names resolve slowly would else take the threads of all.
+LOOKUPS_AN_OWNER = 8
 CONNECT_SECONDS = 30
 # How long one address may stay silent before the next is tried.
 NEXT_ADDRESS_SECONDS = 3
@@ -43,6 +46,11 @@ class Outbound:
         self.own_ports: set[int] = set()
         # Read now: `credsctl` gives up root before it connects.
         self.private_ca = _read_private_ca(settings.ca_file) if settings.ca_file else b""
+        # Slow to make and large, so it waits for its first use, and all copies have the same one.
+        self._trust = cache(partial(_trust_in, self.private_ca))
+        # Where names are looked up. None is the threads that the whole daemon shares.
+        self._threads: trio.CapacityLimiter | None = None
+        self._shares: WeakValueDictionary[str, trio.CapacityLimiter] = WeakValueDictionary()
 
     def under(self, settings: Settings) -> "Outbound":
         """With one provider's settings. The box's own ports stay barred."""
@@ -50,6 +58,12 @@ class Outbound:
             copy(self) if settings.ca_file == self._settings.ca_file else Outbound(settings, self._resolver)
         )
         twin._settings, twin.own_ports = settings, self.own_ports
+        return twin
+
+    def with_share(self, owner: str | None = None) -> "Outbound":
+        """It looks names up in that owner's threads, or else in new ones, and takes nobody else's."""
+        twin, new = copy(self), trio.CapacityLimiter(LOOKUPS_AN_OWNER)
+        twin._threads = new if owner is None else self._shares.setdefault(owner, new)
         return twin
 
     def check_url(self, url: str, allowed_hosts: Sequence[str] = ()) -> Url:
@@ -75,15 +89,10 @@ class Outbound:
         await self._resolve(parsed.origin)
         return parsed
 
-    async def connect(
-        self, origin: Origin, *, tunnel: bool = False, threads: trio.CapacityLimiter | None = None
-    ) -> trio.abc.Stream:
-        """Connect to an address that was just judged. With `tunnel`, TLS is left to the caller's peer.
-
-        The name is looked up in `threads`, or else in those that the whole daemon shares.
-        """
+    async def connect(self, origin: Origin, *, tunnel: bool = False) -> trio.abc.Stream:
+        """Connect to an address that was just judged. With `tunnel`, TLS is left to the caller's peer."""
         self.check_origin(origin)
-        found = await self._resolve(origin, threads)
+        found = await self._resolve(origin)
         try:
             with trio.fail_after(CONNECT_SECONDS):
                 if self._uses_proxy(origin):
@@ -101,10 +110,10 @@ class Outbound:
             via = " through BOX_HTTPS_PROXY" if self._uses_proxy(origin) else ""
             raise Unreachable(f"{origin.authority} cannot be reached{via}: {explain(fault)}") from None
 
-    async def _resolve(self, origin: Origin, threads: trio.CapacityLimiter | None = None) -> Sequence[str]:
+    async def _resolve(self, origin: Origin) -> Sequence[str]:
         if addresses.is_address(origin.host):
             return [origin.host]
-        resolver = self._resolver or partial(_system_resolver, threads)
+        resolver = self._resolver or partial(_system_resolver, self._threads)
         try:
             with trio.fail_after(RESOLVE_SECONDS):
                 found = await resolver(origin.host, origin.port)
@@ -150,7 +159,7 @@ class Outbound:
         return stream
 
     async def _secure(self, stream: trio.abc.Stream, host: str) -> trio.abc.Stream:
-        secured = trio.SSLStream(stream, self._trust, server_hostname=host, https_compatible=True)
+        secured = trio.SSLStream(stream, self._trust(), server_hostname=host, https_compatible=True)
         try:
             await secured.do_handshake()
         except BaseException:
@@ -158,15 +167,15 @@ class Outbound:
             raise
         return secured
 
-    @cached_property
-    def _trust(self) -> ssl.SSLContext:
-        context = ssl.create_default_context()
-        # Python 3.13 turns this on, and many company CAs fail it. One box must not differ from the next.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        context.set_alpn_protocols(["http/1.1"])
-        if self.private_ca:
-            context.load_verify_locations(cadata=self.private_ca.decode())
-        return context
+
+def _trust_in(private_ca: bytes) -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    # Python 3.13 turns this on, and many company CAs fail it. One box must not differ from the next.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.set_alpn_protocols(["http/1.1"])
+    if private_ca:
+        context.load_verify_locations(cadata=private_ca.decode())
+    return context
 
 
 def certificates_in(path: Path) -> bytes:

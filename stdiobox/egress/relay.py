@@ -54,7 +54,7 @@ class Relay:
 
     async def tunnel(self, destination: Destination) -> trio.abc.Stream:
         with _as_blocked():
-            return await self._client.connect(destination.origin, tunnel=True)
+            return await self._client.outbound.connect(destination.origin, tunnel=True)
 
     @asynccontextmanager
     async def forward(self, request: Request) -> AsyncIterator[Reply]:

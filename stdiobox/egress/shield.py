@@ -35,8 +35,6 @@ if TYPE_CHECKING:
 
 # A vendor may take as long as a call may, and never less than this.
 MIN_REPLY_SECONDS = 120
-# Of names, at once. A child whose names resolve slowly would else take the threads of all.
-LOOKUPS_A_CHILD = 8
 WAITING_CONNECTIONS = 1024
 
 
@@ -153,7 +151,7 @@ class Shield:
 
     def _relay(self, policy: Policy, account: Account) -> Relay:
         seconds = max(MIN_REPLY_SECONDS, self._settings.call_timeout_seconds)
-        client = HttpClient(self.outbound, seconds, LOOKUPS_A_CHILD)
+        client = HttpClient(self.outbound.with_share(), seconds)
         return Relay(policy, client, partial(self._report_stray, account))
 
     def report(

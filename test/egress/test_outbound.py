@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from stdiobox.egress.addresses import Blocked, bypasses_proxy, is_public, parse_url
 from stdiobox.egress.client import MAX_FETCHED_BYTES, fetch
-from stdiobox.egress.outbound import Outbound, Unreachable, UrlRefused
-from stdiobox.egress.shield import LOOKUPS_A_CHILD, open_shield
+from stdiobox.egress.outbound import LOOKUPS_AN_OWNER, Outbound, Unreachable, UrlRefused
+from stdiobox.egress.shield import open_shield
 from stdiobox.secret import Secret
 from stdiobox.settings import ConfigError, Settings
 from support.shielded import account_of, provider_of, resolver, spawner_facts
@@ -195,4 +195,4 @@ async def test_a_child_whose_names_resolve_slowly_takes_nobody_elses_threads(tmp
         await reach(quiet, "quick.test")
         so_far = list(asked)
         answered.set()
-    assert b"quick.test" in so_far and so_far.count(b"slow.test") <= LOOKUPS_A_CHILD
+    assert b"quick.test" in so_far and so_far.count(b"slow.test") <= LOOKUPS_AN_OWNER

@@ -106,7 +106,8 @@ class OAuth:
         self._store = store
         self._provider = provider
         self._settings = settings
-        self._outbound = outbound
+        # The operator chooses these names, and they are the same for all of a provider's accounts.
+        self._outbound = outbound.with_share()
         self._located: _Cache[_Located] = _Cache(METADATA_SECONDS)
         self._registered: _Cache[App] = _Cache(REGISTRATION_SECONDS)
         self.company_app = App(settings.oauth_client_id, settings.oauth_client_secret)

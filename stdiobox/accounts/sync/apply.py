@@ -104,7 +104,7 @@ class Sync:
             wanted = step.wanted
             try:
                 if run.desired.from_chat and step.action.changes:
-                    await self._context.vet_urls(wanted.variant, wanted.public)
+                    await self._context.vet_urls(wanted.id, wanted.variant, wanted.public)
                 if step.values:
                     verdict = run.verdicts[wanted.id] = await self._context.try_out(wanted.id, step.values)
                     verdict.require_accepted(self._context.provider.title)
