@@ -12,7 +12,7 @@ from stdiobox.counters import Counters
 from stdiobox.front import offers
 from stdiobox.front.auth import signing_keys
 from stdiobox.front.auth.keystone import HEADER, Keystone
-from stdiobox.front.auth.oidc import Issuer
+from stdiobox.front.auth.oidc import Issuer, ProtectedResource
 from stdiobox.front.auth.signing_keys import PAUSE_SECONDS, REFRESH_SECONDS, BadToken, Jws, SigningKeys
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
@@ -51,7 +51,7 @@ async def running(owner):
 async def passes(keys, token):
     try:
         await keys.verify(token)
-    except BadToken:
+    except (BadToken, Refusal):
         return False
     return True
 
@@ -185,6 +185,24 @@ async def test_a_door_that_signs_by_es256_is_not_listed_what_would_stop_it(autoj
         door = await Keystone(settings, keys).admit(headers)
     assert "resources" in offering.listings.capabilities
     assert "resources" not in offering.listed_for(door).capabilities
+
+
+async def test_one_too_many_with_a_new_key_is_told_to_try_again(autojump_clock, monkeypatch):
+    monkeypatch.setattr(signing_keys, "MAX_WAITING", 1)
+    settings = Settings(
+        oidc_issuer="https://issuer.test", oidc_audience=("box",), bearer_token=Secret(box.BEARER)
+    )
+    issuer, claims = Issuer(settings), {"iss": settings.oidc_issuer, "aud": "box", "exp": time.time() + 600}
+    token = jwt.encode(claims, new_key(), "ES256", {"kid": "new"})
+    async with running(owner := Owner()) as issuer.keys, trio.open_nursery() as senders:
+        senders.start_soon(passes, issuer.keys, owner.token("new"))
+        await trio.sleep(0.05)
+        headers = {"host": "localhost", "authorization": f"Bearer {token}"}
+        denial = await ProtectedResource(issuer, None, settings, "/mcp").admit(headers)
+        headers |= {"authorization": f"Bearer {box.BEARER}", HEADER: token}
+        at_the_door = (await Keystone(settings, issuer.keys).admit(headers)).claims
+    assert (denial.status, dict(denial.headers)["Retry-After"]) == (503, str(PAUSE_SECONDS))
+    assert (at_the_door.code, at_the_door.as_json()["retryable"]) == ("not_available", True)
 
 
 async def test_only_so_many_unknown_keys_wait_and_a_known_one_passes_them(autojump_clock, monkeypatch):

@@ -12,6 +12,7 @@ from stdiobox.calls import Identity
 from stdiobox.front.auth import Principal, claims
 from stdiobox.front.auth.gate import FOREIGN_ORIGIN, MISDIRECTED, Denial, Hosts
 from stdiobox.front.auth.signing_keys import PAUSE_SECONDS, BadToken, Jws, SigningKeys, download, outbound_to
+from stdiobox.refusals import Refusal
 from stdiobox.settings import Settings
 from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
@@ -41,7 +42,7 @@ class Issuer:
         self._verified_at_fetch = 0
 
     async def holder(self, text: str, audiences: tuple[str, ...]) -> claims.Holder:
-        """Of an access token. Raises BadToken."""
+        """Of an access token. Raises BadToken, or Refusal when it cannot be judged now."""
         digest = hashlib.sha256(text.encode()).digest()
         if self._verified_at_fetch == self.keys.fetches and digest in self._verified:
             found, holder = self._verified[digest]
@@ -111,6 +112,8 @@ class ProtectedResource:
         except BadToken as bad:
             log.debug("token_rejected", reason=f"The token {bad.fault}.", hint=bad.cure)
             return self._unauthorized(f'error="invalid_token", error_description="The token {bad.fault}", ')
+        except Refusal:
+            return _NO_KEYS
         policy = await self._policy.current()
         rights = policy.rights(holder.groups, is_person=holder.caller.sub_type == "human")
         return TokenHolder(Identity(holder.caller, rights=rights))

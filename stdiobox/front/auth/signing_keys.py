@@ -90,7 +90,7 @@ class SigningKeys:
         return bool(self._keys)
 
     async def verify(self, token: Jws, algorithms: Collection[str] = ASYMMETRIC) -> None:
-        """Raises BadToken."""
+        """Raises BadToken, or Refusal when too many wait for a fetch: the token may be good then."""
         algorithm, key_id = token.header.get("alg"), token.header.get("kid")
         if not isinstance(algorithm, str) or algorithm not in algorithms or "crit" in token.header:
             cure = f"Have it signed with {', '.join(algorithms)}."
@@ -102,6 +102,9 @@ class SigningKeys:
             if self._accepts(token):
                 return
             if key_id is None or not self._has(key_id):
+                if self._waiting >= MAX_WAITING:
+                    message = "Too many requests are waiting for a signing key; this one did not run."
+                    raise Refusal("not_available", message, "Try again in a few seconds.", retryable=True)
                 await self._wait_for_fetch()
         if self._accepts(token):
             return
