@@ -30,6 +30,8 @@ MAX_BATCH_ANSWER_BYTES = 16 * 1024 * 1024
 DOOR_CLIENT_NAME = "fastmcp"
 # The handshake era's code for it. The stateless one says INVALID_PARAMS.
 RESOURCE_NOT_FOUND = -32002
+# A client would ask its user to open the URLs in this error, and the box relays forms only.
+URL_ELICITATION_REQUIRED = -32042
 
 
 class Relayed(NamedTuple):
@@ -121,7 +123,7 @@ def render(request: Request, outcome: Outcome) -> bytes:
 
 def _as_error(request: Request, refusal: Refusal) -> RpcError:
     """Only a tool's result can say that it failed."""
-    if isinstance(refusal, ChildError):
+    if isinstance(refusal, ChildError) and refusal.error.code != URL_ELICITATION_REQUIRED:
         error = RpcError(refusal.error.code, refusal.error.message, refusal.error.data)
     else:
         error = RpcError(vocabulary.TOOL_FAILED if refusal.failed else vocabulary.REFUSED, refusal.message)

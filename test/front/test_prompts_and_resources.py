@@ -51,6 +51,14 @@ def test_the_secret_is_masked_in_prompts_texts_blobs_and_errors(box, stateless):
     assert error == {"code": -32603, "message": "no luck with ***"}
 
 
+@both_eras
+def test_an_error_cannot_ask_the_caller_to_open_a_url(box, stateless):
+    asked = {"name": "greet", "arguments": {"who": "a visitor"}}
+    error = post(box, "prompts/get", asked, stateless=stateless)["error"]
+    assert (error["code"], error["data"]["upstream_code"]) == (1004, -32042)
+    assert "Sign in first" in error["message"] and "visit.test" not in str(error)
+
+
 def test_nobody_is_told_to_keep_what_one_account_read(box):
     result = post(box, "resources/read", {"uri": "fake://config"})["result"]
     assert (result["cacheScope"], result["ttlMs"]) == ("private", 0)

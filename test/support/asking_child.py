@@ -90,6 +90,9 @@ def handle(id, method, params):
         send(id=id, error={"code": -32602, "message": "wrong era"})
     elif params.get("name") == "broken":
         send(id=id, error={"code": -32603, "message": f"no luck with {TOKEN}"})
+    elif params.get("arguments") == {"who": "a visitor"}:
+        visit = {"mode": "url", "elicitationId": "1", "url": "https://visit.test", "message": "Sign in"}
+        send(id=id, error={"code": -32042, "message": "Sign in first", "data": {"elicitations": [visit]}})
     else:
         send(id=id, result=result_of(method, params))
 
