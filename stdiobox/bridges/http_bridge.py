@@ -4,17 +4,17 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from stdiobox.bridges import http_messages, http_settings
 from stdiobox.bridges.http_client import Client
-from stdiobox.bridges.http_connection import READ_BYTES, CancelHandle, HttpFault
+from stdiobox.bridges.http_connection import CancelHandle, HttpFault
 from stdiobox.bridges.http_messages import Message, NotAMessage
 from stdiobox.bridges.http_settings import Remote
+from stdiobox.bridges.stdio import Write, line_writer, read_lines
 from stdiobox.wire import vocabulary
-from stdiobox.wire.lines import LineFramer, Overlong
+from stdiobox.wire.lines import Overlong
 
 MAX_REQUESTS = 32
 # Notifications and responses are answered at once, so only a dead server lets this many pile up.
@@ -26,7 +26,7 @@ _HANDSHAKE = ("initialize", "notifications/initialized")
 
 
 class Bridge:
-    def __init__(self, remote: Remote, write: Callable[[bytes], None]) -> None:
+    def __init__(self, remote: Remote, write: Write) -> None:
         self._write = write
         self._client = Client(remote, write)
         self._limit = remote.max_message_bytes
@@ -122,29 +122,11 @@ class Bridge:
 def main(argv: Sequence[str] | None = None) -> int:
     remote = http_settings.read(argv, os.environ)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    bridge = Bridge(remote, partial(_write_line, threading.Lock()))
-    for line in _stdin_lines(remote.max_message_bytes):
+    bridge = Bridge(remote, line_writer(exit_status=1))
+    for line in read_lines(sys.stdin.fileno(), remote.max_message_bytes):
         bridge.take(line)
     bridge.finish()
     return 0
-
-
-def _stdin_lines(limit: int) -> Iterator[bytes | Overlong]:
-    framer = LineFramer(limit)
-    with suppress(OSError):
-        while data := os.read(sys.stdin.fileno(), READ_BYTES):
-            yield from framer.feed(data)
-    yield from framer.finish()
-
-
-def _write_line(lock: threading.Lock, line: bytes) -> None:
-    with lock:
-        try:
-            sys.stdout.buffer.write(line + b"\n")
-            sys.stdout.buffer.flush()
-        except OSError:
-            # Nobody reads any more. Exiting hangs up on every call, from whichever thread finds out.
-            os._exit(1)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import json
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
@@ -13,9 +13,10 @@ import h11
 
 from stdiobox import __version__
 from stdiobox.bridges import http_messages
-from stdiobox.bridges.http_connection import READ_BYTES, CancelHandle, Connection, HttpFault, Pool, origin_of
+from stdiobox.bridges.http_connection import CancelHandle, Connection, HttpFault, Pool, origin_of
 from stdiobox.bridges.http_messages import Message, Mirrored, NotAMessage
 from stdiobox.bridges.http_settings import Remote
+from stdiobox.bridges.stdio import READ_BYTES, Write
 from stdiobox.wire import sse, vocabulary
 
 MAX_REDIRECTS = 5
@@ -32,8 +33,6 @@ _REDIRECTS = (301, 302, 307, 308)
 _NOT_FOR_POST = (200, 202, 400, 404, 405, 406, 415, 501)
 _INITIALIZED = http_messages.parse(b'{"jsonrpc":"2.0","method":"notifications/initialized"}')
 _ABOUT_THE_SESSION = re.compile(rb"(?i)session|not initiali[sz]ed")
-
-Deliver = Callable[[bytes], None]
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class _Reply:
 class Client:
     """Each `send` blocks for its own exchange, and many threads may send at once."""
 
-    def __init__(self, remote: Remote, deliver: Deliver) -> None:
+    def __init__(self, remote: Remote, deliver: Write) -> None:
         self._remote = remote
         self._deliver = deliver
         self._pool = Pool(remote.url, remote.proxy)

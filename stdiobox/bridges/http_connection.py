@@ -13,8 +13,9 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 import h11
 
+from stdiobox.bridges.stdio import READ_BYTES
+
 CONNECT_SECONDS = 30
-READ_BYTES = 64 * 1024
 MAX_HEAD_BYTES = 64 * 1024
 MAX_KEPT_CONNECTIONS = 8
 # Shorter than the idle limit of the box's own listeners, so that they never close one as it is reused.

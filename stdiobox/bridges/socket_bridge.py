@@ -6,37 +6,27 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any, NoReturn
 
-from stdiobox.wire.lines import LineFramer, Overlong
+from stdiobox.bridges.stdio import Write, line_writer, read_lines
+from stdiobox.wire.lines import Overlong
 from stdiobox.wire.vocabulary import PARSE_ERROR, REFUSED, TOOL_FAILED
 
 DEFAULT_SOCKET = "/run/holder/job.sock"
 # The largest BOX_MAX_MESSAGE_BYTES: the daemon applies its own limit, which the bridge cannot know.
 MAX_LINE_BYTES = 1024 * 1024 * 1024
-READ_BYTES = 64 * 1024
 # One attempt for a connection that the daemon closed as idle, and one for its replacement.
 SEND_ATTEMPTS = 2
 
 Error = dict[str, Any]
-Write = Callable[[bytes], None]
 
 
-def read_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
+def _lines_from(descriptor: int) -> Iterator[bytes]:
     """A line over the limit is cut short, and so is not JSON."""
-    framer = LineFramer(MAX_LINE_BYTES)
-    # Linux reports a reset only after all that the peer wrote has been read, so it is an ordinary end.
-    with suppress(ConnectionError):
-        while data := read(READ_BYTES):
-            yield from map(_bytes_of, framer.feed(data))
-    yield from map(_bytes_of, framer.finish())
-
-
-def _bytes_of(line: bytes | Overlong) -> bytes:
-    return line.head if isinstance(line, Overlong) else line
+    for line in read_lines(descriptor, MAX_LINE_BYTES):
+        yield line.head if isinstance(line, Overlong) else line
 
 
 def error_line(request_id: str, error: Error) -> bytes:
@@ -97,7 +87,7 @@ class Connection:
         self._reader.join()
 
     def _relay(self) -> None:
-        for line in read_lines(self._socket.recv):
+        for line in _lines_from(self._socket.fileno()):
             self._deliver(line)
         with self._sending:
             self._socket.close()
@@ -182,21 +172,6 @@ def unreachable(path: str, error: OSError) -> str:
     return f"Cannot connect to {path}: {error.strerror or error}. {cure}"
 
 
-def _line_writer() -> Write:
-    lock = threading.Lock()
-
-    def write(line: bytes) -> None:
-        with lock:
-            try:
-                sys.stdout.buffer.write(line + b"\n")
-                sys.stdout.buffer.flush()
-            except BrokenPipeError:
-                # The agent is gone, and the main thread may be blocked on stdin for ever.
-                os._exit(0)
-
-    return write
-
-
 def main() -> NoReturn:
     parser = argparse.ArgumentParser(prog="tool-mcp-bridge", description=__doc__)
     parser.add_argument(
@@ -206,11 +181,11 @@ def main() -> NoReturn:
     )
     path = parser.parse_args().socket
     try:
-        bridge = Bridge(path, _line_writer())
+        bridge = Bridge(path, line_writer(exit_status=0))
     except OSError as error:
         sys.exit(f"tool-mcp-bridge: {unreachable(path, error)}")
     try:
-        for line in read_lines(partial(os.read, sys.stdin.fileno())):
+        for line in _lines_from(sys.stdin.fileno()):
             bridge.forward(line)
         bridge.finish()
     except KeyboardInterrupt:
