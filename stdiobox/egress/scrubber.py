@@ -215,6 +215,8 @@ class Scrubber:
         # Kept back, in this order: what is scrubbed already, and what is not.
         self._clean = b""
         self._raw = b""
+        # The end of what `pause` gave of the unfinished line. It tells whether that line is wrapped base64.
+        self._given = b""
         # How many bytes `pause` might give.
         self.backlog = 0
 
@@ -225,8 +227,10 @@ class Scrubber:
             scrubbed, raw = await self._patterns.split(raw, final=last)
             clean += scrubbed
         # No whole secret is left in `raw`, and one that has only begun lies beyond the cut.
-        kept = clean + raw
-        cut = len(kept) if last else _end_of_lines(kept, max(0, len(kept) - self._patterns.window))
+        kept, given = clean + raw, self._given
+        earliest = max(0, len(kept) - self._patterns.window)
+        cut = len(kept) if last else _end_of_lines(given + kept, len(given) + earliest) - len(given)
+        self._given = b"" if cut or last else given
         self._clean, self._raw = clean[cut:], raw[max(0, cut - len(clean)) :]
         self.backlog = len(kept) - cut
         return kept[:cut]
@@ -234,8 +238,9 @@ class Scrubber:
     async def pause(self) -> bytes:
         """The sender is slow: give up all but a tail that could begin a secret."""
         scrubbed, self._raw = await self._patterns.split(self._raw, final=False)
-        clean, self._clean, self.backlog = self._clean, b"", 0
-        return clean + scrubbed
+        clean, self._clean, self.backlog = self._clean + scrubbed, b"", 0
+        self._given = (self._given + clean)[-MAX_BREAK_BYTES:]
+        return clean
 
 
 def _end_of_lines(data: bytes, earliest: int) -> int:

@@ -8,7 +8,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 import trio
 import trio.testing
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from stdiobox.egress import scrubber as scrubbing
@@ -111,6 +111,8 @@ def test_a_secret_inside_any_base64_is_replaced_and_the_base64_still_decodes(bef
     cuts | st.just(range(400)),
     st.booleans(),
 )
+@example(1, 16, b"\n", str, range(400), True)
+@example(40, 64, b"\n", str, [60, 65], True)
 def test_so_it_is_in_wrapped_base64_and_in_base64_of_escaped_json(
     before, width, gap, escape, positions, pause
 ):
