@@ -16,7 +16,6 @@ from stdiobox.provider.account import Keyring
 from stdiobox.provider.descriptor import SignRule
 
 ALGORITHM = "AWS4-HMAC-SHA256"
-KEY_PREFIXES = ("AKIA", "ASIA")
 GUARDED_HEADERS = (b"authorization", b"x-amz-security-token", b"x-amz-date", b"x-amz-content-sha256")
 
 _CREDENTIAL = re.compile(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from stdiobox.egress import aws, credentials, paths
+from stdiobox.egress import credentials, paths
 from stdiobox.egress.addresses import (
     DEFAULT_PORTS,
     Blocked,
@@ -18,13 +18,10 @@ from stdiobox.egress.addresses import (
 from stdiobox.egress.channel import Headers
 from stdiobox.egress.client import Request
 from stdiobox.egress.credentials import Credential, HeaderSwap
-from stdiobox.egress.parameters import ParameterSwap
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Egress, Place, SignRule, SwapRule, fill, references
 from stdiobox.provider.filling import NoHost, address, as_url, has_all
 from stdiobox.secret import Secret
-
-__all__ = ["Destination", "Permit", "Policy", "address", "blank_of"]
 
 # What stands for a profile in the log, until a spare has one.
 SPARE_PROFILE = "(spare)"
@@ -34,6 +31,7 @@ _OVERRIDES = frozenset(
     b"x-http-method-override x-http-method x-method-override x-original-url x-rewrite-url"
     b" x-forwarded-host".split()
 )
+_AWS_KEY_PREFIXES = ("AKIA", "ASIA")
 _AWS_HOST = re.compile(r"([a-z0-9-]+)\.(?:([a-z]{2}(?:-[a-z]+)+-[0-9])\.)?amazonaws\.com")
 
 
@@ -129,6 +127,8 @@ class Policy:
         covering = [pin for pin in here if pin.covers(request.method, request.target)]
         signing = [rule for rule, where in self._signers if where.origin == origin]
         if signing and (not covering or _is_signed(request)):
+            from stdiobox.egress import aws
+
             _check_header_names(request.headers, set(aws.GUARDED_HEADERS))
             return Permit(destination, (aws.AwsSignature(signing, self.values, self._public, self.keyring),))
         if not covering:
@@ -151,6 +151,8 @@ class Policy:
         due = {self.placeholders[rule.field].encode(): rule.field for rule in rules}
         if place is Place.HEADER:
             return HeaderSwap(name.encode(), due, self._own, self.keyring, self._user_names)
+        from stdiobox.egress.parameters import ParameterSwap
+
         return ParameterSwap(place, name, due, self._own, self.keyring)
 
     def _located(self, template: str, account: Account) -> Iterator[tuple[Url, tuple[str, ...]]]:
@@ -169,6 +171,8 @@ class Policy:
         if self._unusable:
             return refused(f"{reason}; the account's {', and '.join(self._unusable)}")
         if self._signers and (named := _AWS_HOST.fullmatch(origin.host)):
+            from stdiobox.egress import aws
+
             like: SignRule = self._signers[0][0]
             return refused(reason, aws.rule_line(like, named[1], named[2] or "us-east-1", origin.url))
         entry = origin.host if origin.url == f"https://{origin.host}" else origin.url
@@ -207,7 +211,7 @@ def _hidden(egress: Egress, real: Mapping[str, str]) -> dict[str, list[str]]:
 def _prefixes(field: str, egress: Egress) -> list[str]:
     prefixes = [prefix for rule in egress.swap if rule.field == field for prefix in rule.keep_prefixes]
     if any(rule.access_key == field for rule in egress.sign):
-        prefixes += aws.KEY_PREFIXES
+        prefixes += _AWS_KEY_PREFIXES
     return prefixes
 
 

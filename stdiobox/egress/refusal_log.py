@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING
 
 import trio
 
 from stdiobox import logs
 from stdiobox.egress.addresses import Blocked
-from stdiobox.egress.strays import Stray
 from stdiobox.store.records import AuditRow
+
+if TYPE_CHECKING:
+    from stdiobox.egress.strays import Stray
 
 PERIOD_SECONDS = 60
 MAX_HOSTS_A_PERIOD = 20
@@ -38,7 +41,7 @@ class RefusalLog:
         if blocked.allow and self._is_news(profile, blocked.allow):
             log.info("egress_advice", profile=profile, allow=blocked.allow)
 
-    def add_stray(self, profile: str, host: str, stray: Stray) -> None:
+    def add_stray(self, profile: str, host: str, stray: "Stray") -> None:
         """Only a warning: nothing was refused."""
         if self._is_news(profile, (host, stray)):
             log.warning("placeholder_not_swapped", profile=profile, host=host, **asdict(stray))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, aclosing, asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,8 +18,6 @@ from stdiobox.egress.explaining import RecentRefusals
 from stdiobox.egress.outbound import Outbound, Resolver
 from stdiobox.egress.policy import Policy
 from stdiobox.egress.refusal_log import RefusalLog
-from stdiobox.egress.relay import Relay
-from stdiobox.egress.strays import Stray
 from stdiobox.masking import Mask
 from stdiobox.processes.children import Isolation, Spawner
 from stdiobox.provider.account import Account
@@ -32,6 +30,8 @@ from stdiobox.tasks import background
 if TYPE_CHECKING:
     from stdiobox.egress.authority import Authority
     from stdiobox.egress.proxy import Proxy, Report
+    from stdiobox.egress.relay import Relay
+    from stdiobox.egress.strays import Stray
 
 # A vendor may take as long as a call may, and never less than this.
 MIN_REPLY_SECONDS = 120
@@ -150,6 +150,8 @@ class Shield:
         return aclosing(self._relay(Policy(provider.egress or Egress(), account, placeholders), account))
 
     def _relay(self, policy: Policy, account: Account) -> Relay:
+        from stdiobox.egress.relay import Relay
+
         seconds = max(MIN_REPLY_SECONDS, self._settings.call_timeout_seconds)
         client = HttpClient(self.outbound.with_share(), seconds)
         return Relay(policy, client, partial(self._report_stray, account))
@@ -166,7 +168,7 @@ class Shield:
 
     def _report_stray(self, account: Account, origin: Origin, stray: Stray) -> None:
         hide = _hider(account)
-        told = Stray(stray.field, hide(stray.place), hide(stray.allow))
+        told = replace(stray, place=hide(stray.place), allow=hide(stray.allow))
         self._refusals.add_stray(account.profile, hide(origin.endpoint), told)
 
     @property

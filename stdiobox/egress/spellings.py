@@ -1,12 +1,10 @@
 """The ways in which a reply may write a secret. No I/O."""
 
-import html
 import json
 import re
 from base64 import b64encode, urlsafe_b64encode
 from collections.abc import Iterator
 from functools import cache, lru_cache
-from html.entities import html5
 from urllib.parse import quote, quote_plus
 
 # A character outside the BMP, with its four bytes URL-escaped twice.
@@ -58,7 +56,7 @@ def of_char(char: str) -> tuple[bytes, ...]:
         twice = {json.dumps(way)[1:-1] for way in in_json}
         ways |= twice | {way.replace("/", "\\/") for way in twice}
         ways |= {way.replace("%", "%25") for way in in_url}
-        in_html |= {html.escape(char), *_named_entities().get(char, ())} - {char}
+        in_html.update(_named_entities().get(char, ()))
         ways |= {start + way[1:] for way in in_html for start in ("&", "&amp;", "\\u0026")}
     return tuple(sorted(each for way in ways if len(each := way.encode()) <= MAX_SPELLING_BYTES))
 
@@ -90,6 +88,9 @@ def _at_each_offset(data: bytes) -> Iterator[bytes]:
 
 @cache
 def _named_entities() -> dict[str, list[str]]:
+    # Half a MiB, and needed only once a reply has quoted a secret.
+    from html.entities import html5
+
     names: dict[str, list[str]] = {}
     for name, char in html5.items():
         if name.endswith(";"):

@@ -13,7 +13,6 @@ from stdiobox.calls import Call, CallRecord, for_callers
 from stdiobox.egress import client, credentials, relay
 from stdiobox.egress.addresses import Blocked, UrlRefused, parse_url, refused, vendor_failed
 from stdiobox.egress.credentials import auth_header
-from stdiobox.egress.policy import address
 from stdiobox.egress.replies import Reply
 from stdiobox.egress.shield import Shield
 from stdiobox.front import mcp
@@ -24,6 +23,7 @@ from stdiobox.jobs.message_filter import Outgoing
 from stdiobox.jobs.services import Service
 from stdiobox.provider.account import Account
 from stdiobox.provider.catalog import Tool
+from stdiobox.provider.filling import address
 from stdiobox.refusals import Failure, Refusal
 from stdiobox.settings import Settings
 from stdiobox.tasks import aside, background

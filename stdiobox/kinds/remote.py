@@ -5,11 +5,11 @@ from collections.abc import Mapping
 
 from stdiobox.bridges import http_settings
 from stdiobox.egress.credentials import auth_header
-from stdiobox.egress.policy import address
 from stdiobox.kinds.base import Kind, our_module
 from stdiobox.processes.root.forking import Program
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Provider, RemoteServer
+from stdiobox.provider.filling import address
 from stdiobox.settings import Settings
 
 

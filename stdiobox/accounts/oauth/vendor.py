@@ -26,8 +26,8 @@ from stdiobox.accounts.oauth.discovery import (
 from stdiobox.accounts.oauth.grant import Grant
 from stdiobox.accounts.oauth.messages import App, Denied, OAuthClient, TokenKind
 from stdiobox.egress.outbound import Outbound
-from stdiobox.egress.policy import address
 from stdiobox.provider.descriptor import Provider, Variant, references
+from stdiobox.provider.filling import address
 from stdiobox.provider.oauth import OAuthEntry
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
