@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import trio
 
@@ -160,10 +161,13 @@ def test_a_killed_daemon_is_cleared_up_by_a_start_with_one_provider_fewer(make, 
     with JobSocket(told["endpoints"]["beta"]["socket"]) as job:
         job.start_call("wait", {"target": "out.txt"})
         assert vendor.waiting.wait(60)
+        # A runner that saw the job hang up, or its own input end, would tidy up by itself.
+        for child in psutil.Process(holder.process.pid).children():
+            child.suspend()
+        holder.process.kill()
+        holder.process.wait()
     left = [int((acme / "agent").read_text()), vendor.runs[-1]["pid"]]
     staged = vendor.runs[-1]["argv"][-1].rpartition("/")[0]
-    holder.process.kill()
-    holder.process.wait()
     assert alive(left[0])
     assert os.path.isdir(staged) and (holder.runtime / "jobs/one/beta/job.sock").exists()
 
