@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cache
-from html import escape
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -202,6 +201,9 @@ class _Markup(str):
 
 
 def _html(template: str, **parts: str) -> _Markup:
+    # Imported late: it brings half a MiB of entity names, and many boxes never show a page.
+    from html import escape
+
     safe = {name: part if isinstance(part, _Markup) else escape(part) for name, part in parts.items()}
     return _Markup(template.format(**safe))
 
