@@ -23,6 +23,11 @@ class Caller(Struct, frozen=True):
     roles: tuple[str, ...] = ()
     rbac: str = "off"
 
+    @property
+    def is_person(self) -> bool:
+        """The door's assertion may leave out the type, so a service's name counts too."""
+        return self.sub_type == "human" and not self.sub.startswith("svc:")
+
     @classmethod
     def parse(cls, subject: str, roles: Iterable[str] = ()) -> "Caller":
         """A caller as an operator types one. What no binding could name would get the default account."""

@@ -80,7 +80,7 @@ class SelfService:
 
     async def offer(self, caller: Caller) -> tuple[str, str] | None:
         """A link, and what to do with it in words that hold it. None for a caller who cannot connect."""
-        if not self._settings.self_service or caller.sub_type != "human":
+        if not self._settings.self_service or not caller.is_person:
             return None
         try:
             link = await self._link(Actor(caller.sub), None)
@@ -244,7 +244,7 @@ _NEVER_CONFIRMED = "The account that was waiting for its code is destroyed. No o
 
 
 def _require_person(caller: Caller) -> None:
-    if caller.sub_type != "human" or caller.sub.startswith("svc:"):
+    if not caller.is_person:
         hint = "An administrator gives a service an account, with creds_profile_create and creds_bind."
         raise Refusal("person_required", "Only a person has an account of their own, not a service.", hint)
 

@@ -311,7 +311,7 @@ def _token(issuer: Issuer, text: str, policy: AccessPolicy | None, tools: Tools)
         yield Finding("token", Verdict.WARN, message, "Set BOX_OIDC_SUBJECT_CLAIM=oid.")
     if not holder.groups:
         yield _no_groups(settings, found)
-    elif policy and not _usable(policy, list(holder.groups), tools, is_person=caller.sub_type == "human"):
+    elif policy and not _usable(policy, list(holder.groups), tools, is_person=caller.is_person):
         cure = "Name a role of the policy exactly as the token spells the group."
         yield Finding("token", Verdict.FAIL, "The policy lets it use no tool.", cure)
 

@@ -296,15 +296,17 @@ def test_a_binding_that_is_made_before_the_code_arrives_stands(box, server, ann)
     assert (ann.refused(code=code)["code"], ann.profile) == ("binding_exists", f"fake/{ann.user}")
 
 
-def test_the_tools_take_no_subject_and_refuse_a_service(box, ann):
+@pytest.mark.parametrize("sub_type", ["service", "human"])
+def test_the_tools_take_no_subject_and_refuse_a_service(box, ann, sub_type):
     assert ann.refused(subject="user:bob@example.com")["code"] == "invalid_argument"
     assert ann.refused("creds_disconnect", profile="fake/a")["code"] == "invalid_argument"
     assert "web, named, pasted" in ann.refused(variant="other")["hint"]
-    service = {"sub": "svc:ci", "sub_type": "service"}
+    service = {"sub": "svc:ci", "sub_type": sub_type}
     assert {box.refusal(tool, **service)["code"] for tool in ("creds_connect", "creds_disconnect")} == {
         "person_required"
     }
     assert "connect_url" not in box.refusal("whoami", **service)
+    assert "creds_connect" not in box.value("creds_whoami", **service)["hint"]
 
 
 def test_one_person_uses_up_only_their_own_share(box, ann, bob):

@@ -99,7 +99,7 @@ def explain_caller(args: Namespace, session: Session) -> Output:
         lambda accounts: explain(Router(accounts.context.store, accounts.provider), caller, tool)
     )
     if policy:
-        rights = policy.rights(map(_bare, args.role), is_person=caller.sub_type == "human")
+        rights = policy.rights(map(_bare, args.role), is_person=caller.is_person)
         result |= rights.explain(session.provider, _creds_tools(session), name, result["hint"])
     shown = {
         "caller": caller.sub,

@@ -138,7 +138,7 @@ class CredsTools:
 
     async def _whoami(self, caller: Caller) -> Json:
         answer = await explain(self._router, caller)
-        if self._self_service and caller.sub_type == "human" and answer["profile"] is None:
+        if self._self_service and caller.is_person and answer["profile"] is None:
             answer["hint"] += " Or connect an account of your own: creds_connect gives the link."
         return answer
 
