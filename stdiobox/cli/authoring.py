@@ -85,6 +85,8 @@ def read_env_file(args: argparse.Namespace, provider: Provider) -> Real:
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             data = file.read(MAX_ENV_FILE_BYTES + 1)
+        if len(data) > MAX_ENV_FILE_BYTES:
+            raise ConfigError([f"--env-file {path} is larger than {MAX_ENV_FILE_BYTES} bytes"])
         found = parse_env(data, [field.name for field in provider.fields], unquote=args.unquote)
     except OSError as error:
         raise ConfigError([f"--env-file {path} cannot be read: {error.strerror}"]) from None

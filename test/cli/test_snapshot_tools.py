@@ -62,6 +62,15 @@ def test_manual_discovery_without_values_is_a_config_error(tmp_path, snapshot_to
     assert done.stderr == "config error: discovery.mode is manual, so pass --env-file with FAKE_TOKEN\n"
 
 
+def test_an_env_file_that_is_too_large_is_refused_and_not_cut(tmp_path, snapshot_tools):
+    (values := tmp_path / "account.env").write_text(
+        "#" * (1024 * 1024 - 16) + "\nFAKE_TOKEN=cut-in-the-middle\n"
+    )
+    done = snapshot_tools(write_provider(tmp_path, discovery=MANUAL), "--out", "-", "--env-file", values)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "is larger than 1048576 bytes" in done.stderr
+
+
 def test_an_env_file_fills_the_widest_variant_and_its_secret_stays_out_of_the_list(tmp_path, snapshot_tools):
     telling = tmp_path / "telling.py"
     says = '" ".join([os.environ["FAKE_TOKEN"], os.environ["FAKE_USER"], *sys.argv[1:]])'
