@@ -16,7 +16,11 @@ def subject_of(text: str) -> str:
         raise invalid(
             "The default is not a person.", "Name an email or svc:<name>; unbind removes the default."
         )
-    return names.user_subject(Caller.parse(text).sub)
+    try:
+        return names.user_subject(Caller.parse(text).sub)
+    except Refusal:
+        hint = "Name an email or svc:<name>, without spaces; unbind removes a role's binding."
+        raise invalid("Only a person or a service can be offboarded.", hint) from None
 
 
 async def offboard(

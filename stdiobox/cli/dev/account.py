@@ -44,7 +44,10 @@ def wishes_from(
     for name in given:
         if (count := sum(name in names for names in own.values())) != 1:
             told = f"{count or 'None'} of these providers have a field {fields.shown([name])}."
-            raise invalid(told, "For one provider alone, set BOX_FIELD_<FIELD>__<PROVIDER>." if count else "")
+            if count:
+                raise invalid(told, "For one provider alone, set BOX_FIELD_<FIELD>__<PROVIDER>.")
+            public = [field.name for each in providers for field in each.fields if not field.secret]
+            raise invalid(told, f"Their non-secret fields are: {', '.join(public) or 'none'}.")
     return {
         each.name: wish_from(each, chosen.get(each.name), {name: given[name] for name in own[each.name]})
         for each in providers
