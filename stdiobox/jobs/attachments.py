@@ -152,8 +152,7 @@ class Attachments:
             name: {"socket": paths[name], **(self.site.grant(job, each) if each.kind.endpoint else {})}
             for name, each in self.services.items()
         }
-        tools = [name for each in self.services.values() for name in each.calls.catalog.tools]
-        warnings = list(job.order.doubts(job.root.path, tools))
+        warnings = list(job.order.doubts(job.root.path, self._has_match))
         return {
             **_facts(job),
             **(next(iter(endpoints.values())) if len(endpoints) == 1 else {}),
@@ -164,6 +163,9 @@ class Attachments:
             },
             **({"warnings": warnings} if warnings else {}),
         }
+
+    def _has_match(self, pattern: str) -> bool:
+        return any(service.has_match(pattern) for service in self.services.values())
 
     def _note(self, event: Literal["job_attached", "job_detached", "job_expired"], job: Job) -> None:
         log.info(event, job=job.order.job_id)

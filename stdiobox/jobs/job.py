@@ -6,10 +6,9 @@ Everything that acts for a job holds the `Job`, never its id.
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from fnmatch import filter as matching
 from pathlib import Path
 from typing import Annotated
 
@@ -65,12 +64,12 @@ class AttachRequest:
     def caller(self) -> Caller:
         return Caller.parse(self.subject, self.roles)
 
-    def doubts(self, root: Path, tools: list[str]) -> Iterator[str]:
+    def doubts(self, root: Path, has_match: Callable[[str], bool]) -> Iterator[str]:
         """What is allowed, but probably not meant."""
         if not os.access(root, os.W_OK | os.X_OK):
             yield f"uid {os.geteuid()} cannot write to {root}, so output files will fail; chown it."
         for pattern in self.tools:
-            if not matching(tools, pattern):
+            if not has_match(pattern):
                 yield f"--tools {pattern} matches no tool; `holderctl tools` lists them."
 
 

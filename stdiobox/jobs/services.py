@@ -1,6 +1,6 @@
 """A provider as the daemon offers it to jobs: its tools, and whether its accounts work."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -58,10 +58,19 @@ class Service:
     def offering(self, order: AttachRequest) -> Offering:
         if not order.tools:
             return self._whole_offering
-        provider, tools = self.calls.provider, self.calls.catalog.tools
-        given = [each for each in self.tools if not tool_refusal(provider, tools[each["name"]], order.tools)]
-        extras = self.calls.catalog.extras.only(lambda each: Tool.of_extra(each).is_named_by(order.tools))
-        return Offering(given, self._run, self.calls.counters, extras)
+        catalog = self.calls.catalog
+        tools = [each for each in self.tools if self._gives(order.tools, catalog.tools[each["name"]])]
+        extras = catalog.extras.only(lambda each: self._gives(order.tools, Tool.of_extra(each)))
+        return Offering(tools, self._run, self.calls.counters, extras)
+
+    def has_match(self, pattern: str) -> bool:
+        """Whether a job with this pattern gets any tool, prompt or resource."""
+        catalog = self.calls.catalog
+        extras = (Tool.of_extra(each) for entries in catalog.extras.lists.values() for each in entries)
+        return any(self._gives([pattern], tool) for tool in (*catalog.tools.values(), *extras))
+
+    def _gives(self, patterns: Sequence[str], tool: Tool) -> bool:
+        return tool_refusal(self.calls.provider, tool, patterns) is None
 
     @cached_property
     def _whole_offering(self) -> Offering:

@@ -166,7 +166,9 @@ def test_a_job_with_a_list_of_tools_gets_only_what_a_pattern_names(tmp_path):
         holder.account("fake/shared", "default", FAKE_TOKEN=TOKEN)
         got = {}
         for job, tools in {"all": [], "none": ["ask"], "some": ["gr*", "fake://notes/*"]}.items():
-            with JobSocket(holder.attach(job, tools=tools)["socket"]) as socket:
+            told = holder.attach(job, tools=tools)
+            assert "warnings" not in told
+            with JobSocket(told["socket"]) as socket:
                 asked = [("prompts/get", GREET), ("prompts/get", {"name": "whose"})]
                 asked += [("resources/read", {"uri": uri}) for uri in ("fake://config", "fake://notes/1")]
                 listed = socket.request("prompts/list").get("result", {}).get("prompts", [])
