@@ -46,5 +46,4 @@ def offer_of(
         raise ConfigError(
             [f"--critical {name} is not published{suggestion(name, known)}" for name in unknown]
         )
-    changing = tuple(name for name in NAMES if name in CHANGING)
-    return door_files.Offer(provider, catalog, namespace, NAMES, changing, named, personal)
+    return door_files.Offer(provider, catalog, namespace, NAMES, CHANGING, named, personal)

@@ -153,12 +153,12 @@ class Job:
             self.scope.cancel()
 
     @contextmanager
-    def visit(self) -> Iterator[trio.CancelScope]:
+    def visit(self) -> Iterator[None]:
         """Work for this job in a task that is not the job's. A detach cancels it and waits for it."""
         with trio.CancelScope() as scope:
             self._visits[scope] = trio.Event()
             try:
-                yield scope
+                yield
             finally:
                 self._visits.pop(scope).set()
 

@@ -76,11 +76,15 @@ class FormRules:
         return posted
 
     def _sent_nonce(self, headers: Mapping[str, str]) -> str | None:
-        # Not http.cookies: it gives up on the whole header when a neighbour's cookie is odd.
-        pairs = (pair.strip().partition("=") for pair in headers.get("cookie", "").split(";"))
+        pairs = (cookie.partition("=") for cookie in cookies_in(headers))
         return next(
             (value for name, _, value in pairs if name == self._cookie and _NONCE.fullmatch(value)), None
         )
+
+
+def cookies_in(headers: Mapping[str, str]) -> list[str]:
+    """Each as `name=value`. http.cookies gives up on the whole header when a neighbour's cookie is odd."""
+    return [cookie.strip() for cookie in headers.get("cookie", "").split(";")]
 
 
 def checked(wanted: Iterable[Field], posted: Mapping[str, str]) -> dict[str, str]:

@@ -27,7 +27,7 @@ from stdiobox.front.auth.signing_keys import BadToken, Jws
 from stdiobox.front.form import answers, page
 from stdiobox.front.form.answers import Page
 from stdiobox.front.form.page import Tone
-from stdiobox.front.form.rules import FormRules
+from stdiobox.front.form.rules import FormRules, cookies_in
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.store.keys import Sealed
@@ -59,9 +59,8 @@ class StarterCheck:
     _client: OAuthClient | None = None
 
     def is_proven(self, token: str, nonce: str, headers: Mapping[str, str]) -> bool:
-        proof = self._proof(token, nonce)
-        sent = (pair.strip().encode("latin-1") for pair in headers.get("cookie", "").split(";"))
-        return any(hmac.compare_digest(pair, proof.encode()) for pair in sent)
+        proof = self._proof(token, nonce).encode()
+        return any(hmac.compare_digest(cookie.encode("latin-1"), proof) for cookie in cookies_in(headers))
 
     async def leave(self, token: str, nonce: str, query: str) -> Page:
         """Send the browser to the issuer."""
