@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from stdiobox.instances.supervisor import Supervisor
 
 
-class Outcome(StrEnum):
+class CheckOutcome(StrEnum):
     OK = "ok"
     REJECTED = "rejected"
     UNREACHABLE = "unreachable"
@@ -43,14 +43,14 @@ class Outcome(StrEnum):
 
     @property
     def ok(self) -> bool | None:
-        return {Outcome.OK: True, Outcome.REJECTED: False}.get(self)
+        return {CheckOutcome.OK: True, CheckOutcome.REJECTED: False}.get(self)
 
 
 @dataclass(frozen=True)
 class Finding:
     """The result of one check. Its texts are masked."""
 
-    outcome: Outcome
+    outcome: CheckOutcome
     http_status: int | None = None
     identity: str | None = None
     reason: str = ""
@@ -60,7 +60,7 @@ class Finding:
     @property
     def vendor_in_trouble(self) -> bool:
         """The vendor answered, and said nothing about the values."""
-        return self.outcome is Outcome.UNREACHABLE and is_passing(self.http_status or 0)
+        return self.outcome is CheckOutcome.UNREACHABLE and is_passing(self.http_status or 0)
 
 
 @dataclass(frozen=True)
@@ -71,20 +71,20 @@ class Verdict:
 
     @property
     def worst(self) -> Finding:
-        order = (Outcome.REJECTED, Outcome.UNREACHABLE, Outcome.OK)
+        order = (CheckOutcome.REJECTED, CheckOutcome.UNREACHABLE, CheckOutcome.OK)
         return min(
             self.findings,
             key=lambda each: (order.index(each.outcome), not each.vendor_in_trouble),
-            default=Finding(Outcome.SKIPPED),
+            default=Finding(CheckOutcome.SKIPPED),
         )
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> CheckOutcome:
         return self.worst.outcome
 
     @property
     def identity(self) -> str | None:
-        return self.findings[0].identity if self.outcome is Outcome.OK else None
+        return self.findings[0].identity if self.outcome is CheckOutcome.OK else None
 
     def last_check(self) -> LastCheck:
         return LastCheck(stamps.now(), self.outcome.ok, self.identity) if self.findings else LastCheck()
@@ -102,7 +102,7 @@ class Verdict:
         if self.worst.vendor_in_trouble:
             hint, status = "Nothing was saved. Try again in a few minutes.", self.worst.http_status
             raise Refusal("check_failed", self.trouble(title), hint, http_status=status, retryable=True)
-        if self.outcome is Outcome.REJECTED:
+        if self.outcome is CheckOutcome.REJECTED:
             hint = "Nothing was saved. Check the values, and that the token is still valid."
             raise Refusal("check_failed", self.rejection(title), hint, http_status=self.worst.http_status)
 
@@ -119,10 +119,10 @@ async def run_checks(
         try:
             finding = await _run_check(outbound, account, check, call_tool)
         except Refusal as refusal:
-            outcome = Outcome.REJECTED if account.keyring.ending else Outcome.UNREACHABLE
+            outcome = CheckOutcome.REJECTED if account.keyring.ending else CheckOutcome.UNREACHABLE
             finding = Finding(outcome, reason=_reason(account, refusal.message))
         findings.append(finding)
-        if finding.outcome is Outcome.REJECTED:
+        if finding.outcome is CheckOutcome.REJECTED:
             break
     return Verdict(tuple(findings))
 
@@ -144,7 +144,7 @@ async def _run_check(
 async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> Finding:
     values = account.revealed()
     if missing := [field.name for field in account.variant.fields if field.name not in values]:
-        return Finding(Outcome.REJECTED, reason=f"the account has no {', '.join(missing)}")
+        return Finding(CheckOutcome.REJECTED, reason=f"the account has no {', '.join(missing)}")
     headers = {name: fill(text, account.public, quote=True) for name, text in check.headers.items()}
     headers.update([auth_header(check.auth, values)] if check.auth else [])
     try:
@@ -157,9 +157,9 @@ async def _over_http(outbound: Outbound, account: Account, check: HttpCheck) -> 
             timeout_seconds=check.timeout_seconds,
         )
     except UrlRefused as reason:
-        return Finding(Outcome.REJECTED, reason=_reason(account, str(reason)))
+        return Finding(CheckOutcome.REJECTED, reason=_reason(account, str(reason)))
     except Unreachable as reason:
-        return Finding(Outcome.UNREACHABLE, reason=_reason(account, str(reason)))
+        return Finding(CheckOutcome.UNREACHABLE, reason=_reason(account, str(reason)))
     return replace(_judge(account, check, reply), field=check.auth.field if check.auth else None)
 
 
@@ -168,19 +168,20 @@ def _judge(account: Account, check: HttpCheck, reply: Fetched) -> Finding:
     if status not in check.expect_status:
         if is_passing(status):
             return _in_trouble(status)
-        return Finding(Outcome.REJECTED, status)
+        return Finding(CheckOutcome.REJECTED, status)
     said = _object(reply.body)
     if fault := next(_unmet(check, said), None):
         # An empty body may have broken off, and says nothing about the values.
-        return Finding(Outcome.REJECTED if reply.body else Outcome.UNREACHABLE, status, reason=fault)
+        outcome = CheckOutcome.REJECTED if reply.body else CheckOutcome.UNREACHABLE
+        return Finding(outcome, status, reason=fault)
     # Sign-in pages and error objects come with 200 too.
     if check.identity and check.identity not in said:
-        return Finding(Outcome.UNREACHABLE, status, reason=f"its answer has no {check.identity}")
-    return Finding(Outcome.OK, status, _identity(account, said.get(check.identity or "")))
+        return Finding(CheckOutcome.UNREACHABLE, status, reason=f"its answer has no {check.identity}")
+    return Finding(CheckOutcome.OK, status, _identity(account, said.get(check.identity or "")))
 
 
 def _in_trouble(status: int) -> Finding:
-    return Finding(Outcome.UNREACHABLE, status, reason=f"the vendor is having trouble (HTTP {status})")
+    return Finding(CheckOutcome.UNREACHABLE, status, reason=f"the vendor is having trouble (HTTP {status})")
 
 
 def _unmet(check: HttpCheck, said: Mapping[str, object]) -> Iterator[str]:
@@ -196,20 +197,21 @@ def _unmet(check: HttpCheck, said: Mapping[str, object]) -> Iterator[str]:
 
 async def _by_tool(account: Account, check: ToolCheck, call_tool: CallTool | None) -> Finding:
     if call_tool is None:
-        return Finding(Outcome.UNREACHABLE, reason="only a running box can call a tool; creds_check does")
+        reason = "only a running box can call a tool; creds_check does"
+        return Finding(CheckOutcome.UNREACHABLE, reason=reason)
     heard = account.keyring.last_answer
     heard_before = heard.count
     finding = await _as_the_tool_says(account, check, call_tool)
     # A server fails alike whatever its vendor said. The shield, where there is one, has seen what that was.
-    if finding.outcome is Outcome.OK or heard.count == heard_before:
+    if finding.outcome is CheckOutcome.OK or heard.count == heard_before:
         return finding
     if is_passing(heard.status):
         return _in_trouble(heard.status)
     if heard.status == NO_ANSWER:
-        return replace(finding, outcome=Outcome.UNREACHABLE)
+        return replace(finding, outcome=CheckOutcome.UNREACHABLE)
     # A token that can be refreshed may only have expired.
-    if heard.status == 401 and finding.outcome is Outcome.UNREACHABLE and not account.keyring.renews:
-        return Finding(Outcome.REJECTED, heard.status, reason=f"HTTP {heard.status}")
+    if heard.status == 401 and finding.outcome is CheckOutcome.UNREACHABLE and not account.keyring.renews:
+        return Finding(CheckOutcome.REJECTED, heard.status, reason=f"HTTP {heard.status}")
     return finding
 
 
@@ -217,7 +219,7 @@ async def _as_the_tool_says(account: Account, check: ToolCheck, call_tool: CallT
     try:
         raw = await call_tool(check)
     except Refusal as refusal:
-        return Finding(Outcome.UNREACHABLE, reason=_reason(account, refusal.message))
+        return Finding(CheckOutcome.UNREACHABLE, reason=_reason(account, refusal.message))
     # One with too many values to open still says whether it is an error.
     result = {"isError": results.is_error(raw)} if jsonrpc.is_wide(raw) else _object(raw)
     if result.get("isError"):
@@ -226,10 +228,11 @@ async def _as_the_tool_says(account: Account, check: ToolCheck, call_tool: CallT
         # What the box itself has found wrong says nothing about the values.
         held = refusal_in(raw) if said else None
         rejects = held.is_rejection if held else needs.LACKING not in said
-        return Finding(Outcome.REJECTED if rejects else Outcome.UNREACHABLE, reason=_reason(account, reason))
+        outcome = CheckOutcome.REJECTED if rejects else CheckOutcome.UNREACHABLE
+        return Finding(outcome, reason=_reason(account, reason))
     structured = result.get("structuredContent")
     named = structured.get("identity") if isinstance(structured, dict) else None
-    return Finding(Outcome.OK, identity=_identity(account, named))
+    return Finding(CheckOutcome.OK, identity=_identity(account, named))
 
 
 def _object(body: bytes) -> dict[str, Any]:

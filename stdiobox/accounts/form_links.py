@@ -13,7 +13,7 @@ import msgspec
 
 from stdiobox import stamps
 from stdiobox.accounts import fields, ownership
-from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
+from stdiobox.accounts.checks import SKIPPED, CheckOutcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fixed_fields import fixed_for
 from stdiobox.accounts.oauth.grant import Grant
@@ -211,9 +211,9 @@ class FormLinks:
         was_rejected = before is not None and before.fate is SubmitResult.REJECTED
         if verdict.worst.vendor_in_trouble:
             submission = Submission(SubmitResult.VENDOR_IN_TROUBLE, verdict)
-        elif verdict.outcome is Outcome.UNREACHABLE and serves and not post.unchecked:
+        elif verdict.outcome is CheckOutcome.UNREACHABLE and serves and not post.unchecked:
             submission = Submission(SubmitResult.KEPT_OLD_SECRETS, verdict)
-        elif verdict.outcome is Outcome.REJECTED:
+        elif verdict.outcome is CheckOutcome.REJECTED:
             left = MAX_ATTEMPTS - live.attempts
             if not was_rejected:
                 left -= 1

@@ -10,7 +10,7 @@ import trio
 
 from stdiobox import logs
 from stdiobox.accounts import blocking, checks, ownership
-from stdiobox.accounts.checks import SKIPPED, Finding, Outcome, Verdict, run_checks
+from stdiobox.accounts.checks import SKIPPED, CheckOutcome, Finding, Verdict, run_checks
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.router import needs_reentry
 from stdiobox.accounts.routing import Caller
@@ -87,7 +87,7 @@ class HealthWatch:
         try:
             async with self._turns:
                 verdict = await check_stored(self._context, Actor(WATCHER), profile_id)
-            if verdict.outcome is Outcome.REJECTED:
+            if verdict.outcome is CheckOutcome.REJECTED:
                 log.warning("account_rejected", profile=profile_id, http_status=verdict.worst.http_status)
         except Refusal as refusal:
             log.debug("check_not_made", profile=profile_id, code=refusal.code)
@@ -112,10 +112,10 @@ async def check_many(context: AccountStore, actor: Actor, profile_id: str | None
         except Refusal as refusal:
             if refusal.code.startswith("store_"):
                 raise
-            verdict = Verdict((Finding(Outcome.REJECTED, reason=refusal.message),))
+            verdict = Verdict((Finding(CheckOutcome.REJECTED, reason=refusal.message),))
         worst = verdict.worst
         reason = worst.reason or (
-            f"HTTP {worst.http_status}" if verdict.outcome is Outcome.REJECTED else None
+            f"HTTP {worst.http_status}" if verdict.outcome is CheckOutcome.REJECTED else None
         )
         rows.append(
             {"profile": profile.id, "check": verdict.outcome, "identity": verdict.identity, "reason": reason}
@@ -145,7 +145,7 @@ async def check_profile(context: AccountStore, actor: Actor, profile_id: str) ->
     await context.change(actor, lambda change: remember(change, account, verdict))
     answer: dict[str, Any] = {
         "profile": profile_id,
-        "ok": verdict.outcome is Outcome.OK,
+        "ok": verdict.outcome is CheckOutcome.OK,
         "identity": verdict.identity,
         "checks": [_finding_json(each) for each in probe.checked.findings],
         "instance": probe.instance,
@@ -187,22 +187,22 @@ class Probe:
 
     async def run(self, wanted: Iterable[Check]) -> Verdict:
         self.checked = await run_checks(self._context.outbound, self._account, self._call_tool, wanted)
-        if self.checked.outcome is not Outcome.REJECTED:
+        if self.checked.outcome is not CheckOutcome.REJECTED:
             await self._start()
         if self.failure is None:
-            return Verdict((*self.checked.findings, Finding(Outcome.OK)))
+            return Verdict((*self.checked.findings, Finding(CheckOutcome.OK)))
         # A server that asks its vendor as it starts cannot start while that is in trouble.
         if self.checked.worst.vendor_in_trouble:
             return self.checked
-        outcome = Outcome.UNREACHABLE if self.failure.code in _NOT_THE_ACCOUNT else Outcome.REJECTED
+        outcome = CheckOutcome.UNREACHABLE if self.failure.code in _NOT_THE_ACCOUNT else CheckOutcome.REJECTED
         return Verdict((*self.checked.findings, Finding(outcome)))
 
     def fault(self, verdict: Verdict) -> Refusal | None:
-        if verdict.outcome is Outcome.OK:
+        if verdict.outcome is CheckOutcome.OK:
             return None
         if refusal := self.failure or self._tool_failure or self._account.keyring.ending:
             return refusal
-        if verdict.outcome is Outcome.REJECTED:
+        if verdict.outcome is CheckOutcome.REJECTED:
             hint = "Replace them with `credsctl profile import`."
             return Refusal("check_failed", verdict.rejection(self._context.provider.title), hint)
         message = f"The check could not be made ({verdict.worst.reason.rstrip('.')})."
@@ -255,7 +255,7 @@ def remember(change: Change, account: Account, verdict: Verdict) -> None:
     profile = change.tx.profiles.get(account.profile)
     # The verdict is about the secrets that were checked, not about any that were saved meanwhile.
     if profile and change.tx.secrets.editions([profile.id]).get(profile.id) == account.edition:
-        states = {Outcome.OK: ProfileState.READY, Outcome.REJECTED: ProfileState.CHECK_FAILED}
+        states = {CheckOutcome.OK: ProfileState.READY, CheckOutcome.REJECTED: ProfileState.CHECK_FAILED}
         state = states.get(verdict.outcome, profile.state)
         found = verdict.last_check()
         if found.identity is None and (profile.owner is not None or account.keyring.renews):

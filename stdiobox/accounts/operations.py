@@ -5,7 +5,7 @@ from stdiobox.accounts.context import AccountStore
 from stdiobox.accounts.form_links import FormLinks
 from stdiobox.accounts.health import HealthWatch
 from stdiobox.accounts.personal import PersonalAccounts
-from stdiobox.accounts.profiles import Listing, Profiles
+from stdiobox.accounts.profiles import ProfileListing, Profiles
 from stdiobox.accounts.self_service import SelfService
 from stdiobox.accounts.sign_ins import SignIns
 from stdiobox.accounts.snapshots import Snapshots
@@ -26,7 +26,7 @@ class Accounts:
         self.links = FormLinks(context, self.self_service)
         self.sign_ins = SignIns(context, self.links)
         self.profiles = Profiles(context, self.links)
-        self.listing = Listing(context)
+        self.listing = ProfileListing(context)
         self.bindings = Bindings(context)
         self.snapshots = Snapshots(context)
         self.sync = Sync(context, self.links)

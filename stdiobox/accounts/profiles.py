@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from stdiobox.accounts import blocking, fields, names, ownership
-from stdiobox.accounts.checks import SKIPPED, Outcome, Verdict
+from stdiobox.accounts.checks import SKIPPED, CheckOutcome, Verdict
 from stdiobox.accounts.context import AccountStore, Actor, Change
 from stdiobox.accounts.fields import Values
 from stdiobox.accounts.form_links import FormLinks, form_unavailable
@@ -215,7 +215,7 @@ def _changed_meanwhile(profile_id: str) -> Refusal:
 
 def _saved(profile: Profile, verdict: Verdict) -> dict[str, Any]:
     answer = {"profile": profile.id, "state": profile.state.value, "last_check": last_check_json(profile)}
-    if verdict.outcome is Outcome.UNREACHABLE:
+    if verdict.outcome is CheckOutcome.UNREACHABLE:
         reason = verdict.worst.reason.rstrip(".")
         answer["next"] = (
             f"Saved, but the check could not be made ({reason}). Call creds_check before using it."
@@ -248,7 +248,7 @@ class ProfileFilter:
         )
 
 
-class Listing:
+class ProfileListing:
     def __init__(self, context: AccountStore) -> None:
         self._context = context
 

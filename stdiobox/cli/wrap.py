@@ -18,7 +18,7 @@ from pathlib import Path
 
 import trio
 
-from stdiobox.accounts.checks import Finding, Outcome
+from stdiobox.accounts.checks import CheckOutcome, Finding
 from stdiobox.cli import authoring, shield_options, wrap_options
 from stdiobox.daemon import discovery
 from stdiobox.daemon.discovery import Real
@@ -128,10 +128,10 @@ def _fitted(draft: Draft, tools: list[Definition]) -> Draft:
 
 def _require_passed(finding: Finding, stage: Stage) -> None:
     """With values that are not made up. A check that the shield stopped says nothing about them."""
-    if finding.outcome is Outcome.REJECTED and not stage.refused:
+    if finding.outcome is CheckOutcome.REJECTED and not stage.refused:
         hint = "No account could be saved with it, so nothing was written. Correct the check or the values."
         raise Refusal("check_failed", f"The check fails: {_why(finding)}.", hint)
-    if finding.outcome is not Outcome.OK:
+    if finding.outcome is not CheckOutcome.OK:
         authoring.warn(f"the check did not pass: {_why(finding)}")
 
 
@@ -160,8 +160,8 @@ async def _try_wrong_secrets(stage: Stage, account: Account) -> None:
 
 
 def _report_made_up(account: Account, finding: Finding) -> None:
-    if finding.outcome is not Outcome.OK:
-        verb = "refuses made-up values" if finding.outcome is Outcome.REJECTED else "could not be tried"
+    if finding.outcome is not CheckOutcome.OK:
+        verb = "refuses made-up values" if finding.outcome is CheckOutcome.REJECTED else "could not be tried"
         authoring.say(f"note: the check {verb}: {_why(finding)}")
     elif account.secrets:
         authoring.warn(

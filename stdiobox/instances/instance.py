@@ -225,7 +225,7 @@ class Instance:
         self.seated_at = inf
         self.giving_way_since: float | None = None
         self.draining = False
-        self.has_seat = False
+        self.holds_process = False
         self.scope = trio.CancelScope()
         self.used_once = trio.Event()
         self.called_once = trio.Event()

@@ -79,9 +79,9 @@ class Seats:
     def _make_room(self) -> bool:
         if len(self._serving) + len(self._called) < self._limit:
             return True
-        if spare := [instance for instance in self._serving.values() if self._can_go(instance)]:
-            self._evict(min(spare, key=lambda instance: (instance.users > 0, instance.last_used)))
-        return bool(spare)
+        if idle := [instance for instance in self._serving.values() if self._can_go(instance)]:
+            self._evict(min(idle, key=lambda instance: (instance.users > 0, instance.last_used)))
+        return bool(idle)
 
     def _can_go(self, instance: Instance) -> bool:
         if instance.giving_way_since is not None:

@@ -277,10 +277,10 @@ class Supervisor:
     def _stop(self, instance: Instance, reason: str) -> None:
         """Its successor does not wait for it to die."""
         self._withdraw(instance)
-        dying = sum(each.state is InstanceState.STOPPING and not each.has_seat for each in self._alive)
+        dying = sum(each.state is InstanceState.STOPPING and not each.holds_process for each in self._alive)
         instance.stop(reason)
         if dying < max(DYING_AT_ONCE, self.limit):
-            self._leave_seat(instance)
+            self._release_process(instance)
 
     def _retire(self, instance: Instance) -> None:
         """Let its calls finish. Its successor does not wait for that."""
@@ -289,7 +289,7 @@ class Supervisor:
             return
         self._withdraw(instance)
         instance.draining = True
-        self._leave_seat(instance)
+        self._release_process(instance)
         profile = instance.account.profile
         old = [each for each in self._alive if each.draining and each.account.profile == profile]
         for each in sorted(old, key=lambda each: each.generation)[:-DRAINING_AN_ACCOUNT]:
@@ -303,9 +303,9 @@ class Supervisor:
             if not failed:
                 self._backoffs.pop(profile, None)
 
-    def _leave_seat(self, instance: Instance) -> None:
-        if instance.has_seat:
-            instance.has_seat = False
+    def _release_process(self, instance: Instance) -> None:
+        if instance.holds_process:
+            instance.holds_process = False
             self._processes.release()
 
     async def _live(self, instance: Instance, backoff: Backoff) -> None:
@@ -314,9 +314,9 @@ class Supervisor:
         try:
             with instance.scope:
                 await self._processes.acquire()
-                instance.has_seat = True
+                instance.holds_process = True
                 if instance.draining:
-                    self._leave_seat(instance)
+                    self._release_process(instance)
                 async with self.spares.start(instance, self._store, failed) as running:
                     await self._serve(instance, running, backoff)
         except StartFailed:
@@ -326,7 +326,7 @@ class Supervisor:
         finally:
             self._withdraw(instance)
             self._alive.remove(instance)
-            self._leave_seat(instance)
+            self._release_process(instance)
             instance.fail_waiters(unavailable("The server was stopped before it had started.", 1))
             log.info("instance_stopped", **_labels(instance), reason=instance.stop_reason or "shutdown")
 

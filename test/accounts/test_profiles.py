@@ -4,7 +4,7 @@ import pytest
 import trio
 
 from stdiobox.accounts import form_links
-from stdiobox.accounts.checks import Outcome
+from stdiobox.accounts.checks import CheckOutcome
 from stdiobox.accounts.form_links import SubmitResult
 from stdiobox.refusals import Refusal
 from support.desk import (
@@ -101,7 +101,7 @@ async def test_a_link_dies_when_replaced_expired_or_its_profile_is_deleted(desk,
 async def test_a_vendor_that_cannot_be_reached_does_not_stop_the_save(desk, vendor):
     link = await create(desk, vendor, FAKE_URL=f"http://127.0.0.1:{free_port()}")
     saved = await desk.submit(link, "any")
-    assert (saved.fate, saved.verdict.outcome) == (SubmitResult.SAVED, Outcome.UNREACHABLE)
+    assert (saved.fate, saved.verdict.outcome) == (SubmitResult.SAVED, CheckOutcome.UNREACHABLE)
     assert (desk.profile("a").state, desk.profile("a").last_check.ok) == ("ready", None)
 
 
@@ -230,7 +230,7 @@ async def test_a_check_trusts_a_private_ca_only_when_told_to(tmp_path):
         for name, env in (("plain", {}), ("trusting", {"BOX_CA_FILE": str(write_ca(tmp_path))})):
             with Desk(tmp_path / name, LOOPBACK_ALLOWED | env) as desk:
                 outcomes.append((await desk.submit(await create(desk, vendor), "good")).verdict.outcome)
-    assert (outcomes, len(vendor.seen)) == ([Outcome.UNREACHABLE, Outcome.OK], 1)
+    assert (outcomes, len(vendor.seen)) == ([CheckOutcome.UNREACHABLE, CheckOutcome.OK], 1)
 
 
 async def test_values_that_were_saved_without_a_check_say_so_and_why(desk):

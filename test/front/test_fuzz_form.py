@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stdiobox.front.form import page
-from stdiobox.front.form.page import Entry, Problem, Tone
+from stdiobox.front.form.page import Entry, FormProblem, Tone
 from stdiobox.front.form.rules import MEDIA_TYPE, FormRules, Unacceptable, checked
 from stdiobox.provider.descriptor import (
     Egress,
@@ -68,7 +68,7 @@ def test_a_secret_arrives_as_it_was_typed(secret):
 def test_no_text_adds_an_element_or_an_attribute_to_a_page(text):
     def pages(words):
         variant = Variant("v", words, (Field("NAME", hint=words), Field("TOKEN", secret=True, hint=words)))
-        form = page.form(entry(variant, text=words), Problem(words, words))
+        form = page.form(entry(variant, text=words), FormProblem(words, words))
         return skeleton(form), skeleton(page.notice(Tone.BAD, words, words, words))
 
     assert pages(f"a{text}") == pages("a")

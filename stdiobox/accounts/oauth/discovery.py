@@ -26,7 +26,7 @@ _CHALLENGE_PARAMETER = re.compile(r'([\w-]+) *= *(?:"((?:[^"\\]|\\.)*)"|([^\s,"]
 Document = TypeVar("Document")
 
 
-class Server(msgspec.Struct, frozen=True):
+class ServerMetadata(msgspec.Struct, frozen=True):
     """An authorization server's metadata. One whose endpoints were given by hand has no issuer."""
 
     authorization_endpoint: str
@@ -50,7 +50,7 @@ class KeyMetadata(msgspec.Struct):
     jwks_uri: str
 
 
-Metadata = TypeVar("Metadata", Server, KeyMetadata)
+Metadata = TypeVar("Metadata", ServerMetadata, KeyMetadata)
 
 
 class _ResourceMetadata(msgspec.Struct):

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from urllib.parse import parse_qsl, quote, urlsplit
 
 from stdiobox.accounts.oauth.discovery import (
-    Server,
+    ServerMetadata,
     address_refused,
     ask,
     failed,
@@ -94,7 +94,7 @@ class OAuthClient:
     """One app at one server. Its methods raise Refusal; only what may pass by itself is `retryable`."""
 
     outbound: Outbound
-    server: Server
+    server: ServerMetadata
     app: App
     dialect: Dialect = field(default_factory=Dialect)
     # RFC 8707: what the token is for.
@@ -214,7 +214,7 @@ def client_document(redirect_uri: str) -> dict[str, Any]:
     }
 
 
-async def register(outbound: Outbound, server: Server, redirect_uri: str) -> App:
+async def register(outbound: Outbound, server: ServerMetadata, redirect_uri: str) -> App:
     """RFC 7591. Raises Refusal."""
     assert server.registration_endpoint
     supported = server.token_endpoint_auth_methods_supported or ("client_secret_basic",)

@@ -16,7 +16,7 @@ from stdiobox import logs
 from stdiobox.accounts.oauth import grant as grants
 from stdiobox.accounts.oauth import messages
 from stdiobox.accounts.oauth.discovery import (
-    Server,
+    ServerMetadata,
     challenge_in,
     discover_issuer,
     discover_resource,
@@ -63,7 +63,7 @@ class _Flow:
     state: str
     verifier: Secret
     redirect_uri: str
-    server: Server
+    server: ServerMetadata
     app: App | None
     resource: str | None
     scope: str
@@ -71,7 +71,7 @@ class _Flow:
 
 @dataclass(frozen=True)
 class _Located:
-    server: Server
+    server: ServerMetadata
     resource: str | None = None
     scopes: tuple[str, ...] = ()
 
@@ -294,7 +294,7 @@ class OAuth:
         return entry
 
     def _client(
-        self, entry: OAuthEntry, server: Server, app: App | None, resource: str | None
+        self, entry: OAuthEntry, server: ServerMetadata, app: App | None, resource: str | None
     ) -> OAuthClient:
         return OAuthClient(self._outbound, server, app or self.company_app, entry.dialect, resource)
 
@@ -309,13 +309,13 @@ class OAuth:
 
         resource, scopes = filled(entry.resource).partition("?")[0], entry.scopes
         if entry.token_url:
-            server = Server(filled(entry.authorize_url), filled(entry.token_url))
+            server = ServerMetadata(filled(entry.authorize_url), filled(entry.token_url))
         elif entry.issuer:
-            server = await discover_issuer(self._outbound, filled(entry.issuer), Server)
+            server = await discover_issuer(self._outbound, filled(entry.issuer), ServerMetadata)
         else:
             found = await discover_resource(self._outbound, filled(entry.resource))
             resource, scopes = found.url, found.scopes
-            server = await discover_issuer(self._outbound, found.issuers[0], Server)
+            server = await discover_issuer(self._outbound, found.issuers[0], ServerMetadata)
             if "S256" not in (server.code_challenge_methods_supported or ()):
                 raise failed(
                     f"The issuer {shown(server.issuer)} does not offer PKCE with S256, as MCP requires."
@@ -326,7 +326,7 @@ class OAuth:
             server = msgspec.structs.replace(server, revocation_endpoint=filled(entry.revoke_url))
         return _Located(server, resource if resource and entry.dialect.send_resource else None, scopes)
 
-    async def _own_app(self, server: Server) -> App | None:
+    async def _own_app(self, server: ServerMetadata) -> App | None:
         """None where the company has one."""
         if self.company_app.id:
             return None

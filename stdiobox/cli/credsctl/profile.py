@@ -5,7 +5,7 @@ from collections.abc import Container
 from typing import Any
 
 from stdiobox.accounts import envfile, fields, names
-from stdiobox.accounts.checks import Outcome
+from stdiobox.accounts.checks import CheckOutcome
 from stdiobox.cli.credsctl.output import Output, Subparsers, add_command, add_group, table, warn
 from stdiobox.cli.credsctl.session import Session, read_file
 from stdiobox.provider.descriptor import Provider
@@ -125,7 +125,7 @@ def import_profile(args: Namespace, session: Session) -> Output:
         "check": verdict.outcome.value,
         "ignored": ignored,
     }
-    detail = verdict.identity if verdict.outcome is Outcome.OK else verdict.worst.reason
+    detail = verdict.identity if verdict.outcome is CheckOutcome.OK else verdict.worst.reason
     lines = [
         f"{action.capitalize()} {args.id} (variant {variant.name}).",
         f"check: {verdict.outcome.value}" + (f" ({detail})" if detail else ""),

@@ -4,10 +4,10 @@ import time
 from dataclasses import dataclass
 
 from stdiobox import stamps
-from stdiobox.accounts.checks import Outcome, Verdict
+from stdiobox.accounts.checks import CheckOutcome, Verdict
 from stdiobox.accounts.form_links import STEP_WINDOW_SECONDS, Submission, SubmitResult
 from stdiobox.front.form import page
-from stdiobox.front.form.page import Entry, Problem, Tone
+from stdiobox.front.form.page import Entry, FormProblem, Tone
 from stdiobox.refusals import Refusal
 from stdiobox.store.connections import WaitingAccount
 from stdiobox.wire.http import Exchange
@@ -45,11 +45,11 @@ def after(submission: Submission, entry: Entry) -> Page:
     if submission.fate is SubmitResult.REJECTED:
         return Page(422, page.form(entry, rejection(entry, verdict, submission.attempts_left)))
     if submission.fate is SubmitResult.VENDOR_IN_TROUBLE:
-        problem = Problem(verdict.trouble(title), f"{NO_ATTEMPT_LOST} Try again in a few minutes.", "")
+        problem = FormProblem(verdict.trouble(title), f"{NO_ATTEMPT_LOST} Try again in a few minutes.", "")
     else:
         message = f"{title} could not be reached to check these values, so the account keeps its old ones."
         advice = f"{NO_ATTEMPT_LOST} Try again later, or enter them again and tick the box below."
-        problem = Problem(message, advice, "", offers_unchecked=True)
+        problem = FormProblem(message, advice, "", offers_unchecked=True)
     return Page(503, page.form(entry, problem))
 
 
@@ -62,7 +62,7 @@ def ended(title: str, submission: Submission) -> Page:
     return not_valid()
 
 
-def rejection(entry: Entry, verdict: Verdict, attempts_left: int) -> Problem:
+def rejection(entry: Entry, verdict: Verdict, attempts_left: int) -> FormProblem:
     """Which secret failed, and what its owner can try."""
     finding = verdict.worst
     secrets = entry.variant.secret_fields
@@ -83,11 +83,11 @@ def rejection(entry: Entry, verdict: Verdict, attempts_left: int) -> Problem:
         cure = "The address shown may be wrong; if so, tell the administrator."
     left = f"{attempts_left} attempts are left." if attempts_left > 1 else "One attempt is left."
     advice = " ".join([*failed, cure, "Nothing was saved.", left])
-    return Problem(verdict.rejection(entry.provider.title), advice, finding.field)
+    return FormProblem(verdict.rejection(entry.provider.title), advice, finding.field)
 
 
 def _saved(title: str, verdict: Verdict) -> bytes:
-    if verdict.outcome is Outcome.UNREACHABLE:
+    if verdict.outcome is CheckOutcome.UNREACHABLE:
         message = f"Saved, but {title} could not be reached to check them."
         advice = "Tell the administrator, who can run the check again. You can close this page."
         return page.notice(Tone.UNSURE, "Saved without a check", message, advice)

@@ -13,11 +13,11 @@ from stdiobox.accounts.form_links import LiveLink, Submission, SubmitResult
 from stdiobox.accounts.operations import Accounts
 from stdiobox.accounts.sign_ins import OtherBrowser, UnknownState
 from stdiobox.front.auth.oidc import Issuer
-from stdiobox.front.form import answers, page, starter
+from stdiobox.front.form import answers, owner_check, page
 from stdiobox.front.form.answers import NO_ATTEMPT_LOST, Page
-from stdiobox.front.form.page import Entry, Problem
+from stdiobox.front.form.owner_check import OwnerCheck
+from stdiobox.front.form.page import Entry, FormProblem
 from stdiobox.front.form.rules import FormRules, Unacceptable, checked
-from stdiobox.front.form.starter import StarterCheck
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.store.sql import unavailable
@@ -54,15 +54,15 @@ class Form:
         self._provider = accounts.provider
         self._context = context = accounts.context
         self._rules = FormRules(context.settings.public_base_url, context.store.keys.form_csrf)
-        self._starter = StarterCheck(accounts, issuer, self._rules) if issuer else None
+        self._owner_check = OwnerCheck(accounts, issuer, self._rules) if issuer else None
         self._lookups = trio.Semaphore(LOOKUPS_AT_ONCE)
 
     async def owns(self, exchange: Exchange) -> bool:
         """Whether the request is for a link or a sign-in of this provider's, in a box of several."""
         if exchange.path in (self._oauth.callback_path, self._oauth.client_metadata_path):
             return True
-        if self._starter and starter.is_callback(exchange.path, query := dict(parse_qsl(exchange.query))):
-            return self._starter.owns(query, self._rules.nonce_for(exchange.headers))
+        if self._owner_check and (query := owner_check.callback_query(exchange.path, exchange.query)):
+            return self._owner_check.owns(query, self._rules.nonce_for(exchange.headers))
         token = exchange.path.removeprefix(PREFIX)
         csrf = self._rules.csrf(token, self._rules.nonce_for(exchange.headers))
         async with self._as_stranger(exchange):
@@ -111,8 +111,8 @@ class Form:
             allow = ("Allow", "GET, POST")
             return answers.trouble(405, "Not allowed", "Open the link in a browser.", header=allow)
         nonce = self._rules.nonce_for(exchange.headers)
-        if self._starter and starter.is_callback(exchange.path, query := dict(parse_qsl(exchange.query))):
-            return await self._starter.come_back(query, nonce)
+        if self._owner_check and (query := owner_check.callback_query(exchange.path, exchange.query)):
+            return await self._owner_check.come_back(query, nonce)
         if exchange.path == self._oauth.callback_path and exchange.method == "GET":
             return await self._callback(exchange, nonce)
         token = exchange.path.removeprefix(PREFIX)
@@ -122,10 +122,11 @@ class Form:
             ending = None if live else await self._links.ending(csrf)
         if live is None:
             return await self._again(exchange, token, csrf, ending)
-        if live.owner and self._starter and not self._starter.is_proven(token, nonce, exchange.headers):
+        check = self._owner_check if live.owner else None
+        if check and not check.is_proven(token, nonce, exchange.headers):
             if exchange.method != "GET":
-                return starter.not_signed_in()
-            return await self._starter.leave(token, nonce, exchange.query)
+                return owner_check.not_signed_in()
+            return await check.leave(token, nonce, exchange.query)
         reply = await self._on_link(exchange, Visit(token, live, csrf))
         return replace(reply, headers=(*reply.headers, ("Set-Cookie", self._rules.cookie(nonce))))
 
@@ -138,10 +139,10 @@ class Form:
             if not fault.is_about_a_value:
                 raise
             log.info("form_not_accepted", reason=fault.reason)
-            problem = Problem(fault.advice, f"The form could not be accepted. {NO_ATTEMPT_LOST}", fault.field)
-            return await self._form(visit, 400, problem)
+            advice = f"The form could not be accepted. {NO_ATTEMPT_LOST}"
+            return await self._form(visit, 400, FormProblem(fault.advice, advice, fault.field))
 
-    async def _form(self, visit: Visit, status: int, problem: Problem | None = None) -> Page:
+    async def _form(self, visit: Visit, status: int, problem: FormProblem | None = None) -> Page:
         entry = await self._entry(visit)
         if entry.sign_in_trouble and not entry.fields:
             status = 429 if entry.sign_in_trouble == TOO_OFTEN else 503

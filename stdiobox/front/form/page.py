@@ -45,7 +45,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Problem:
+class FormProblem:
     """`field` is the one at fault, where that is known."""
 
     message: str
@@ -80,7 +80,7 @@ def confirmation(title: str, code: str, owner: str, identity: str | None, second
     return _page("One step is left", body)
 
 
-def form(entry: Entry, problem: Problem | None = None) -> bytes:
+def form(entry: Entry, problem: FormProblem | None = None) -> bytes:
     heading = f"Connect {entry.provider.title}"
     body = _html(
         _LINK,
@@ -113,7 +113,7 @@ def _sign_in(entry: Entry) -> "_Markup":
     return _join([link, _OR if entry.has_form else _NONE])
 
 
-def _form(entry: Entry, problem: Problem | None) -> "_Markup":
+def _form(entry: Entry, problem: FormProblem | None) -> "_Markup":
     return _html(
         _FORM,
         csrf=entry.csrf,
@@ -159,7 +159,7 @@ def _facts(entry: Entry) -> "_Markup":
     return _join(_html(_FACT, name=name, value=value, note=note) for name, value, note in rows)
 
 
-def _input(entry: Entry, secret: Field, problem: Problem | None) -> "_Markup":
+def _input(entry: Entry, secret: Field, problem: FormProblem | None) -> "_Markup":
     if hosts := destinations(entry, secret):
         where = _html("Will be sent to <strong>{hosts}</strong>", hosts=", ".join(hosts))
     else:
@@ -176,7 +176,7 @@ def _input(entry: Entry, secret: Field, problem: Problem | None) -> "_Markup":
     )
 
 
-def _text_input(entry: Entry, public: Field, problem: Problem | None) -> "_Markup":
+def _text_input(entry: Entry, public: Field, problem: FormProblem | None) -> "_Markup":
     return _html(
         _TEXT_INPUT,
         name=public.name,

@@ -25,7 +25,7 @@ MAX_WATCHER_MESSAGE_BYTES = 1024
 log = logs.get("operations")
 
 
-class Connection:
+class OpsConnection:
     def __init__(self) -> None:
         self.scope = trio.CancelScope(deadline=trio.current_time() + IDLE_SECONDS)
         self.vouched = False
@@ -48,14 +48,14 @@ class Connection:
 
 
 async def serve(listener: socket.socket, application: Callable[..., Awaitable[None]]) -> None:
-    """`application` is called as in ASGI, with the Connection first."""
+    """`application` is called as in ASGI, with the OpsConnection first."""
     config = Config()
     config.errorlog, config.include_server_header = None, False
     config.websocket_max_message_size = MAX_WATCHER_MESSAGE_BYTES
-    connections: set[Connection] = set()
+    connections: set[OpsConnection] = set()
     room = trio.Semaphore(MAX_CONNECTIONS)
 
-    async def run(connection: Connection, sock: socket.socket) -> None:
+    async def run(connection: OpsConnection, sock: socket.socket) -> None:
         try:
             with trio.socket.from_stdlib_socket(sock) as own, connection.scope:
                 await _converse(own, ASGIWrapper(partial(application, connection)), config)
@@ -76,7 +76,7 @@ async def serve(listener: socket.socket, application: Callable[..., Awaitable[No
         except BaseException:
             sock.close()
             raise
-        connections.add(connection := Connection())
+        connections.add(connection := OpsConnection())
         tasks.start_soon(run, connection, sock)
 
     async with trio.open_nursery() as tasks:

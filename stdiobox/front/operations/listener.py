@@ -10,7 +10,7 @@ from stdiobox.calls import CallPath
 from stdiobox.counters import Counters
 from stdiobox.front.auth.gate import UNAUTHORIZED, Bearer
 from stdiobox.front.creds_tools import definitions as creds_tools
-from stdiobox.front.operations.connections import Connection, serve
+from stdiobox.front.operations.connections import OpsConnection, serve
 from stdiobox.front.operations.events import Events, Watcher
 from stdiobox.front.operations.metrics import ByProvider, Health, Metrics
 from stdiobox.settings import Settings
@@ -31,7 +31,7 @@ class Operations:
         self._metrics = metrics
         self._events = events
 
-    async def __call__(self, connection: Connection, scope: Any, receive: Receive, send: Send) -> None:
+    async def __call__(self, connection: OpsConnection, scope: Any, receive: Receive, send: Send) -> None:
         reply = partial(_reply, send, "http" if scope["type"] == "http" else "websocket.http")
         if not self._bearer.accepts(dict(scope["headers"]).get(b"authorization", b"").decode("latin-1")):
             await reply(UNAUTHORIZED.status, UNAUTHORIZED.body, UNAUTHORIZED.headers)

@@ -1,4 +1,4 @@
-"""What passes over a holder's pipes besides plain MCP: its configuration, its login, and files."""
+"""What passes over the runner's pipes besides plain MCP: its configuration, its login, and files."""
 
 import base64
 import mimetypes
@@ -34,7 +34,7 @@ class Opening:
 
 
 def inline_arguments(values: Mapping[str, Value]) -> dict[str, object]:
-    """Checked values in the door's form again, which is the only one that the holder knows."""
+    """Checked values in the door's form again, which is the only one that the runner knows."""
     return {name: _inline(value) for name, value in values.items()}
 
 

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import trio
 
-from stdiobox.accounts.checks import Outcome, run_checks
+from stdiobox.accounts.checks import CheckOutcome, run_checks
 from stdiobox.accounts.oauth import lease, refresh
 from stdiobox.egress.addresses import Blocked
 from stdiobox.egress.resending import MAX_KEPT_BODY_BYTES
@@ -338,9 +338,9 @@ async def test_a_check_refreshes_and_tells_an_outage_from_an_ending(desk, server
 
     await desk.connect(age=EXPIRED)
     server.faults["/token"].append(PASSING_FAULTS["503"])
-    assert [await outcome(), await outcome()] == [Outcome.UNREACHABLE, Outcome.OK]
+    assert [await outcome(), await outcome()] == [CheckOutcome.UNREACHABLE, CheckOutcome.OK]
     server.expire_access_tokens()
-    assert await outcome() is Outcome.OK
+    assert await outcome() is CheckOutcome.OK
     await desk.connect(age=EXPIRED)
     server.families[-1].revoked = True
-    assert await outcome() is Outcome.REJECTED
+    assert await outcome() is CheckOutcome.REJECTED

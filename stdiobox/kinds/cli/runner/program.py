@@ -18,7 +18,7 @@ SHOWN_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResult:
     """`complaint` is the end of what a failed run said. Only a run with status 0 has `outputs`."""
 
     status: int
@@ -28,14 +28,14 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Program:
+class HeldProgram:
     server: CliServer
     fields: Mapping[str, str] = dataclasses.field(repr=False)
     home: Home
     staging: Path
     inherited: Mapping[str, str] = dataclasses.field(repr=False)
 
-    async def run(self, step: Step, values: Mapping[str, Value]) -> Outcome:
+    async def run(self, step: Step, values: Mapping[str, Value]) -> StepResult:
         try:
             with tempfile.TemporaryDirectory(dir=self.staging, ignore_cleanup_errors=True) as name:
                 finished = await self._run_in(Path(name), step, values)
@@ -73,20 +73,20 @@ class Program:
 
     def _outcome(
         self, stage: Path, step: Step, values: Mapping[str, Value], finished: process.Finished
-    ) -> Outcome:
+    ) -> StepResult:
         stdout = self.home.hide(finished.stdout).decode(errors="replace")
         if finished.status != 0:
             stderr, mask = finished.stderr.decode(errors="replace"), self.home.mask
             masked = (
                 mask.head(stderr) if len(finished.stderr) == process.KEPT_STDERR_BYTES else mask.text(stderr)
             )
-            return Outcome(finished.status, stdout, (masked.strip() or stdout.strip())[-SHOWN_CHARACTERS:])
+            return StepResult(finished.status, stdout, (masked.strip() or stdout.strip())[-SHOWN_CHARACTERS:])
         outputs = {
             name: File(value.name, self.home.hide(_collect(stage, name, value.name, step.max_output_bytes)))
             for name, value in values.items()
             if isinstance(value, PurePosixPath)
         }
-        return Outcome(0, stdout, outputs=outputs)
+        return StepResult(0, stdout, outputs=outputs)
 
 
 def _stage(directory: Path, value: Value) -> invocation.Scalar:

@@ -1,4 +1,4 @@
-"""The holder: the MCP stdio server that runs in a slot and is the only parent of a held CLI.
+"""The runner: the MCP stdio server that runs in a slot and is the only parent of a held CLI.
 
 Only the box speaks to it. It ends, with every run that it started, when stdin closes or on SIGTERM.
 """
@@ -26,7 +26,7 @@ PROTOCOL_VERSION = "2025-11-25"
 MAX_LINE_BYTES = 2 * held.MAX_CALL_INPUT_BYTES
 
 
-class Holder:
+class Runner:
     def __init__(self, tasks: trio.Nursery, send: Callable[[bytes], None]) -> None:
         self._tasks = tasks
         self._send: Callable[[bytes], None] = lambda message: send(jsonrpc.as_line(message))
@@ -74,11 +74,11 @@ async def main() -> None:
     # The limit on calls at once bounds what waits in the outbox.
     outbox, framer = Outbox(1), LineFramer(MAX_LINE_BYTES)
     async with background(outbox.run) as tasks, on_signal(tasks.cancel_scope.cancel, signal.SIGHUP):
-        holder = Holder(tasks, outbox.put)
+        runner = Runner(tasks, outbox.put)
         async for chunk in trio.lowlevel.FdStream(os.dup(0)):
             for line in framer.feed(bytes(chunk)):
                 if isinstance(line, bytes):
-                    holder.receive(jsonrpc.decode(line))
+                    runner.receive(jsonrpc.decode(line))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The holder's tools: the descriptor's operations, and those that only the box itself calls."""
+"""The runner's tools: the descriptor's operations, and those that only the box itself calls."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ from stdiobox.kinds.cli.errors import LOGIN_REJECTED, HeldRefusal, Reason, is_an
 from stdiobox.kinds.cli.messages import Opening, SavedLogin
 from stdiobox.kinds.cli.runner.home import Home
 from stdiobox.kinds.cli.runner.login import Login
-from stdiobox.kinds.cli.runner.program import Outcome, Program
+from stdiobox.kinds.cli.runner.program import HeldProgram, StepResult
 from stdiobox.provider import held
 from stdiobox.wire import lossless_json, results
 
@@ -35,7 +35,7 @@ class Tools:
         home.restore(opening.session)
         # The spawner built this environment from nothing. What it holds for our interpreter stays here.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-        self._program = Program(self.server, opening.values, home, base, inherited)
+        self._program = HeldProgram(self.server, opening.values, home, base, inherited)
         log_in = partial(self._attempt, "login", self.server.login)
         check_health = partial(self._attempt, "health", self.server.health)
         self._login = Login(tasks, log_in, check_health, saved=bool(home.session.files))
@@ -104,6 +104,6 @@ class Tools:
         return complaint
 
 
-def _failure(what: str, outcome: Outcome) -> str:
+def _failure(what: str, outcome: StepResult) -> str:
     ending = f"exit status {outcome.status}" if outcome.status > 0 else f"signal {-outcome.status}"
     return f"{what} ended with {ending}: {outcome.complaint or '(no message)'}"

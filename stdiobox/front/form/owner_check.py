@@ -1,4 +1,4 @@
-"""Whoever opens a person's link signs in at the identity provider, and must be the link's starter.
+"""Whoever opens a person's link signs in at the identity provider, and must be the one who asked for it.
 
 Nothing is stored. The state is sealed to one browser, and the proof of a sign-in is a cookie for one link.
 """
@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl
 
 import msgspec
 from msgspec.structs import replace
@@ -43,14 +44,14 @@ NONCE_BYTES = 24
 log = logs.get("form")
 
 
-class _Trip(msgspec.Struct, array_like=True):
+class _IssuerTrip(msgspec.Struct, array_like=True):
     token: str
     verifier: str
     nonce: str
 
 
 @dataclass
-class StarterCheck:
+class OwnerCheck:
     """`nonce` is the browser's, from its cookie."""
 
     accounts: Accounts
@@ -64,7 +65,7 @@ class StarterCheck:
 
     async def leave(self, token: str, nonce: str, query: str) -> Page:
         """Send the browser to the issuer."""
-        trip = _Trip(token, new_verifier().reveal(), secrets.token_urlsafe(NONCE_BYTES))
+        trip = _IssuerTrip(token, new_verifier().reveal(), secrets.token_urlsafe(NONCE_BYTES))
         more = {"nonce": trip.nonce, **({"prompt": "login"} if query == ANEW else {})}
         claim = self.issuer.settings.oidc_subject_claim
         scopes = ["openid", "email", *([] if claim in ("email", "sub") else ["profile"])]
@@ -102,7 +103,7 @@ class StarterCheck:
         )
         return _redirect(self.accounts.context.form_url(trip.token), cookie)
 
-    async def _person(self, trip: _Trip, query: Mapping[str, str]) -> str:
+    async def _person(self, trip: _IssuerTrip, query: Mapping[str, str]) -> str:
         client = await self._oauth_client()
         code = client.code_in(query, query["state"])
         tokens = await client.exchange(code, Secret(trip.verifier), self._callback_url)
@@ -169,22 +170,22 @@ class StarterCheck:
     async def _oauth_client(self) -> OAuthClient:
         if self._client is None:
             settings, outbound = self.issuer.settings, self.issuer.outbound
-            server = await discovery.discover_issuer(outbound, settings.oidc_issuer, discovery.Server)
+            server = await discovery.discover_issuer(outbound, settings.oidc_issuer, discovery.ServerMetadata)
             self._client = OAuthClient(
                 outbound, server, App(settings.oidc_client_id, settings.oidc_client_secret)
             )
         return self._client
 
-    def _state(self, trip: _Trip, nonce: str) -> str:
+    def _state(self, trip: _IssuerTrip, nonce: str) -> str:
         sealed = self.accounts.context.store.keys.seal(msgspec.json.encode(trip), self._place(nonce))
         return STATE_PREFIX + base64.urlsafe_b64encode(msgspec.msgpack.encode(sealed)).decode().rstrip("=")
 
-    def _trip(self, query: Mapping[str, str], nonce: str) -> _Trip | None:
+    def _trip(self, query: Mapping[str, str], nonce: str) -> _IssuerTrip | None:
         with suppress(ValueError, RecursionError):
             packed = base64.urlsafe_b64decode(query.get("state", "").removeprefix(STATE_PREFIX) + "==")
             sealed = msgspec.msgpack.decode(packed, type=Sealed)
             if body := self.accounts.context.store.keys.open(sealed, self._place(nonce)):
-                return msgspec.json.decode(body, type=_Trip)
+                return msgspec.json.decode(body, type=_IssuerTrip)
         return None
 
     def _place(self, nonce: str) -> str:
@@ -201,8 +202,10 @@ class StarterCheck:
         return self.issuer.settings.public_base_url + CALLBACK_PATH
 
 
-def is_callback(path: str, query: Mapping[str, str]) -> bool:
-    return path == CALLBACK_PATH and query.get("state", "").startswith(STATE_PREFIX)
+def callback_query(path: str, query: str) -> dict[str, str] | None:
+    """None unless the browser is back from the identity provider."""
+    found = dict(parse_qsl(query)) if path == CALLBACK_PATH else {}
+    return found if found.get("state", "").startswith(STATE_PREFIX) else None
 
 
 def not_signed_in() -> Page:
