@@ -180,7 +180,7 @@ def write_door_files(provider: Provider) -> list[str]:
     return list(offer.catalog.tools)
 
 
-def warn_of_findings(offer: door_files.Offer) -> None:
+def warn_of_findings(offer: door_files.DoorEntry) -> None:
     for finding in review.findings(offer.provider):
         warn(finding)
     if len(offer.tools) > door_files.MAX_MANIFEST_TOOLS:

@@ -175,7 +175,7 @@ def _isolation() -> Diagnosis:
     try:
         for uid in (owners.WRAPPER_UID, uids.PROBE_UID):
             owners.check_reach(uid, owners.our_code())
-    except owners.Unreachable as reason:
+    except owners.OutOfReach as reason:
         fault, _, cure = str(reason).partition(". ")
         return Diagnosis("isolation", Level.WARN, f"shared_uid: {fault}.", f"{cure}.")
     except owners.NoIsolation as reason:

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 
 def offer_of(
     provider: Provider, namespace: str, critical: Iterable[str] = (), *, self_service: bool = False
-) -> door_files.Offer:
+) -> door_files.DoorEntry:
     if not door_files.NAMESPACE.fullmatch(namespace):
         example = default_namespace(provider.name)
         raise ConfigError([f"--namespace must be up to 32 of a-z, 0-9 and single _, such as {example}"])
@@ -46,4 +46,4 @@ def offer_of(
         raise ConfigError(
             [f"--critical {name} is not published{suggestion(name, known)}" for name in unknown]
         )
-    return door_files.Offer(provider, catalog, namespace, NAMES, CHANGING, named, personal)
+    return door_files.DoorEntry(provider, catalog, namespace, NAMES, CHANGING, named, personal)

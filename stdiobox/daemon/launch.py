@@ -20,7 +20,7 @@ from stdiobox import logs
 from stdiobox.kinds import kind_of
 from stdiobox.processes import owners
 from stdiobox.processes.handover import Handover, InstalledServer, memory_file
-from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID, NoIsolation, Unreachable
+from stdiobox.processes.owners import INSTALLER_UID, WRAPPER_UID, NoIsolation, OutOfReach
 from stdiobox.processes.root import kernel, orphan_cleanup, process_table, run_dir, uids
 from stdiobox.processes.root.protocol import MAX_REQUEST_BYTES
 from stdiobox.processes.root.run_dir import RunDir
@@ -160,7 +160,7 @@ def _raise_if_not_permitted(error: OSError) -> None:
 
 def _accept_shared_uid(reason: NoIsolation, settings: Settings, providers: Sequence[Provider]) -> str:
     # In the image that is a slip in a mount, which must not cost the isolation.
-    if isinstance(reason, Unreachable) and process_table.we_are_the_container():
+    if isinstance(reason, OutOfReach) and process_table.we_are_the_container():
         raise ConfigError([str(reason)]) from None
     if not all(kind_of(each, settings.of(each.name)).program() for each in providers):
         log.warning("install_isolation_unavailable", reason=str(reason))

@@ -28,7 +28,7 @@ _LIKE_S3 = ("s3", "s3-outposts", "s3-object-lambda", "s3express")
 
 
 @dataclass(frozen=True)
-class Keys:
+class AccessKeys:
     access_key: str
     secret_key: str
 
@@ -61,7 +61,7 @@ class AwsSignature:
             headers.append((b"X-Amz-Content-SHA256", body_hash))
         if rule.session_token in self.given:
             headers.append((b"X-Amz-Security-Token", (await self._real(rule.session_token)).encode()))
-        keys = Keys(await self._real(rule.access_key), await self._real(rule.secret_key))
+        keys = AccessKeys(await self._real(rule.access_key), await self._real(rule.secret_key))
         return sign(replace(request, headers=headers), body_hash, rule, keys, datetime.now(UTC))
 
     async def _real(self, field: str) -> str:
@@ -94,7 +94,7 @@ def rule_line(like: SignRule, service: str, region: str, origin: str) -> str:
     return f'egress.sign: - {{{keys}, service: {service}, region: "{region}", hosts: ["{origin}"]}}'
 
 
-def sign(request: Request, body_hash: bytes, rule: SignRule, keys: Keys, now: datetime) -> Request:
+def sign(request: Request, body_hash: bytes, rule: SignRule, keys: AccessKeys, now: datetime) -> Request:
     """The child has no say in which headers are signed: without `host`, a signature would work elsewhere."""
     moment = now.strftime("%Y%m%dT%H%M%SZ")
     headers = [*request.headers, (b"X-Amz-Date", moment.encode())]

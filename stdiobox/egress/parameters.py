@@ -26,7 +26,7 @@ _BODY_TYPES = {
 
 
 @dataclass(frozen=True)
-class Parameter:
+class Pair:
     """`key` and `value` are decoded; a value that is no text is None. `before + written` is its source."""
 
     key: str
@@ -71,7 +71,7 @@ class ParameterSwap:
         parts = [each.before + (written if n == at else each.written) for n, each in enumerate(found)]
         return b"{%b}" % b",".join(parts) if self.place is Place.JSON else b"&".join(parts)
 
-    def _position(self, found: list[Parameter]) -> int | None:
+    def _position(self, found: list[Pair]) -> int | None:
         """Where the key is. Vendors differ in which of two they take, and in what they take for it."""
         exact = [at for at, each in enumerate(found) if each.key.casefold() == self.key.casefold()]
         keys = [each.key for each in found]
@@ -93,7 +93,7 @@ def body_place(headers: Headers) -> Place | None:
     return next((place for place, shape in _BODY_TYPES.items() if shape.fullmatch(declared)), None)
 
 
-def parameters(place: Place, source: bytes) -> list[Parameter]:
+def parameters(place: Place, source: bytes) -> list[Pair]:
     """Raises Blocked."""
     if place is Place.JSON:
         return _members(source)
@@ -102,7 +102,7 @@ def parameters(place: Place, source: bytes) -> list[Parameter]:
     # Nothing long is decoded: it cannot be a key or a placeholder, and it would hold up the box.
     pairs = (each.partition(b"=") for each in source.split(b"&"))
     return [
-        Parameter(_key(key), _unquoted(value) if len(value) <= MAX_KEY_BYTES else None, key + mark, value)
+        Pair(_key(key), _unquoted(value) if len(value) <= MAX_KEY_BYTES else None, key + mark, value)
         for key, mark, value in pairs
     ]
 
@@ -114,7 +114,7 @@ class _Key:
         self.text = text
 
 
-def _members(source: bytes) -> list[Parameter]:
+def _members(source: bytes) -> list[Pair]:
     count = 0
 
     def key(_type: type, text: Any) -> _Key:
@@ -132,10 +132,10 @@ def _members(source: bytes) -> list[Parameter]:
         raise refused("the request's body is not the JSON object that its Content-Type says") from None
 
 
-def _member(key: str, raw: bytes) -> Parameter:
+def _member(key: str, raw: bytes) -> Pair:
     is_short_text = raw.startswith(b'"') and len(raw) <= MAX_KEY_BYTES
     value = msgspec.json.decode(raw).encode() if is_short_text else None
-    return Parameter(key, value, msgspec.json.encode(key) + b":", raw)
+    return Pair(key, value, msgspec.json.encode(key) + b":", raw)
 
 
 def _key(written: bytes) -> str:

@@ -42,7 +42,7 @@ class NoIsolation(Exception):
     """Uids cannot be separated here. The text gives the cause and the cure."""
 
 
-class Unreachable(NoIsolation):
+class OutOfReach(NoIsolation):
     """Uids could be separated, but for the mode of a file or a directory."""
 
 
@@ -67,13 +67,13 @@ def check_reach(uid: int, paths: Iterable[Path]) -> None:
             f"the box cannot become uid {uid}; it needs the capabilities SETUID and SETGID"
         ) from None
     if barred in map(str, our_code()):
-        raise Unreachable(
+        raise OutOfReach(
             f"uid {uid} cannot read {_with_target(barred)}, part of the Python that runs the box. "
             "Install stdio-box with a Python and into a directory that every user can read, "
             "such as /usr/bin/python3 and /opt, and not under root's home"
         )
     if barred:
-        raise Unreachable(f"uid {uid} cannot reach {barred}. Let every user read it and enter its parents")
+        raise OutOfReach(f"uid {uid} cannot reach {barred}. Let every user read it and enter its parents")
 
 
 def _with_target(path: str) -> str:

@@ -16,7 +16,7 @@ from stdiobox import logs
 from stdiobox.processes.children import Child, ChildLaunch, Slot, StopSequence, cannot_start
 from stdiobox.processes.handover import Handover, Install, Isolation
 from stdiobox.processes.root import confinement, protocol
-from stdiobox.processes.root.protocol import Request
+from stdiobox.processes.root.protocol import SpawnRequest
 from stdiobox.refusals import Refusal
 from stdiobox.tasks import background
 
@@ -82,7 +82,7 @@ class SpawnerClient:
         await self.prepare(launch.provider)
         confined = launch.proxy_port is not None and self.can_confine
         env, files = dict(launch.env), dict(launch.files)
-        packet = Request(slot.number, launch.provider, launch.arguments, env, confined, files).encode()
+        packet = SpawnRequest(slot.number, launch.provider, launch.arguments, env, confined, files).encode()
         if len(packet) > protocol.MAX_REQUEST_BYTES:
             raise cannot_start(f"its environment and files are over {protocol.MAX_REQUEST_BYTES} bytes")
         try:

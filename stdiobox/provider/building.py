@@ -29,7 +29,7 @@ from stdiobox.provider.descriptor import (
     Validated,
     Variant,
 )
-from stdiobox.provider.oauth import Dialect, OAuthEntry
+from stdiobox.provider.oauth import OAuthDialect, OAuthEntry
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -68,7 +68,7 @@ def provider(validated: Validated, directory: Path) -> Provider:
         elicitation=box.get("elicitation", False),
         progress=box.get("progress", True),
         oauth=tuple(
-            _built(OAuthEntry, each, resource=resource, dialect=_built(Dialect, each))
+            _built(OAuthEntry, each, resource=resource, dialect=_built(OAuthDialect, each))
             for each in box.get("oauth", ())
         ),
         egress=_remote_egress(server) if isinstance(server, RemoteServer) else _egress(box.get("egress")),

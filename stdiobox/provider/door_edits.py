@@ -7,7 +7,7 @@ from pathlib import Path
 from stdiobox.provider import door_files, naming, textfile, yaml_edits, yamlfile
 from stdiobox.provider.catalog import Catalog
 from stdiobox.provider.descriptor import Provider
-from stdiobox.provider.door_files import MANIFEST_FILE, POLICY_FILE, Offer
+from stdiobox.provider.door_files import MANIFEST_FILE, POLICY_FILE, DoorEntry
 from stdiobox.provider.naming import RESERVED_PREFIX, default_namespace
 from stdiobox.provider.problems import Node, ProviderError
 from stdiobox.provider.yaml_edits import Keys
@@ -42,7 +42,7 @@ def stale(provider: Provider, catalog: Catalog) -> Iterator[str]:
                 yield f"{file}: {'.'.join(keys)} is {command!r}, but provider.yaml has {provider.command!r}"
 
 
-def updated(old: Offer, new: Offer) -> dict[str, str]:
+def updated(old: DoorEntry, new: DoorEntry) -> dict[str, str]:
     """Each file of `new` as it should be now. Raises ProviderError.
 
     A list gains what the generator newly puts in it, and loses what it no longer does. A tool that a person

@@ -26,7 +26,7 @@ _FOR_EVERYONE = ("creds_whoami", "creds_providers")
 
 
 @dataclass(frozen=True)
-class Offer:
+class DoorEntry:
     """All that one box lists at the door. `changing` are the `box_tools` that change accounts."""
 
     provider: Provider
@@ -56,7 +56,7 @@ class Offer:
         return [name for name, tool in tools if Node(tool.definition)["annotations"][hint].value is True]
 
 
-def policy(offer: Offer) -> str:
+def policy(offer: DoorEntry) -> str:
     ns, title = offer.namespace, offer.provider.title
     unknown = {name for name, tool in offer.catalog.tools.items() if door_limits.is_unknown(tool.definition)}
 
@@ -91,7 +91,7 @@ requires_human_identity:
 """
 
 
-def manifest(offer: Offer) -> str:
+def manifest(offer: DoorEntry) -> str:
     provider = offer.provider
     package = default_namespace(provider.name).replace("_", "-")
     variables = {"BOX_PROVIDER": provider.name}

@@ -10,7 +10,7 @@ ADDRESS_KEYS = ("issuer", "authorize_url", "token_url", "revoke_url")
 
 
 @dataclass(frozen=True)
-class Dialect:
+class OAuthDialect:
     """Where a vendor differs from plain OAuth. Each attribute is a key of an entry."""
 
     authorize_params: Mapping[str, str] = field(default_factory=dict)
@@ -40,7 +40,7 @@ class OAuthEntry:
     # A remote server's URL. Where no other address is given, it names its own issuer.
     resource: str = ""
     scopes: tuple[str, ...] = ()
-    dialect: Dialect = Dialect()
+    dialect: OAuthDialect = OAuthDialect()
 
     @property
     def addresses(self) -> list[str]:

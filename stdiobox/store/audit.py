@@ -42,7 +42,7 @@ class AuditFilter:
 EVERYTHING = AuditFilter()
 
 
-class Audit:
+class AuditTable:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 
 from stdiobox import stamps
-from stdiobox.store.blocks import Blocks, blocked
+from stdiobox.store.blocks import BlockTable, blocked
 from stdiobox.store.meta import Meta
 from stdiobox.store.records import Binding
 from stdiobox.store.sql import Sql
@@ -12,7 +12,7 @@ from stdiobox.store.sql import Sql
 _SELECT = "SELECT subject, profile_id, position, created_by, created_at FROM bindings"
 
 
-class Bindings:
+class BindingTable:
     """Lists come in the order in which a call is resolved: users by subject, roles by position, default."""
 
     def __init__(self, sql: Sql, meta: Meta) -> None:
@@ -58,7 +58,7 @@ class Bindings:
 
     def _remove(self, provider: str, subject: str) -> Binding | None:
         # An older release knows no blocks, and refuses such a subject only by its binding.
-        if Blocks(self._sql, self._meta).has(subject):
+        if BlockTable(self._sql, self._meta).has(subject):
             raise blocked(subject)
         binding = self.get(provider, subject)
         if binding:

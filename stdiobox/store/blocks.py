@@ -6,7 +6,7 @@ from stdiobox.store.meta import Meta
 from stdiobox.store.sql import Sql
 
 
-class Blocks:
+class BlockTable:
     """A subject is written as in a binding: `user:` and lower case."""
 
     def __init__(self, sql: Sql, meta: Meta) -> None:

@@ -54,7 +54,7 @@ class SignIn:
     body: bytes
 
 
-class ConnectLinks:
+class ConnectLinkTable:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
 
@@ -98,7 +98,7 @@ class ConnectLinks:
         return [ConnectLink(*row) for row in rows]
 
 
-class WaitingAccounts:
+class WaitingAccountTable:
     """One for a person and a provider. An expired one stays until its grant has been seen to."""
 
     def __init__(self, sql: Sql, keys: Keys) -> None:
@@ -153,7 +153,7 @@ class WaitingAccounts:
         return WaitingAccount(provider, owner, profile_id, code_hash, identity, expires_at, attempts, body)
 
 
-class SignIns:
+class SignInTable:
     def __init__(self, sql: Sql, keys: Keys) -> None:
         self._sql = sql
         self._keys = keys

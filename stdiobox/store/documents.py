@@ -12,7 +12,7 @@ DESIRED_VERSIONS_LISTED = 20
 LARGEST_INTEGER = 2**63 - 1
 
 
-class Snapshots:
+class SnapshotTable:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
 
@@ -39,7 +39,7 @@ class Snapshots:
         return snapshot_id
 
 
-class DesiredSets:
+class DesiredSetTable:
     _SELECT = "SELECT version, body, sha256, created_at, created_by, restored_from FROM desired_sets"
 
     def __init__(self, sql: Sql) -> None:

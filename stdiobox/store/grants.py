@@ -23,7 +23,7 @@ class StoredGrant:
     body: bytes = field(repr=False)
 
 
-class Grants:
+class GrantTable:
     """A refresh raises no revision and leaves the edition alone, so that no child is replaced."""
 
     def __init__(self, sql: Sql, keys: Keys) -> None:

@@ -18,7 +18,7 @@ def hash_token(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
-class Links:
+class LinkTable:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
 

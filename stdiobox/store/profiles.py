@@ -20,7 +20,7 @@ _SELECT = f"""SELECT p.provider, p.name, p.variant, p.description, {_STATE}, p.p
     FROM {WITH_SECRETS} LEFT JOIN profile_owners o ON o.profile_id = p.id"""
 
 
-class Profiles:
+class ProfileTable:
     def __init__(self, sql: Sql, keys: Keys, meta: Meta) -> None:
         self._sql = sql
         self._keys = keys

@@ -92,7 +92,7 @@ class SpentId(NamedTuple):
     expires_at: int
 
 
-class SpentIds:
+class SpentIdTable:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
 
@@ -169,7 +169,7 @@ class Room:
         if len(self._spent) < COUNTED_SUBJECTS or hash(subject) in self._spent:
             self._spent[hash(subject)] += 1
 
-    def recount(self, spent: SpentIds, remembered: int) -> None:
+    def recount(self, spent: SpentIdTable, remembered: int) -> None:
         """Blocks."""
         self._heaviest = spent.heaviest() if remembered >= self.reserve_from else {}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stdiobox import stamps
 from stdiobox.secret import Secret
-from stdiobox.store.grants import Grants
+from stdiobox.store.grants import GrantTable
 from stdiobox.store.keys import Keys, Sealed
 from stdiobox.store.meta import Meta
 from stdiobox.store.profiles import WITH_SECRETS
@@ -21,12 +21,12 @@ class Rekeyed:
     unreadable: int
 
 
-class Secrets:
+class SecretTable:
     def __init__(self, sql: Sql, keys: Keys, meta: Meta) -> None:
         self._sql = sql
         self._keys = keys
         self._meta = meta
-        self._grants = Grants(sql, keys)
+        self._grants = GrantTable(sql, keys)
 
     def open(self, profile_id: str) -> Unsealed | None:
         """None when there are none yet, or this key cannot open them."""
@@ -89,7 +89,7 @@ class Secrets:
         plaintext = old.open(sealed, _place(profile_id, version))
         if plaintext is None:
             return False
-        login = Logins(self._sql, old).load(profile_id, sealed.nonce.hex())
+        login = LoginTable(self._sql, old).load(profile_id, sealed.nonce.hex())
         fresh = self._keys.seal(plaintext, _place(profile_id, version))
         self._sql.run(
             "UPDATE profile_secrets SET nonce = ?, ciphertext = ?, key_id = ?"
@@ -99,12 +99,12 @@ class Secrets:
             version,
         )
         if login is not None:
-            Logins(self._sql, self._keys).save(profile_id, fresh.nonce.hex(), login)
+            LoginTable(self._sql, self._keys).save(profile_id, fresh.nonce.hex(), login)
         self._meta.raise_revision()
         return True
 
 
-class Logins:
+class LoginTable:
     """A login belongs to one edition of a profile's secrets, and goes when they are replaced or deleted."""
 
     def __init__(self, sql: Sql, keys: Keys) -> None:

@@ -12,20 +12,20 @@ from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 from stdiobox.settings import Settings
 from stdiobox.store import schema
-from stdiobox.store.audit import Audit
-from stdiobox.store.bindings import Bindings
-from stdiobox.store.blocks import Blocks
-from stdiobox.store.connections import ConnectLinks, SignIns, WaitingAccounts
-from stdiobox.store.documents import DesiredSets, Snapshots
-from stdiobox.store.grants import Grants
+from stdiobox.store.audit import AuditTable
+from stdiobox.store.bindings import BindingTable
+from stdiobox.store.blocks import BlockTable
+from stdiobox.store.connections import ConnectLinkTable, SignInTable, WaitingAccountTable
+from stdiobox.store.documents import DesiredSetTable, SnapshotTable
+from stdiobox.store.grants import GrantTable
 from stdiobox.store.keys import Keys
-from stdiobox.store.links import Links
+from stdiobox.store.links import LinkTable
 from stdiobox.store.meta import Meta
 from stdiobox.store.pool import Pool
-from stdiobox.store.profiles import Profiles
+from stdiobox.store.profiles import ProfileTable
 from stdiobox.store.records import KeyState
-from stdiobox.store.replay import SpentIds
-from stdiobox.store.sealed import Logins, Secrets
+from stdiobox.store.replay import SpentIdTable
+from stdiobox.store.sealed import LoginTable, SecretTable
 from stdiobox.store.sql import Access, Database, Sql, unavailable
 from stdiobox.store.sqlite import FILE_NAME, Sqlite
 
@@ -42,20 +42,20 @@ class Transaction:
         self.sql = sql
         # Read every time: a newer replica or credsctl may have migrated the store since it was opened.
         self.meta = Meta(sql, keys, schema.read_meta(sql))
-        self.profiles = Profiles(sql, keys, self.meta)
-        self.secrets = Secrets(sql, keys, self.meta)
-        self.logins = Logins(sql, keys)
-        self.grants = Grants(sql, keys)
-        self.blocks = Blocks(sql, self.meta)
-        self.bindings = Bindings(sql, self.meta)
-        self.links = Links(sql)
-        self.connect_links = ConnectLinks(sql)
-        self.sign_ins = SignIns(sql, keys)
-        self.waiting = WaitingAccounts(sql, keys)
-        self.snapshots = Snapshots(sql)
-        self.desired = DesiredSets(sql)
-        self.audit = Audit(sql)
-        self.spent = SpentIds(sql)
+        self.profiles = ProfileTable(sql, keys, self.meta)
+        self.secrets = SecretTable(sql, keys, self.meta)
+        self.logins = LoginTable(sql, keys)
+        self.grants = GrantTable(sql, keys)
+        self.blocks = BlockTable(sql, self.meta)
+        self.bindings = BindingTable(sql, self.meta)
+        self.links = LinkTable(sql)
+        self.connect_links = ConnectLinkTable(sql)
+        self.sign_ins = SignInTable(sql, keys)
+        self.waiting = WaitingAccountTable(sql, keys)
+        self.snapshots = SnapshotTable(sql)
+        self.desired = DesiredSetTable(sql)
+        self.audit = AuditTable(sql)
+        self.spent = SpentIdTable(sql)
 
     @property
     def revision(self) -> int:

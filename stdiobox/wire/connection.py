@@ -44,7 +44,7 @@ class PeerGone(Exception):
     """Nothing more can be said on this connection."""
 
 
-class Stage(Enum):
+class Phase(Enum):
     NEW = auto()
     ASKED = auto()
     REPLYING = auto()
@@ -70,7 +70,7 @@ class Connection:
         self.shared = shared
         self.h11: h11.Connection
         self.outbox = Outbox(sock.fileno())
-        self.stage = Stage.NEW
+        self.phase = Phase.NEW
         # Whose token the present request has shown, or between requests the last one.
         self.sender: str | None = None
         self._large_body: Hold | None = None
@@ -83,7 +83,7 @@ class Connection:
     async def next_request(self) -> h11.Request:
         data: bytes | None
         self._received = 0
-        if self.stage is Stage.NEW:
+        if self.phase is Phase.NEW:
             data = self._read_now()
         elif not self._is_whole and (data := self.h11.trailing_data[0]):
             await trio.lowlevel.checkpoint()
@@ -94,7 +94,7 @@ class Connection:
             raise PeerGone
         # A parser for each request, because a whole reply does not pass through it: see `_whole_head`.
         self.h11 = h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
-        self.stage, self._is_whole, self._deadline = Stage.ASKED, False, 0.0
+        self.phase, self._is_whole, self._deadline = Phase.ASKED, False, 0.0
         if data:
             self._received = len(data)
             self.h11.receive_data(data)
@@ -218,19 +218,19 @@ class Connection:
     ) -> None:
         close = self._must_close() or last
         head = _whole_head(status, tuple(headers), len(body), close)
-        self.stage = Stage.REPLYING
+        self.phase = Phase.REPLYING
         await self.write(head, b"" if head_only else body)
         if not close:
-            self.stage = Stage.REUSABLE
+            self.phase = Phase.REUSABLE
 
     def stream_head(self, status: int, headers: Headers) -> bytes:
-        self.stage = Stage.REPLYING
+        self.phase = Phase.REPLYING
         return self.h11.send(_response(status, headers, self._must_close()))
 
     def stream_end(self) -> bytes:
         data = self.h11.send(h11.EndOfMessage())
         if self.h11.our_state is h11.DONE:
-            self.stage = Stage.REUSABLE
+            self.phase = Phase.REUSABLE
         return data
 
     def _must_close(self) -> bool:

@@ -11,7 +11,7 @@ import trio
 from stdiobox import logs
 from stdiobox.tasks import background
 from stdiobox.wire.accept import accept_forever, accept_queued
-from stdiobox.wire.connection import Connection, HttpError, PeerGone, Shared, Stage
+from stdiobox.wire.connection import Connection, HttpError, PeerGone, Phase, Shared
 from stdiobox.wire.http import JSON, Exchange
 from stdiobox.wire.jsonrpc import encode
 
@@ -103,7 +103,7 @@ class Server:
         try:
             exchange = Exchange(connection, await connection.next_request())
             await self._handler(exchange)
-            return connection.stage is Stage.REUSABLE
+            return connection.phase is Phase.REUSABLE
         except PeerGone:
             raise
         except HttpError as error:
@@ -113,7 +113,7 @@ class Server:
             status, message = 500, "The box failed on this request. Its log says where."
         finally:
             connection.release_body()
-        if connection.stage is Stage.ASKED:
+        if connection.phase is Phase.ASKED:
             body = encode({"error": HTTPStatus(status).name.lower(), "message": message})
             head_only = exchange is not None and exchange.method == "HEAD"
             await connection.reply(status, body, JSON, head_only=head_only, last=True)

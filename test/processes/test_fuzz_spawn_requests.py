@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stdiobox.processes.root.protocol import Request, decode_request
+from stdiobox.processes.root.protocol import SpawnRequest, decode_request
 
 TEXT = st.text(st.characters())
 JSON = st.recursive(
@@ -32,7 +32,7 @@ def test_a_packet_is_a_well_typed_request_or_a_value_error(packet):
 
 @given(
     st.builds(
-        Request,
+        SpawnRequest,
         st.integers(),
         TEXT,
         st.lists(TEXT),

@@ -26,7 +26,7 @@ from stdiobox.egress.channel import values_of
 from stdiobox.egress.client import Fetched
 from stdiobox.egress.outbound import Outbound, UrlRefused
 from stdiobox.masking import Mask, hide_token_shapes
-from stdiobox.provider.oauth import ClientAuth, Dialect
+from stdiobox.provider.oauth import ClientAuth, OAuthDialect
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
 
@@ -96,7 +96,7 @@ class OAuthClient:
     outbound: Outbound
     server: ServerMetadata
     app: App
-    dialect: Dialect = field(default_factory=Dialect)
+    dialect: OAuthDialect = field(default_factory=OAuthDialect)
     # RFC 8707: what the token is for.
     resource: str | None = None
 

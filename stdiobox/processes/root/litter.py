@@ -34,7 +34,7 @@ _LINKS_OF_A_LEAF = 2
 _Below = tuple[str, str, float, float]
 
 
-class Listing(NamedTuple):
+class Contents(NamedTuple):
     # Of the directory's place and change time; None if it may change again within that time's tick.
     version: int | None = None
     # Their names, with `/` between them.
@@ -48,7 +48,7 @@ class Litter:
 
     def __init__(self, uids: range) -> None:
         self._uids = uids
-        self._open: dict[str, Listing] = {}
+        self._open: dict[str, Contents] = {}
         # There may be 100,000 of the others, so only their `directories` are kept, by their `version`.
         self._closed: dict[int | None, str] = {}
 
@@ -79,13 +79,13 @@ class Litter:
                     depth and directory.st_nlink != _LINKS_OF_A_LEAF and directory.st_mode & stat.S_IXOTH
                 )
                 if is_open:
-                    listing = was_open.pop(path, Listing())
+                    listing = was_open.pop(path, Contents())
                     if listing.version != _version(directory):
                         listing = self._list(path, directory, listing.strangers)
                     self._open[path] = listing
                 elif leads_on:
                     known = was_closed.pop(version := _version(directory), None)
-                    listing = self._list(path, directory, None) if known is None else Listing(version, known)
+                    listing = self._list(path, directory, None) if known is None else Contents(version, known)
                     self._closed[listing.version] = listing.directories
                 else:
                     continue
@@ -98,7 +98,7 @@ class Litter:
             pending.append((path, listing.directories, math.inf if is_open else depth - 1, not_before))
         return found
 
-    def _list(self, path: str, directory: os.stat_result, known: Set[int] | None) -> Listing:
+    def _list(self, path: str, directory: os.stat_result, known: Set[int] | None) -> Contents:
         """Without `known`, the strangers' files that need no second look, no entry is examined."""
         settled = abs(time.time() - directory.st_ctime) > STAMP_SLACK_SECONDS
         directories, owners, strangers = [], {}, set()
@@ -124,7 +124,7 @@ class Litter:
         finally:
             os.close(descriptor)
         crowd = strangers if len(strangers) >= CROWD else frozenset[int]()
-        return Listing(_version(directory) if settled else None, "/".join(directories), owners, crowd)
+        return Contents(_version(directory) if settled else None, "/".join(directories), owners, crowd)
 
 
 def _version(directory: os.stat_result) -> int:

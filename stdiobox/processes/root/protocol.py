@@ -1,6 +1,6 @@
 """What the wrapper and the root spawner say to each other, one packet a message.
 
-On the socket they were born with, the wrapper sends a `Request`, and with it one end of a new socket
+On the socket they were born with, the wrapper sends a `SpawnRequest`, and with it one end of a new socket
 pair. Everything about that child then passes over the pair:
 
     spawner: {"pid", "uid"} with the descriptors      or {"error", "clean"}, and hangs up
@@ -23,7 +23,7 @@ TERMINATE = b"terminate"
 CLEAR = b"clear"
 
 
-class Request(NamedTuple):
+class SpawnRequest(NamedTuple):
     slot: int
     provider: str
     arguments: Sequence[str]
@@ -35,7 +35,7 @@ class Request(NamedTuple):
         return json.dumps(self, ensure_ascii=False).encode(errors="surrogatepass")
 
 
-def decode_request(packet: bytes) -> Request:
+def decode_request(packet: bytes) -> SpawnRequest:
     """Raises ValueError for anything but a request."""
     try:
         parts = json.loads(packet)
@@ -43,7 +43,7 @@ def decode_request(packet: bytes) -> Request:
         parts = None
     if not isinstance(parts, list) or list(map(type, parts)) != [int, str, list, dict, bool, dict]:
         raise ValueError("not a request")
-    request = Request(*parts)
+    request = SpawnRequest(*parts)
     if not all(
         isinstance(text, str) for text in (*request.arguments, *request.env.values(), *request.files.values())
     ):

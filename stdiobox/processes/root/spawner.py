@@ -20,7 +20,7 @@ from functools import cached_property, partial
 from stdiobox.processes.root import kernel, kernel_objects, process_table, protocol
 from stdiobox.processes.root.forking import Program, RunAs, StartError, fork_to, start_child
 from stdiobox.processes.root.litter import STAMP_SLACK_SECONDS, Litter
-from stdiobox.processes.root.protocol import Request
+from stdiobox.processes.root.protocol import SpawnRequest
 from stdiobox.processes.root.reaping import is_vacant, reap
 from stdiobox.processes.root.run_dir import RunDir
 from stdiobox.processes.root.uids import RANGE_SIZE, UidRange
@@ -34,10 +34,10 @@ LEARNING_PARTS = 20
 class SlotState:
     """A slot in use. It is reaped unless it is vacant, holds its child, and is reaped."""
 
-    def __init__(self, request: Request, channel: socket.socket) -> None:
+    def __init__(self, request: SpawnRequest, channel: socket.socket) -> None:
         self.slot = request.slot
         self.channel = channel
-        self.waiting: Request | None = request
+        self.waiting: SpawnRequest | None = request
         self.child: subprocess.Popen[bytes] | None = None
         self.reaper: int | None = None
         self.reaping_from = 0.0
@@ -131,7 +131,7 @@ class RootSpawner:
             kernel.return_free_memory()
             self._may_learn_from = began + LEARNING_PARTS * (time.monotonic() - began)
 
-    def _objection(self, request: Request) -> str | None:
+    def _objection(self, request: SpawnRequest) -> str | None:
         if request.provider not in self._programs:
             return "no server is installed for that provider"
         if not 0 <= request.slot < RANGE_SIZE:
@@ -190,7 +190,7 @@ class RootSpawner:
             _tell(channel, clean=clean, error=error if request else None)
         return None
 
-    def _start(self, tenancy: SlotState, request: Request) -> None:
+    def _start(self, tenancy: SlotState, request: SpawnRequest) -> None:
         uid, home = self._uids.uid(request.slot), self._run_dir.home(request.slot)
         os.mkdir(home, 0o700)
         os.chown(home, uid, uid)

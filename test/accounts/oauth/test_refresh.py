@@ -13,7 +13,7 @@ from stdiobox.accounts.oauth import lease, refresh
 from stdiobox.egress.addresses import Blocked
 from stdiobox.egress.resending import MAX_KEPT_BODY_BYTES
 from stdiobox.secret import Secret
-from stdiobox.store.grants import Grants
+from stdiobox.store.grants import GrantTable
 from stdiobox.store.sql import unavailable
 from stdiobox.tasks import background
 from support.oauth_desk import OAuthDesk, refused, save_grant
@@ -57,7 +57,7 @@ def failing_store():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(refresh, "STORE_PAUSE_SECONDS", 0)
-        patch.setattr(Grants, "replace", fail)
+        patch.setattr(GrantTable, "replace", fail)
         yield
 
 

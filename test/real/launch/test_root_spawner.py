@@ -13,7 +13,7 @@ from stdiobox.daemon.launch import start_spawner
 from stdiobox.processes.handover import InstalledServer
 from stdiobox.processes.root import run_dir, uids
 from stdiobox.processes.root.forking import Program
-from stdiobox.processes.root.protocol import CLEAR, Request
+from stdiobox.processes.root.protocol import CLEAR, SpawnRequest
 from support.waiting import alive
 
 
@@ -30,7 +30,7 @@ class Wrapper:
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         ours.settimeout(60)
         with theirs:
-            request = Request(slot, provider, ["exec sleep 600"], env or {}, False)
+            request = SpawnRequest(slot, provider, ["exec sleep 600"], env or {}, False)
             socket.send_fds(self.control, [request.encode()], [theirs.fileno()])
         return ours, json.loads(ours.recv(4096))
 
