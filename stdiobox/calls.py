@@ -343,7 +343,7 @@ def _party(identity: Identity, record: CallRecord, send: Callable[[ToolCall], Aw
 
 def for_callers(refusal: Refusal) -> Refusal:
     """A server's stderr and the store's troubles are the operator's, and go to the log."""
-    if not refusal.code.startswith("store_"):
+    if not refusal.is_store_fault:
         told = refusal.copy()
         told.stderr_tail = None
         return told

@@ -20,6 +20,11 @@ class Refusal(Exception):
         self.hint = hint
         self.extra = extra
 
+    @property
+    def is_store_fault(self) -> bool:
+        """The operator's to mend, and no fault of a caller or an account."""
+        return self.code.startswith("store_")
+
     def as_json(self) -> dict[str, object]:
         tail = {} if self.stderr_tail is None else {"stderr_tail": self.stderr_tail}
         return {"code": self.code, "message": self.message, "hint": self.hint, **self.extra, **tail}

@@ -249,6 +249,10 @@ class Settings:
         return replace(self, **own)
 
     @property
+    def has_public_address(self) -> bool:
+        return self.public_base_url not in ("", PENDING_BASE_URL)
+
+    @property
     def subject_is_email(self) -> bool:
         """An email is taken in lower case; any other claim exactly."""
         return re.split("[./]", self.oidc_subject_claim)[-1] == "email"

@@ -29,7 +29,7 @@ class Bindings:
         def write(change: Change) -> dict[str, Any]:
             tx = change.tx
             if not ownership.may_bind(self._context.profile(tx, profile_id).owner, subject):
-                raise ownership.is_personal(profile_id)
+                raise ownership.profile_is_personal(profile_id)
             before = tx.bindings.get(self._provider, subject)
             if before and not replace:
                 raise _exists(before)

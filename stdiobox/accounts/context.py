@@ -21,7 +21,7 @@ from stdiobox.egress.outbound import Outbound, UrlRefused
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import FieldType, Provider, Variant
 from stdiobox.refusals import Refusal, invalid
-from stdiobox.settings import PENDING_BASE_URL, Settings
+from stdiobox.settings import Settings
 from stdiobox.store.records import AuditRow, Profile, ProfileState
 from stdiobox.store.store import Store, Transaction
 
@@ -129,10 +129,6 @@ class AccountStore:
     @cached_property
     def keyrings(self) -> Keyrings:
         return Keyrings(self.store, self.provider, self.oauth)
-
-    @property
-    def has_public_address(self) -> bool:
-        return self.settings.public_base_url not in ("", PENDING_BASE_URL)
 
     def form_url(self, token: str) -> str:
         return f"{self.settings.public_base_url}/creds/{token}"

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse
-from typing import Any, TypeGuard
+from typing import Any
 
 import trio
 
@@ -16,7 +16,6 @@ from stdiobox.accounts.router import needs_reentry
 from stdiobox.accounts.routing import Caller
 from stdiobox.accounts.self_service import SelfService
 from stdiobox.kinds.cli.errors import refusal_in
-from stdiobox.provider import held
 from stdiobox.provider.account import Account
 from stdiobox.provider.descriptor import Check, ToolCheck
 from stdiobox.refusals import Refusal
@@ -110,7 +109,7 @@ async def check_many(context: AccountStore, actor: Actor, profile_id: str | None
         try:
             verdict = await check_stored(context, actor, profile.id)
         except Refusal as refusal:
-            if refusal.code.startswith("store_"):
+            if refusal.is_store_fault:
                 raise
             verdict = Verdict((Finding(CheckOutcome.REJECTED, reason=refusal.message),))
         worst = verdict.worst
@@ -127,11 +126,7 @@ async def check_stored(context: AccountStore, actor: Actor, profile_id: str) -> 
     """A vendor that gives no verdict changes nothing in the store."""
     account = await stored_account(context, profile_id)
     call_tool = partial(_call_serving, context, account) if context.supervisor else None
-    # A held CLI's check logs in during a backoff, and vendors lock accounts. Its health tool does not.
-    gently = [
-        replace(each, name=held.HEALTH_TOOL) if _is_login(each) else each for each in account.variant.checks
-    ]
-    verdict = await run_checks(context.outbound, account, call_tool, gently)
+    verdict = await run_checks(context.outbound, account, call_tool, map(_gently, account.variant.checks))
     if verdict.outcome.ok is not None:
         await context.change(actor, lambda change: remember(change, account, verdict))
     return verdict
@@ -226,7 +221,8 @@ class Probe:
         except Refusal as refusal:
             self._tool_failure = self._tool_failure or refusal
             raise
-        if check.name in (held.HEALTH_TOOL, held.REENROLL_TOOL):
+        # One that nobody declared is a try of the login, whose own refusal says most.
+        if check not in self._account.variant.checks:
             self._tool_failure = refusal_in(raw)
         return raw
 
@@ -235,8 +231,13 @@ async def _call_serving(context: AccountStore, account: Account, check: ToolChec
     return await checks.within_time(partial(context.running_supervisor().call, account), check)
 
 
-def _is_login(check: Check) -> TypeGuard[ToolCheck]:
-    return isinstance(check, ToolCheck) and check.name == held.CHECK_TOOL
+def _is_login(check: Check) -> bool:
+    return isinstance(check, ToolCheck) and check.gentle_name is not None
+
+
+def _gently(check: Check) -> Check:
+    """Vendors lock an account after a few failed logins."""
+    return replace(check, name=check.gentle_name or check.name) if isinstance(check, ToolCheck) else check
 
 
 def _finding_json(finding: Finding) -> dict[str, object]:

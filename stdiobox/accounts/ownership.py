@@ -28,10 +28,10 @@ def may_bind(owner: str | None, subject: str) -> bool:
 
 def require_not_personal(profile: Profile | None) -> None:
     if profile and profile.owner is not None:
-        raise is_personal(profile.id)
+        raise profile_is_personal(profile.id)
 
 
-def is_personal(profile_id: str) -> Refusal:
+def profile_is_personal(profile_id: str) -> Refusal:
     return Refusal(
         "profile_is_personal",
         f"{profile_id} is a personal account: it serves only its owner, and only they can change it.",

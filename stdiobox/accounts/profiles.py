@@ -57,7 +57,7 @@ class Profiles:
         def write(change: Change) -> dict[str, Any] | None:
             _require_absent(change.tx, profile.id)
             change.tx.profiles.add(profile)
-            if variant.secret_fields and not self._context.has_public_address:
+            if variant.secret_fields and not self._context.settings.has_public_address:
                 # The request's own row will be its refusal.
                 change.note("profile_create", profile.id, variant=variant.name)
                 return None
@@ -143,7 +143,7 @@ class Profiles:
     async def _ask_for_secrets(
         self, actor: Actor, profile: Profile, parked: Mapping[str, str]
     ) -> dict[str, Any]:
-        if not self._context.has_public_address:
+        if not self._context.settings.has_public_address:
             raise form_unavailable(profile.id)
 
         def write(change: Change) -> dict[str, Any]:

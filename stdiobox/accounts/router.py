@@ -107,7 +107,7 @@ def open_account(tx: Transaction, provider: Provider, profile: Profile) -> Accou
 def refusal_for(provider: Provider, choice: Choice | None) -> Refusal:
     """Why a caller with this choice has no route."""
     if choice is not None and choice.foreign:
-        return ownership.is_personal(choice.profile)
+        return ownership.profile_is_personal(choice.profile)
     if choice is not None:
         return needs_reentry(choice.profile, tier=choice.tier.value)
     return Refusal(

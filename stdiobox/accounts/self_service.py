@@ -122,7 +122,7 @@ class SelfService:
 
     async def _link(self, actor: Actor, variant_name: str | None) -> ConnectLink:
         """The same link until half its life is over, so that a person has at most two for a variant."""
-        if not self._context.has_public_address:
+        if not self._context.settings.has_public_address:
             hint = "An operator sets BOX_PUBLIC_BASE_URL."
             raise Refusal("form_unavailable", "This box has no public address yet, so it has no links.", hint)
         ttl, provider = self._settings.form_ttl_seconds, self._provider.name

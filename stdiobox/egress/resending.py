@@ -64,7 +64,7 @@ def renewal_as_blocked() -> Iterator[None]:
     except Refusal as refusal:
         status = 503 if refusal.extra.get("retryable") else 401
         # The store's own words may name its host or its user.
-        if refusal.code.startswith("store_"):
+        if refusal.is_store_fault:
             raise Blocked(status, "not_available", "the box cannot use its store just now") from None
         raise Blocked(status, refusal.code, refusal.message) from None
 

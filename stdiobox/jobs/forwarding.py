@@ -120,7 +120,7 @@ class Forwarder:
         try:
             found = await self._account()
         except Refusal as refusal:
-            return refusal.code.startswith("store_")
+            return refusal.is_store_fault
         return found.profile == account.profile and (found.edition == account.edition or not same_edition)
 
     async def _call(self, exchange: Exchange, outgoing: Outgoing, request: Request) -> None:

@@ -39,7 +39,7 @@ Raw = dict[str, Any]
 
 # A held CLI may declare no checks: then logging in is the check.
 LOGIN_CHECK_SECONDS = 60
-_LOGIN_CHECK = ToolCheck(held.CHECK_TOOL, {}, LOGIN_CHECK_SECONDS)
+_LOGIN_CHECK = ToolCheck(held.CHECK_TOOL, {}, LOGIN_CHECK_SECONDS, held.HEALTH_TOOL)
 _ONLY_VARIANT = {"name": "default", "fields": []}
 
 

@@ -94,6 +94,8 @@ class ToolCheck:
     name: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     timeout_seconds: int = DEFAULT_CHECK_SECONDS
+    # Where this tool logs in, also during a backoff: the one to call instead when nobody has asked for that.
+    gentle_name: str | None = None
 
 
 Check = HttpCheck | ToolCheck

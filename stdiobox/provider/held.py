@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-# Tools of the holder itself. No operation can have such a name, so no caller can reach them.
+# Tools of the runner itself. No operation can have such a name, so no caller can reach them.
 CHECK_TOOL = "holder/check"
 HEALTH_TOOL = "holder/health"
 REENROLL_TOOL = "holder/reenroll"

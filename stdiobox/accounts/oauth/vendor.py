@@ -31,7 +31,7 @@ from stdiobox.provider.filling import address
 from stdiobox.provider.oauth import OAuthEntry
 from stdiobox.refusals import Refusal
 from stdiobox.secret import Secret
-from stdiobox.settings import FIELD_PREFIX, PENDING_BASE_URL, Settings
+from stdiobox.settings import FIELD_PREFIX, Settings
 from stdiobox.store.store import Store, Transaction
 
 METADATA_SECONDS = 300
@@ -128,7 +128,7 @@ class OAuth:
             self._entry(variant.name, public)
         except Refusal:
             return False
-        return self._settings.public_base_url not in ("", PENDING_BASE_URL)
+        return self._settings.has_public_address
 
     def warn_if_never_offered(self) -> None:
         """An operator who has set a client id expects to see the sign-in."""

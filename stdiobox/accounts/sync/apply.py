@@ -87,7 +87,7 @@ class Sync:
             secrets,
             forms,
             tx.bindings.all(self._provider),
-            self._context.has_public_address,
+            self._context.settings.has_public_address,
             frozenset(tx.blocks.all()),
         )
         code = _code(self._context.store.keys.sync_confirm, run, state)

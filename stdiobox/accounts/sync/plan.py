@@ -132,7 +132,7 @@ def is_in_place(wanted: Wanted, known: Profile, stored: Unsealed | None) -> bool
 def _profile_step(provider: Provider, wanted: Wanted, state: StoredState, from_chat: bool) -> ProfileStep:
     known, stored = state.profiles.get(wanted.id), state.secrets.get(wanted.id)
     if known and known.owner is not None:
-        return ProfileStep(wanted, Action.SKIPPED, error=ownership.is_personal(known.id))
+        return ProfileStep(wanted, Action.SKIPPED, error=ownership.profile_is_personal(known.id))
     if wanted.secrets is None:
         if known and known.variant != wanted.variant.name:
             return ProfileStep(wanted, Action.SKIPPED, error=_other_variant(known))
@@ -209,7 +209,9 @@ def _binding_steps(
     for subject, profile in listed.items():
         was, position = before.get(subject), positions.get(subject)
         if not ownership.may_bind(owners.get(profile), subject):
-            yield BindingStep(subject, profile, Action.SKIPPED, position, ownership.is_personal(profile))
+            yield BindingStep(
+                subject, profile, Action.SKIPPED, position, ownership.profile_is_personal(profile)
+            )
         elif after.get(subject) != profile:
             error = Refusal("profile_not_found", f"{subject} was not bound: there is no profile {profile}.")
             yield BindingStep(subject, profile, Action.SKIPPED, position, error)

@@ -108,7 +108,7 @@ async def import_accounts(
     owners = {each.id: each.owner for each in profiles}
     for subject, profile_id in bindings.items():
         if not ownership.may_bind(owners[profile_id], subject):
-            raise ownership.is_personal(profile_id)
+            raise ownership.profile_is_personal(profile_id)
 
     def plan(tx: Transaction) -> dict[str, Any]:
         return {
@@ -225,7 +225,7 @@ def _profile_action(tx: Transaction, wanted: Wanted, overwrite: bool) -> Action:
     if known.owner == wanted.owner and is_in_place(wanted, known, tx.secrets.open(wanted.id)):
         return Action.UNCHANGED
     if known.owner is not None or wanted.owner is not None:
-        raise ownership.is_personal(wanted.id)
+        raise ownership.profile_is_personal(wanted.id)
     if not overwrite:
         raise _conflict("profile_exists", f"The profile {wanted.id} exists here with other values.")
     # Without secrets of its own it would point the stored ones at its address.

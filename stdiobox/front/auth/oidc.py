@@ -115,7 +115,7 @@ class ProtectedResource:
         except Refusal:
             return _NO_KEYS
         policy = await self._policy.current()
-        rights = policy.rights(holder.groups, is_person=holder.caller.sub_type == "human")
+        rights = policy.rights(holder.groups, is_person=holder.caller.is_person)
         return TokenHolder(Identity(holder.caller, rights=rights))
 
     async def describe(self, exchange: Exchange) -> None:

@@ -82,7 +82,7 @@ class Form:
 
     async def handle(self, exchange: Exchange) -> None:
         wants_metadata = exchange.path == self._oauth.client_metadata_path and exchange.method == "GET"
-        if wants_metadata and self._provider.oauth and self._context.has_public_address:
+        if wants_metadata and self._provider.oauth and self._context.settings.has_public_address:
             await exchange.reply(200, encode(self._oauth.client_metadata()), CLIENT_METADATA_HEADERS)
             return
         try:
@@ -118,7 +118,7 @@ class Form:
         token = exchange.path.removeprefix(PREFIX)
         csrf = self._rules.csrf(token, nonce)
         async with self._as_stranger(exchange):
-            live = await self._links.find(token) if self._context.has_public_address else None
+            live = await self._links.find(token) if self._context.settings.has_public_address else None
             ending = None if live else await self._links.ending(csrf)
         if live is None:
             return await self._again(exchange, token, csrf, ending)
