@@ -12,6 +12,8 @@ import pytest
 from support import providers
 from support.desk import DESCRIPTOR, LOOPBACK_ALLOWED, env_text, web_fields, write_private
 from support.desk import answer as vendors_answer
+from support.fake_oauth import FakeOAuth
+from support.oauth_desk import connect_in, fetching_box
 from support.stores import KEY, OTHER_KEY
 from support.web_vendor import Vendor, write_ca
 
@@ -28,6 +30,13 @@ sys.meta_path.insert(0, RootOnly)
 from stdiobox.cli.credsctl.main import main
 main()
 """
+
+
+def run(env, *arguments, code=0):
+    argv = [sys.executable, "-c", CREDSCTL, *map(str, arguments)]
+    done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == code, done.stderr
+    return done
 
 
 @pytest.fixture
@@ -51,10 +60,7 @@ def test_every_command_works_on_roots_files_and_leaves_none_of_roots_in_the_stor
     }
 
     def credsctl(*arguments, code=0):
-        argv = [sys.executable, "-c", CREDSCTL, *map(str, arguments)]
-        done = subprocess.run(argv, env=env, capture_output=True, text=True, timeout=120)
-        assert done.returncode == code, done.stderr
-        return done.stdout
+        return run(env, *arguments, code=code).stdout
 
     with Vendor(vendors_answer) as vendor:
         fields = web_fields(vendor, FAKE_URL=f"https://localhost:{vendor.port}", FAKE_TOKEN="good-one")
@@ -76,3 +82,14 @@ def test_every_command_works_on_roots_files_and_leaves_none_of_roots_in_the_stor
     credsctl("store", "rekey", "--old-key-file", write_private(tmp_path / "old", KEY.reveal()))
     assert "needs_reentry" not in credsctl("profile", "list")
     assert {path.stat().st_uid for path in data.iterdir()} == {BOX_UID}
+
+
+def test_a_grant_is_revoked_after_root_is_given_up(tmp_path, reachable):
+    with FakeOAuth() as server:
+        box = fetching_box(tmp_path, server, env={"BOX_DATA_DIR": reachable})
+        connect_in(box, server, "ann")
+        for path in (reachable, *reachable.iterdir()):
+            os.chown(path, BOX_UID, BOX_UID)
+        run(box.env, "unbind", "user:ann@example.com")
+        run(box.env, "profile", "delete", "fake/ann")
+        assert [family.revoked for family in server.families] == [True]

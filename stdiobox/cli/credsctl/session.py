@@ -28,9 +28,10 @@ Result = TypeVar("Result")
 SUBJECT = "cli:credsctl"
 STDIN = "-"
 
-# Python loads these on first use, and its library may be in a directory that only root can read.
+# These are loaded on first use, and may be in a directory that only root can read.
 _LOADED_LATE = (
     "_strptime",
+    "difflib",
     "encodings.idna",
     "encodings.ascii",
     "encodings.latin_1",
@@ -41,6 +42,7 @@ _LOADED_LATE = (
     "encodings.utf_32",
     "encodings.utf_32_be",
     "encodings.utf_32_le",
+    "oauthlib.oauth2",
 )
 
 
