@@ -1,6 +1,6 @@
 import pytest
 
-from stdiobox.cli import doctor
+from stdiobox.daemon.diagnosis import box as diagnosis
 from stdiobox.daemon.rehearsal import open_stage
 from stdiobox.processes import owners
 from stdiobox.processes.root import uids
@@ -17,7 +17,7 @@ def rehearse(tmp_path):
         pass
 
 
-@pytest.mark.parametrize("probe", [rehearse, lambda _: doctor._isolation()], ids=["wrap", "doctor"])
+@pytest.mark.parametrize("probe", [rehearse, lambda _: diagnosis._isolation()], ids=["wrap", "doctor"])
 def test_a_probe_takes_no_uid_that_a_running_box_may_be_clearing(tmp_path, monkeypatch, probe):
     tried = []
     monkeypatch.setattr(owners, "check_reach", lambda uid, paths: tried.append(uid))
