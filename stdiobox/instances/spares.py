@@ -1,7 +1,7 @@
 """Children that start before anyone knows whose they will be, so that a first call need not wait for one."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice
@@ -12,7 +12,7 @@ from stdiobox import logs
 from stdiobox.egress.addresses import Blocked
 from stdiobox.egress.policy import blank_of
 from stdiobox.egress.shield import ShieldMode
-from stdiobox.instances.instance import Instance, ReadyChild
+from stdiobox.instances.instance import Instance, ReadyChild, lost
 from stdiobox.instances.rules import Backoff
 from stdiobox.instances.starter import Starter, StartFailed
 from stdiobox.provider.account import Account
@@ -22,6 +22,8 @@ from stdiobox.tasks import background
 
 # The answer that made room for a spare leaves before its start takes the processor.
 RESTOCK_DELAY_SECONDS = 0.1
+# Long enough for a child that shares the processor with many starts.
+CLAIM_PING_SECONDS = 2
 MAX_REASON_CHARS = 400
 
 log = logs.get("instances")
@@ -32,6 +34,8 @@ class _Spare:
     blank: Account
     # Once it is greeted: the child, and what gives its proxy to an account.
     ready: tuple[ReadyChild, Callable[[Account, int], ReadyChild]] | None = None
+    answers_pings: bool = False
+    is_reserved: bool = False
     # Cancelled by the claim.
     unclaimed: trio.CancelScope = field(default_factory=trio.CancelScope)
     scope: trio.CancelScope = field(default_factory=trio.CancelScope)
@@ -43,7 +47,27 @@ class _Spare:
 
     @property
     def is_free(self) -> bool:
-        return self.ready is not None and not self.is_claimed and not self.ready[0].client.closed.is_set()
+        is_taken = self.is_reserved or self.is_claimed
+        return self.ready is not None and not is_taken and not self.ready[0].client.closed.is_set()
+
+    async def ping(self) -> None:
+        """Returns at the answer, or when the child has ended. Some servers never answer."""
+        assert self.ready is not None
+        with suppress(Refusal):
+            await self.ready[0].client.ping()
+            self.answers_pings = True
+
+    async def prove_alive(self) -> None:
+        """It may have frozen or ended since it last spoke, and the account's call would be lost with it."""
+        assert self.ready is not None
+        self.is_reserved = True
+        try:
+            with trio.fail_after(CLAIM_PING_SECONDS):
+                await self.ping()
+        except trio.TooSlowError:
+            self.ready[0].client.close(lost(f"did not answer a ping within {CLAIM_PING_SECONDS} seconds"))
+        finally:
+            self.is_reserved = False
 
     @asynccontextmanager
     async def serve(self, instance: Instance) -> AsyncIterator[ReadyChild]:
@@ -87,10 +111,11 @@ class Spares:
     async def start(
         self, instance: Instance, store: Store | None, on_failure: Callable[[StartFailed], None]
     ) -> AsyncIterator[ReadyChild]:
-        """A spare that is ready and fits, or else a child of its own. Nobody waits for a spare."""
+        """A spare that is ready and fits, or else a child of its own. Nobody waits for a spare to start."""
         blank = self._blank_of(instance.account)
-        if spare := next((each for each in self._stock if each.is_free and each.blank == blank), None):
+        if spare := await self._free_spare(blank):
             self._counters.spare_claims_total += 1
+            self._backoff = Backoff("")
             starting = spare.serve(instance)
         else:
             starting = self._starter.start(instance.account, instance.generation, store, on_failure)
@@ -130,6 +155,13 @@ class Spares:
             self._trouble = f"The secret field {bare[0]} has no swap rule in box.yaml."
             return None
         return blank_of(egress, account)
+
+    async def _free_spare(self, blank: Account | None) -> _Spare | None:
+        spare = next((each for each in self._stock if each.is_free and each.blank == blank), None)
+        if spare and spare.answers_pings:
+            await spare.prove_alive()
+        # Meanwhile it may also have called out, or been discarded.
+        return spare if spare and spare.is_free and spare in self._stock else None
 
     async def _follow(self, instance: Instance, blank: Account | None, claimed: _Spare | None) -> None:
         try:
@@ -196,7 +228,7 @@ class Spares:
         log.info("spare_started", provider=self._starter.provider.name, slot=child.slot.number, pid=child.pid)
         self._changed.set()
         with spare.unclaimed:
-            async with background(child.keep_pinging):
+            async with background(spare.ping, child.keep_pinging):
                 await child.client.closed.wait()
             assert child.client.reason is not None
             self._failed(spare, child.client.reason, trio.current_time() - began)

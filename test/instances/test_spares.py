@@ -3,9 +3,11 @@
 import json
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import trio
+import trio.testing
 
 from stdiobox.egress import proxy
 from stdiobox.egress.policy import blank_of
@@ -227,6 +229,78 @@ async def test_nobody_gets_or_waits_for_a_spare_that_is_hung_frozen_or_dead(simu
         await trio.sleep(0.3)
         assert await world.call(EVE) == dead.pid + 1
         assert world.counters.instance_crashes_total == 0
+
+
+@pytest.mark.parametrize("mishap", ["froze", "exited", "froze and exits"])
+async def test_a_spare_that_has_failed_unnoticed_costs_no_call(simulate, nursery, autojump_clock, mishap):
+    async with simulate() as world:
+        await world.call(ANN)
+        spare = await world.spare()
+        await trio.sleep(1)
+        spare.frozen = "froze" in mishap
+        if mishap == "exited":
+            spare.exit()
+        outcome = world.call_soon(nursery, BOB)
+        await trio.sleep(0.1)
+        if mishap == "froze and exits":
+            spare.exit()
+        await trio.sleep(10)
+        counters = world.counters
+        assert outcome == [3] and spare not in world.alive and world.supervisor.spares.ready == 1
+        assert (counters.spare_claims_total, counters.spare_failures_total) == (0, 1)
+        assert counters.instance_crashes_total == 0
+
+
+async def test_a_server_that_ignores_pings_has_spares_too(simulate, autojump_clock):
+    async with simulate() as world:
+        world.ignored = {"ping"}
+        await world.call(ANN)
+        await trio.sleep(100)
+        assert await world.call(BOB) == 2
+
+
+async def test_a_spare_stays_for_the_next_when_its_claimant_is_deleted_first(
+    simulate, nursery, autojump_clock
+):
+    async with simulate() as world:
+        await world.call(ANN)
+        await trio.sleep(1)
+        world.ignored = {"ping"}
+        outcome = world.call_soon(nursery, BOB)
+        await trio.sleep(0.1)
+        world.supervisor.forget("acme/bob")
+        await trio.sleep(0.1)
+        world.ignored = set()
+        assert (outcome[0].code, await world.call(EVE)) == ("instance_unavailable", 2)
+
+
+async def test_a_call_out_during_the_claim_reaches_nobody_and_the_account_gets_its_own_child(simulate):
+    with Vendor() as vendor:
+        async with simulate() as world:
+            await world.call(account("ann", vendor.url))
+            spare = await world.spare()
+            await trio.testing.wait_all_tasks_blocked(0.05)
+            world.ignored = {"ping"}
+            async with trio.open_nursery() as callers:
+                outcome = world.call_soon(callers, account("bob", vendor.url))
+                await fetch(spare, vendor.url)
+            assert outcome == [3] and "called out" in world.supervisor.spares.why_none
+        assert vendor.connections == 0
+
+
+async def test_failures_are_forgotten_once_a_spare_has_served(simulate, autojump_clock):
+    async with simulate() as world:
+        await world.call(ANN)
+        world.failing = True
+        await trio.sleep(500)
+        world.failing = False
+        await world.call(BOB)
+        spare = await world.spare()
+        world.failing = True
+        assert await world.call(EVE) == spare.pid
+        await trio.sleep(500)
+        starts = [at for at, step in world.changes if step == 1][spare.pid :]
+        assert [int(later - at) for at, later in pairwise(starts)] == [1, 2, 4, 8]
 
 
 async def test_a_claimed_spare_that_ends_is_its_instances_crash(simulate, autojump_clock):
