@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import lru_cache, partial
+from functools import lru_cache
 from http import HTTPStatus
 
 import h11
 import trio
 
 from stdiobox.budgets import MIB, Budget, Hold
-from stdiobox.wire.direct import Alarms, Hangups, Outbox
+from stdiobox.wire.direct import Alarms, Hangups, Outbox, interrupter, receive_now
 from stdiobox.wire.unread import Reader, cut, unread_budget
 from stdiobox.wire.waits import Waits
 
@@ -78,18 +78,18 @@ class Connection:
         self._is_whole = False
         self._deadline = 0.0
         self._received = 0
-        self._end_idle = partial(trio.lowlevel.notify_closing, sock)
+        self._end_idle = interrupter(sock)
 
     async def next_request(self) -> h11.Request:
         data: bytes | None
         self._received = 0
         if self.phase is Phase.NEW:
-            data = self._read_now()
+            data = receive_now(self.sock, READ_BYTES)
         elif not self._is_whole and (data := self.h11.trailing_data[0]):
             await trio.lowlevel.checkpoint()
         else:
             await self._wait_idle(trio.current_time() + KEEP_ALIVE_SECONDS)
-            data = self._read_now()
+            data = receive_now(self.sock, READ_BYTES)
         if data == b"":
             raise PeerGone
         # A parser for each request, because a whole reply does not pass through it: see `_whole_head`.
@@ -135,7 +135,7 @@ class Connection:
         self._deadline = self._deadline or trio.current_time() + REQUEST_SECONDS
         if self._received > READ_BYTES:
             await trio.lowlevel.checkpoint()
-        while (data := self._read_now()) is None:
+        while (data := receive_now(self.sock, READ_BYTES)) is None:
             if self.h11.their_state is h11.IDLE:
                 await self._wait_idle(self._deadline)
                 continue
@@ -149,14 +149,6 @@ class Connection:
             raise _too_slow()
         self._received += len(data)
         self.h11.receive_data(data)
-
-    def _read_now(self) -> bytes | None:
-        try:
-            return self.sock.recv(READ_BYTES)
-        except BlockingIOError:
-            return None
-        except OSError:
-            raise PeerGone from None
 
     async def _wait_idle(self, deadline: float) -> None:
         """Wait for a request's head. A server that is full or closing ends the wait early."""
@@ -247,7 +239,7 @@ class Connection:
         """Closing with unread input resets the connection, and the peer may lose the reply."""
         with suppress(OSError), self.waiting(trio.current_time() + LINGER_SECONDS):
             self.sock.shutdown(socket.SHUT_WR)
-            while self._read_now() != b"":
+            while receive_now(self.sock, READ_BYTES) != b"":
                 await trio.lowlevel.wait_readable(self.sock)
 
 

@@ -1,17 +1,18 @@
 """The one way around Trio's streams: descriptors are read and written at once, and Trio only waits.
 
 That saves a trip through the scheduler for each read and write. `Alarms` saves the two cancel scopes that
-every call would have. docs/performance.md has the counts.
+every call would have. docs/performance.md says what each is worth.
 """
 
 import fcntl
 import math
 import os
 import select
+import socket
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import trio
 
@@ -42,6 +43,21 @@ async def receive(fd: int) -> bytes:
             with suppress(OSError):
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, READ_BYTES)
         return data
+
+
+def receive_now(sock: socket.socket, max_bytes: int) -> bytes | None:
+    """None when nothing has come yet, and empty when nothing more will."""
+    try:
+        return sock.recv(max_bytes)
+    except BlockingIOError:
+        return None
+    except OSError:
+        return b""
+
+
+def interrupter(sock: socket.socket) -> Callable[[], None]:
+    """What stands in for `cancel`: the task that waits for the socket gets trio.ClosedResourceError."""
+    return partial(trio.lowlevel.notify_closing, sock)
 
 
 class Outbox:
