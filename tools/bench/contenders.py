@@ -44,6 +44,8 @@ class Contender:
     headers: dict[str, str]
     # Only the box has callers, and checks who they are.
     subjects: Sequence[str] = field(default=())
+    # A round's requests are made before it begins, and must not run out.
+    most_calls_per_second: int = 6000
 
     def requests(self, tool: str, number: int, *, as_the_door: bool = False) -> list[Request]:
         return [self._request(tool, next(_ids), as_the_door) for _ in range(number)]
@@ -96,7 +98,9 @@ class _ChildAlone(Contender):
 def child_alone(program: Path) -> Iterator[Contender]:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 1 << 18}
     with subprocess.Popen([program], start_new_session=True, **pipes) as process:
-        yield _ChildAlone("The child alone", 0, process.pid, {}, process=process)
+        yield _ChildAlone(
+            "The child alone", 0, process.pid, {}, most_calls_per_second=100_000, process=process
+        )
 
 
 def peer_commands(program: Path) -> dict[str, list[str]]:
@@ -110,7 +114,7 @@ def peer_commands(program: Path) -> dict[str, list[str]]:
     local = ["--host", "127.0.0.1", "--port", "PORT"]
     commands = {
         "supergateway": [node, gateway, "--stdio", program, *stateful, "--port", "PORT"],
-        "mcp-proxy (npm)": [node, npm_proxy, *local, "--", program],
+        "mcp-proxy (npm)": [node, npm_proxy, *local, "--no-eventStore", "--", program],
         "mcp-proxy (PyPI)": [pypi_proxy / "bin/mcp-proxy", *local, "--log-level", "ERROR", program],
         "fastmcp": [fastmcp / "bin/python", "-c", FASTMCP, "PORT", program],
     }

@@ -11,7 +11,6 @@ ROUNDS = 11
 ROUND_SECONDS = 0.7
 # Long enough for Node's compiler to reach its top speed.
 WARM_UP_SECONDS = 3
-MOST_CALLS_PER_SECOND = 6000
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Work:
     as_the_door: bool = False
 
     def run(self, contender: Contender, seconds: float) -> load.Result:
-        number = int(seconds * (MOST_CALLS_PER_SECOND if self.tool == "echo" else 600))
+        number = int(seconds * (contender.most_calls_per_second if self.tool == "echo" else 600))
         requests = contender.requests(self.tool, number, as_the_door=self.as_the_door)
         return contender.run(requests, self.callers, seconds, self.reconnect)
 
