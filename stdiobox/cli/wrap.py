@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
             published, extras = authoring.write_door_files(provider), load_catalog(provider).extras
     except Refusal as refusal:
         return authoring.not_created(refusal)
-    print(f"Wrote {target}, with {len(published)} tools: {', '.join(published)}")
+    print(f"Wrote {target}, with {len(published)} tool(s): {', '.join(published)}")
     if extras:
         print(f"It also offers {snapshot.summary(extras)}: see {snapshot.EXTRAS_FILE}.")
     print(f"Read the descriptions in {snapshot.FILE}, then try it: stdio-box dev {shlex.quote(str(target))}")
