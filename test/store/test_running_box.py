@@ -4,12 +4,13 @@ import os
 import shutil
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 import trio
 
-from stdiobox.cli import doctor
 from stdiobox.cli.credsctl.main import run
+from stdiobox.daemon.diagnosis import box as diagnosis
 from stdiobox.refusals import Refusal
 from stdiobox.store.audit_writer import open_audit_writer
 from stdiobox.store.records import AuditRow
@@ -100,18 +101,18 @@ async def test_a_lock_holds_up_neither_a_cancelled_task_nor_the_exit(settings, c
 
 
 @pytest.mark.parametrize("damaged", ["audit", "box_audit_by_time"])
-def test_doctor_and_backup_name_a_damaged_page(settings, tmp_path, capsys, monkeypatch, damaged):
+def test_doctor_and_backup_name_a_damaged_page(settings, tmp_path, capsys, damaged):
     with open_store(settings) as store, store.write() as tx:
         tx.audit.add(*[AuditRow("call", "ok")] * 20)
         page = tx.sql.value("SELECT rootpage FROM sqlite_master WHERE name = ?", damaged)
         size = tx.sql.value("PRAGMA page_size")
     env = {"BOX_PROVIDER": "echo", "BOX_STORE_KEY": KEY.reveal(), "BOX_DATA_DIR": str(settings.data_dir)}
-    monkeypatch.setattr(os, "environ", env)
-    assert {finding.verdict for finding in doctor._store(settings)} == {"ok"}
+    opening = partial(open_store, settings)
+    assert {finding.verdict for finding in diagnosis._store(settings, opening)} == {"ok"}
     with store.database.path.open("r+b") as file:
         file.seek((page - 1) * size)
         file.write(b"\xff" * size)
-    [finding] = doctor._store(settings)
+    [finding] = diagnosis._store(settings, opening)
     assert finding.verdict == "fail" and "is damaged" in finding.message
     assert run(["store", "backup", str(tmp_path / "backup")], env) == 5
     assert "is damaged" in capsys.readouterr().err and not (tmp_path / "backup").exists()
