@@ -123,6 +123,11 @@ class Daemon:
             finally:
                 self.hosts.remove(host)
 
+    def end_spares(self) -> None:
+        """At the start of a drain, whose calls need the processor more than a server that nobody will get."""
+        for host in self.hosts:
+            host.supervisor.spares.end()
+
     def report(self, name: str, fault: Refusal) -> None:
         self.faults[name] = fault
         log.error("provider_unhealthy", provider=name, **fault.as_json())

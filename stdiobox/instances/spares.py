@@ -122,7 +122,7 @@ class Spares:
         async with starting as running, background(partial(self._follow, instance, blank, spare)):
             yield running
 
-    def end(self, reason: str) -> None:
+    def end(self, reason: str = "The box is shutting down.") -> None:
         """No more spares, for as long as the daemon runs."""
         self._ended = self._ended or reason
         for spare in [each for each in self._stock if not each.is_claimed]:
