@@ -39,15 +39,18 @@ def growth(home: Path, program: Path) -> None:
     # Or the kernel would still be writing those stores while calls are timed.
     os.sync()
     with small, large:
-        pair = [
-            contenders.contender(name, box, [person(number) for number in range(count)])
-            for name, box, count in (("usual", small, USUAL_CHILDREN), ("large", large, CHILDREN))
+        cases = (small, USUAL_CHILDREN), (large, USUAL_CHILDREN), (large, CHILDREN)
+        three = [
+            contenders.contender(str(case), box, [person(number) for number in range(count)])
+            for case, (box, count) in enumerate(cases)
         ]
         before = _wrapper_mib(large)
-        usual, grown = rates(SMALL, pair).values()
+        usual, grown, spread = rates(SMALL, three).values()
         assert len(psutil.Process(large.process.pid).children(recursive=True)) > CHILDREN
-        heading("Growth", f"{USUAL_PROFILES} accounts", f"{PROFILES:,} accounts", "Cost of a call")
-        row("Calls a second, 8 callers", usual, grown, f"{usual / grown - 1:+.0%}")
+        heading("Growth", "Calls a second, 8 callers", "Cost of a call")
+        row(f"{USUAL_PROFILES} accounts, {USUAL_CHILDREN} children", usual, "")
+        for children, rate in (USUAL_CHILDREN, grown), (CHILDREN, spread):
+            row(f"{PROFILES:,} accounts, {children} children", rate, f"{usual / rate - 1:+.0%}")
         per_child = (_wrapper_mib(large) - before) * 1024 / CHILDREN
         heading("One caller's calls, while", "Median (ms)", "Slowest (ms)")
         _beside(large, "nothing else runs", lambda: time.sleep(3))
