@@ -143,6 +143,8 @@ def progress_notification(request: Request, params: Members) -> bytes:
 
 def result_for(era: Era, method: str, result: bytes, *, objects_only: bool = False) -> bytes:
     """A result from a child of either era, as a caller of this era must get it."""
+    if era is Era.HANDSHAKE and not jsonrpc.may_have(result, b"structuredContent"):
+        return result
     found = jsonrpc.members(result) or {}
     # Handshake clients reject structured content that is not an object. Its schema is dropped as well.
     is_odd = "structuredContent" in found and jsonrpc.first_byte(found["structuredContent"]) != b"{"

@@ -139,6 +139,11 @@ def member(raw: Raw, key: str) -> Raw:
     return found
 
 
+def may_have(raw: bytes, key: bytes) -> bool:
+    """False only if no member has this name of ASCII letters. Far cheaper than opening a large object."""
+    return slices.has(raw, b'"%b"' % key) or slices.has(raw, rb"\u00")
+
+
 @lru_cache(maxsize=256)
 def _finder(key: str) -> "msgspec.json.Decoder[Any]":
     return msgspec.json.Decoder(msgspec.defstruct("One", [("value", Raw, NULL)], rename={"value": key}))

@@ -15,6 +15,7 @@ from stdiobox.wire.jsonrpc import (
     batch,
     encode,
     first_byte,
+    may_have,
     member,
     members,
     most_values,
@@ -96,4 +97,4 @@ def _is_said(structured: msgspec.Raw, content: msgspec.Raw) -> bool:
 
 
 def is_error(result: bytes) -> bool:
-    return _decode_outcome(result).is_error == _TRUE
+    return may_have(result, b"isError") and _decode_outcome(result).is_error == _TRUE

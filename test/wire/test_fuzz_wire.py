@@ -67,6 +67,19 @@ def test_a_childs_line_is_noise_or_becomes_strict_json(line, era):
         assert "123456" not in json.dumps(parsed, ensure_ascii=False).encode().decode()
 
 
+def spellings(key):
+    letters = (st.sampled_from([c, f"\\u{ord(c):04x}", f"\\u{ord(c):04X}"]) for c in key)
+    return st.just(key) | st.tuples(*letters).map("".join)
+
+
+@given(spellings("isError"), spellings("structuredContent"))
+def test_a_member_of_a_result_is_found_however_its_name_is_spelled(is_error, structured):
+    result = f'{{"content":[], "{is_error}" : true, "{structured}" : [1]}}'.encode()
+    assert results.is_error(result)
+    served = json.loads(eras.result_for(eras.Era.HANDSHAKE, "tools/call", result))
+    assert served == {"content": [], "isError": True}
+
+
 @given(st.lists(st.binary(max_size=40) | st.sampled_from([b"data:", b"\n", b"\r", b"event:\xff"])))
 def test_lines_and_events_stay_within_their_limit(chunks):
     framer, parser = LineFramer(16), sse.EventParser(16)
