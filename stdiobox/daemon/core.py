@@ -123,10 +123,10 @@ class Daemon:
             finally:
                 self.hosts.remove(host)
 
-    def end_spares(self) -> None:
-        """At the start of a drain, whose calls need the processor more than a server that nobody will get."""
+    def wind_down(self) -> None:
+        """At the start of a drain."""
         for host in self.hosts:
-            host.supervisor.spares.end()
+            host.supervisor.spares.wind_down()
 
     def report(self, name: str, fault: Refusal) -> None:
         self.faults[name] = fault

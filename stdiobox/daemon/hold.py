@@ -77,7 +77,7 @@ async def _run(
             async with background() as starts:
                 await _start(starts, services, selection.required)
                 await _serve(control, runtime.control_socket)
-        daemon.end_spares()
+        daemon.wind_down()
         await jobs.drain(settings.drain_seconds)
 
 

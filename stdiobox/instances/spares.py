@@ -95,6 +95,7 @@ class Spares:
         self._stock: list[_Spare] = []
         self._backoff = Backoff("")
         self._changed = trio.Event()
+        self._is_winding_down = False
         self._ended = ""
         self._trouble = ""
 
@@ -122,7 +123,13 @@ class Spares:
         async with starting as running, background(partial(self._follow, instance, blank, spare)):
             yield running
 
-    def end(self, reason: str = "The box is shutting down.") -> None:
+    def wind_down(self) -> None:
+        """Calls in flight need the processor more than a start does, and may yet claim one that is ready."""
+        self._is_winding_down = True
+        for spare in [each for each in self._stock if not each.ready]:
+            self._discard(spare)
+
+    def end(self, reason: str) -> None:
         """No more spares, for as long as the daemon runs."""
         self._ended = self._ended or reason
         for spare in [each for each in self._stock if not each.is_claimed]:
@@ -136,7 +143,7 @@ class Spares:
                 while self._backoff.not_before > trio.current_time():
                     await trio.sleep_until(self._backoff.not_before)
                 self._changed = trio.Event()
-                if not self._ended:
+                if not (self._ended or self._is_winding_down):
                     self._restock(lives)
 
     def _obstacle(self) -> str:

@@ -172,7 +172,7 @@ class Supervisor:
         """For good: calls that wait, and later ones, are refused."""
         self._stopping = True
         self.seats.dismiss()
-        self.spares.end()
+        self.spares.end("The box is shutting down.")
         for instance in self._alive:
             self._stop(instance, "shutdown")
 

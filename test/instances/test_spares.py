@@ -303,6 +303,20 @@ async def test_failures_are_forgotten_once_a_spare_has_served(simulate, autojump
         assert [int(later - at) for at, later in pairwise(starts)] == [1, 2, 4, 8]
 
 
+async def test_a_drain_keeps_a_ready_spare_for_a_call_in_flight_and_starts_no_more(simulate, autojump_clock):
+    async with simulate(spare_instances=2) as world:
+        await world.call(ANN)
+        spare = await world.spare()
+        world.ignored.add("initialize")
+        await trio.sleep(1)
+        starting = world.started[-1]
+        assert starting is not spare and starting in world.alive
+        world.supervisor.spares.wind_down()
+        assert await world.call(BOB) == spare.pid
+        await trio.sleep(5)
+        assert (len(world.started), starting in world.alive) == (3, False)
+
+
 async def test_a_claimed_spare_that_ends_is_its_instances_crash(simulate, autojump_clock):
     async with simulate() as world:
         await world.call(ANN)

@@ -8,7 +8,7 @@ from support.waiting import alive, wait_for
 SWAP = {"schema_version": 1, "egress": {"swap": [{"field": "FAKE_TOKEN", "to": "https://vendor.test"}]}}
 
 
-def test_a_drain_answers_the_call_on_a_claimed_spare_and_neither_keeps_nor_starts_another(home, launched):
+def test_a_drain_answers_the_call_on_a_claimed_spare_and_starts_no_other(home, launched):
     box = launched(
         provider_dir=providers.write_provider(home, box_yaml=SWAP),
         BOX_DEBUG="1",
@@ -25,18 +25,19 @@ def test_a_drain_answers_the_call_on_a_claimed_spare_and_neither_keeps_nor_start
         claimed, unclaimed = (each["pid"] for each in box.events("spare_started"))
 
         def held(name):
-            todo = {"stderr": f"{name} is waiting\n", "until": str(home / name)}
+            todo = {"stderr": f"{name} is waiting\n", "until": str(home / name), "sleep": 1}
             call = pool.submit(box.value, "act", todo, sub=name)
             wait_for(lambda: f"{name} is waiting" in box.log())
             return call
 
         ann, bob = held("ann"), held("bob")
         box.process.terminate()
-        wait_for(lambda: not alive(unclaimed), 30)
+        wait_for(lambda: box.events("draining"))
+        # Ann's call keeps the box up for the moment in which Bob's spare would be replaced.
         for name, call, pid in (("bob", bob, claimed), ("ann", ann, first)):
             (home / name).touch()
             assert call.result()["pid"] == pid
         assert box.process.wait(60) == 0
-    assert not any(map(alive, (first, claimed)))
+    assert not any(map(alive, (first, claimed, unclaimed)))
     assert len(box.events("spare_")) == 2 and '"ERROR"' not in box.log()
     assert [row["outcome"] for row in box.audit("--event", "call")] == ["ok"] * 3
