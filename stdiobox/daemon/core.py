@@ -123,10 +123,10 @@ class Daemon:
             finally:
                 self.hosts.remove(host)
 
-    def wind_down(self) -> None:
+    def stop_starting_spares(self) -> None:
         """At the start of a drain."""
         for host in self.hosts:
-            host.supervisor.spares.wind_down()
+            host.supervisor.spares.stop_starting()
 
     def report(self, name: str, fault: Refusal) -> None:
         self.faults[name] = fault

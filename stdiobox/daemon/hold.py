@@ -77,7 +77,7 @@ async def _run(
             async with background() as starts:
                 await _start(starts, services, selection.required)
                 await _serve(control, runtime.control_socket)
-        daemon.wind_down()
+        daemon.stop_starting_spares()
         await jobs.drain(settings.drain_seconds)
 
 

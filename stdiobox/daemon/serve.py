@@ -93,7 +93,7 @@ async def drain(server: Server, box: Box) -> None:
     log.info("draining", seconds=seconds)
     server.drain(seconds + LAST_ANSWERS_SECONDS)
     box.daemon.spawner.hurry()
-    box.daemon.wind_down()
+    box.daemon.stop_starting_spares()
     await trio.sleep(seconds)
     for host in box.daemon.hosts:
         host.supervisor.stop_all()

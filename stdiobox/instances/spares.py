@@ -95,7 +95,7 @@ class Spares:
         self._stock: list[_Spare] = []
         self._backoff = Backoff("")
         self._changed = trio.Event()
-        self._is_winding_down = False
+        self._has_stopped_starting = False
         self._ended = ""
         self._trouble = ""
 
@@ -123,9 +123,9 @@ class Spares:
         async with starting as running, background(partial(self._follow, instance, blank, spare)):
             yield running
 
-    def wind_down(self) -> None:
+    def stop_starting(self) -> None:
         """Calls in flight need the processor more than a start does, and may yet claim one that is ready."""
-        self._is_winding_down = True
+        self._has_stopped_starting = True
         for spare in [each for each in self._stock if not each.ready]:
             self._discard(spare)
 
@@ -143,7 +143,7 @@ class Spares:
                 while self._backoff.not_before > trio.current_time():
                     await trio.sleep_until(self._backoff.not_before)
                 self._changed = trio.Event()
-                if not (self._ended or self._is_winding_down):
+                if not (self._ended or self._has_stopped_starting):
                     self._restock(lives)
 
     def _obstacle(self) -> str:

@@ -311,7 +311,7 @@ async def test_a_drain_keeps_a_ready_spare_for_a_call_in_flight_and_starts_no_mo
         await trio.sleep(1)
         starting = world.started[-1]
         assert starting is not spare and starting in world.alive
-        world.supervisor.spares.wind_down()
+        world.supervisor.spares.stop_starting()
         assert await world.call(BOB) == spare.pid
         await trio.sleep(5)
         assert (len(world.started), starting in world.alive) == (3, False)
